@@ -1,0 +1,27 @@
+"""Fast schedules for Apache TVM models, and one tool for every TVM tuning log."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tunebook._core import __version__
+from tunebook._errors import TunebookError
+
+if TYPE_CHECKING:
+    from tunebook import search
+
+# Names load on first use: TVM takes seconds to import, and a log command must start at once.
+_HOMES: dict[str, str] = {}
+
+__all__ = ["TunebookError", "__version__", "search"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("compat", "search"):
+        return importlib.import_module(f"tunebook.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tunebook' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

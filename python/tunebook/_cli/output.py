@@ -1,0 +1,42 @@
+"""What every command prints: one JSON value, or text for a person."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+
+import click
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2, allow_nan=False))
+
+
+def plain(text: str) -> str:
+    """Escape control characters, so that text from a file cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def warn(message: str) -> None:
+    click.echo(f"Warning: {plain(message)}", err=True)
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    for unit, scale in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= scale:
+            return f"{seconds / scale:.4g} {unit}"
+    return f"{seconds * 1e6:.4g} us"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> None:
+    """Print aligned columns; ``align`` has a ``<`` or ``>`` for each. No cell is ever cut."""
+    cells = [list(header), *([plain(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (f"{c:{a}{w}}" for c, a, w in zip(row, align, widths, strict=True))
+        click.echo("  ".join(padded).rstrip())

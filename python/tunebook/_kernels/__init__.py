@@ -1,0 +1,1 @@
+"""Everything TVM: models to kernels, schedule spaces, dispatch and compiling."""

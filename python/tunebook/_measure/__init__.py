@@ -1,0 +1,1 @@
+"""Workers that build, check and time kernels."""

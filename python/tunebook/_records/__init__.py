@@ -1,0 +1,1 @@
+"""Reading, querying and writing tuning logs, without TVM."""
