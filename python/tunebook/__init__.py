@@ -4,15 +4,31 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tunebook._core import __version__
-from tunebook._errors import TunebookError
+from tunebook._errors import RecordError, TunebookError
 
 if TYPE_CHECKING:
     from tunebook import search
+    from tunebook._records.records import Record, Records, read
+    from tunebook._records.repairing import repair
 
 # Names load on first use: TVM takes seconds to import, and a log command must start at once.
-_HOMES: dict[str, str] = {}
+_HOMES: dict[str, str] = {
+    "Record": "tunebook._records.records",
+    "Records": "tunebook._records.records",
+    "read": "tunebook._records.records",
+    "repair": "tunebook._records.repairing",
+}
 
-__all__ = ["TunebookError", "__version__", "search"]
+__all__ = [
+    "Record",
+    "RecordError",
+    "Records",
+    "TunebookError",
+    "__version__",
+    "read",
+    "repair",
+    "search",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,9 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import final
 
 __version__: str
+FORMATS: list[str]
+STATUSES: list[str]
 
 @final
 class Walk:
@@ -9,3 +11,123 @@ class Walk:
     def visit(self, point: Sequence[int]) -> bool: ...
     def visited_count(self) -> int: ...
     def neighbours(self, centre: Sequence[int], limit: int, first_knob: int) -> list[list[int]]: ...
+
+@final
+class Target:
+    """A target in any spelling: an option string, or the text of a JSON object."""
+
+    def __new__(cls, text: str) -> Target: ...
+    @property
+    def text(self) -> str:
+        """The spelling that all spellings of this target share."""
+    @property
+    def kind(self) -> str: ...
+    @property
+    def model(self) -> str: ...
+    @property
+    def keys(self) -> list[str]:
+        """The keys that TVM 0.19 dispatches on."""
+    def rank(self, wanted: Target) -> int | None:
+        """0 for the same device, 1 for another, None for another kind or architecture."""
+
+@final
+class Log:
+    """A table of records. Rows, files, workloads, targets and modules are numbered from 0.
+
+    A module is a distinct MetaSchedule workload line. With ``top``, only that many of the best
+    records of each workload and target become rows, at ``settle``. With ``hold``, the text of
+    every row stays in memory; otherwise that of very large files is read again when asked for.
+    """
+
+    def __new__(
+        cls, *, top: int | None = None, hold: bool = False, strict: bool = False
+    ) -> Log: ...
+    def read(
+        self,
+        path: str,
+        *,
+        content: bytes | None = None,
+        lines_before: int = 0,
+        in_database: bool = False,
+        progress: Callable[[int], object] | None = None,
+    ) -> tuple[int, int, int]:
+        """Add a file, or ``content`` under its name. Count its (all, filler, damaged) lines."""
+    def restart_numbering(self) -> None:
+        """Make the next workload line number 0."""
+    def settle(self) -> None: ...
+    def clear(self) -> None:
+        """Forget the records. Workloads, targets and modules keep their numbers."""
+    def add_module(self, line: bytes) -> int: ...
+    def __len__(self) -> int: ...
+    def files(self) -> list[str]: ...
+    def workloads(self) -> list[tuple[str, str]]:
+        """(format, key) of each."""
+    def targets(self) -> list[Target]: ...
+    def numbering(self) -> list[int | None]:
+        """The module on each line of the last workload file; None for a damaged one."""
+    def module_count(self) -> int: ...
+    def module(self, module: int) -> tuple[str, str, str]:
+        """(key, identity, TVM version)."""
+    def module_line(self, module: int) -> bytes: ...
+    def bad_lines(self) -> tuple[int, list[tuple[str, int, str]]]:
+        """Their number, and (file, line, reason) of the first thousand."""
+    def statuses(self) -> list[int]:
+        """How many records ended in each of STATUSES."""
+    def tallies(self) -> list[tuple[int, int, int, int, float | None]]:
+        """(workload, target, records, failed, best time), once for each module."""
+    def column(self, name: str) -> tuple[str, bytes]:
+        """The ``struct`` code and the bytes of a column.
+
+        The names: file, line, workload, target, module (-1 for none), format, status, error_no,
+        mean_s (NumPy's mean of the stored times, even of a failure's) and timestamp.
+        """
+    def row(self, row: int) -> tuple[str, int, str, str, str, float, int, float, int | None]:
+        """(file, line, format, key, target, mean time, status, timestamp, module)."""
+    def text(self, row: int) -> bytes:
+        """The original line, without its ending."""
+    def best(
+        self,
+        workload: str | None,
+        target: Target | None,
+        format: str | None,
+        widen: tuple[bool, bool],
+        top: int,
+    ) -> list[tuple[int, float, int]]:
+        """(row, factor, distance of the target). ``widen`` is (compatible, any kind)."""
+    def exact(self, key: str) -> list[int]:
+        """The workloads that are this key."""
+    def compatible(self, key: str) -> list[tuple[int, float]]:
+        """Each workload with a finite factor, and the factor, in no set order."""
+    def ranked(self, modules: Sequence[int], target: Target | None) -> bytes:
+        """The rows that can be compiled for the target, best first, as 32-bit numbers."""
+    def distinct_rows(self) -> list[int]: ...
+    def write(
+        self,
+        path: str,
+        suffix: str,
+        lines: Sequence[bytes],
+        rows: Sequence[int],
+        numbers: dict[int, int],
+    ) -> None:
+        """Write lines, then rows with their modules renumbered, compressed as ``suffix`` says."""
+    def arrow_stream(self, failures: dict[int, str]) -> object: ...
+
+def decode_workload_key(key: str) -> tuple[str, str | None]:
+    """The name and the flattened arguments, each as JSON."""
+
+def distance_factor(wanted: str, tuned: str) -> float:
+    """TVM's factor between two keys, but infinite where that raises or goes negative."""
+
+def describe_workload(line: bytes) -> tuple[str, str, str]:
+    """(key, identity, TVM version) of a MetaSchedule workload line."""
+
+def check_line(line: bytes) -> str | None:
+    """Why a line is damaged, if it is."""
+
+def salvage(line: bytes) -> list[bytes]:
+    """The whole records inside a damaged line."""
+
+def plain_text(content: bytes) -> tuple[bytes, bool]:
+    """A file's content unpacked and in UTF-8, and whether that is all of it."""
+
+def compression_suffix(start: bytes) -> str: ...

@@ -3,3 +3,28 @@
 
 class TunebookError(Exception):
     """A job could not be done. The message names the cause and, where there is one, the remedy."""
+
+
+class RecordError(TunebookError):
+    """A line of a log cannot be read. Lines count from 1."""
+
+    def __init__(self, file: str, line: int, reason: str) -> None:
+        super().__init__(file, line, reason)
+        self.file = file
+        self.line = line
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.reason}"
+
+
+class NotALogError(TunebookError):
+    """A file holds no record of any format."""
+
+    def __init__(self, file: str, appearance: str) -> None:
+        super().__init__(file, appearance)
+        self.file = file
+        self.appearance = appearance
+
+    def __str__(self) -> str:
+        return f"{self.file} holds no tuning record. It looks like {self.appearance}."

@@ -1,3 +1,17 @@
 //! The parts of tunebook that must be fast. Nothing here knows of Python or of TVM's runtime.
 
+mod blocks;
+pub mod catalog;
 pub mod droplet;
+pub mod error;
+pub mod index;
+pub mod json;
+pub mod key;
+pub mod line;
+pub mod log;
+pub mod module;
+mod pipeline;
+pub mod select;
+pub mod store;
+pub mod target;
+pub mod write;

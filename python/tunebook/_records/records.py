@@ -1,0 +1,229 @@
+"""The records of any number of logs, as columns, and the queries on them."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import operator
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tunebook import _core
+from tunebook._errors import TunebookError
+from tunebook._records import notes
+from tunebook._records.sources import BadLine, Loaded, PathLike, Progress, find_sources, load
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+KeyLike = str | Sequence[Any]
+TargetLike = str | Mapping[str, Any]
+
+COLUMNS = (
+    "file",
+    "line",
+    "format",
+    "workload",
+    "target",
+    "cost_s",
+    "failed",
+    "failure",
+    "timestamp",
+)
+
+
+def parse_target(target: TargetLike) -> _core.Target:
+    """Read a dict, an option string, JSON, or an object that prints as one, as TVM's do."""
+    if isinstance(target, str) or not isinstance(target, Mapping):
+        return _parse_target_text(str(target))
+    return _parse_target_text(json.dumps(dict(target)))
+
+
+@functools.lru_cache(maxsize=256)
+def _parse_target_text(text: str) -> _core.Target:
+    return _core.Target(text)
+
+
+def check_top(top: int) -> None:
+    if top < 1:
+        raise TunebookError(f"The number of records to keep must be at least 1, not {top}.")
+
+
+@dataclass(frozen=True)
+class Record:
+    """One measurement. The last two fields say how it fits the query that found it."""
+
+    file: str
+    line: int
+    format: str  # "autotvm", "ansor" or "metaschedule"
+    workload: str
+    target: str
+    cost_s: float | None  # its own mean time, never scaled; None for a failure
+    failure: str | None
+    timestamp: float | None
+    text: bytes = field(repr=False)  # the original line, without its ending
+    factor: float = 1.0  # how many times larger the wanted workload is
+    same_device: bool | None = None  # None if no target was asked for
+
+
+class Records:
+    """What :func:`tunebook.read` returns.
+
+    ``records[3]`` is a :class:`Record`, and ``records.column("cost_s")`` a NumPy array. pandas,
+    Polars, DuckDB and PyArrow take the whole object as an Arrow stream.
+    """
+
+    columns = COLUMNS
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded = loaded
+        self._log = loaded.log
+
+    def __len__(self) -> int:
+        return len(self._log)
+
+    def __repr__(self) -> str:
+        return f"<Records: {len(self)} from {len(self._loaded.sources)} log(s)>"
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self._record, range(len(self)))
+
+    def __getitem__(self, position: int) -> Record:
+        return self._record(range(len(self))[operator.index(position)])
+
+    @property
+    def bad_lines(self) -> list[BadLine]:
+        """The file, line and reason of the first thousand damaged lines that were skipped."""
+        return self._loaded.bad_lines()[1]
+
+    @property
+    def bad_line_count(self) -> int:
+        return self._loaded.bad_lines()[0]
+
+    def column(self, name: str) -> NDArray[Any]:
+        """Return one of :attr:`columns`. A missing number is NaN, and a missing text None."""
+        import numpy as np  # the commands do without it, and start sooner
+
+        def stored(name: str) -> NDArray[Any]:
+            code, data = self._log.column(name)
+            return np.frombuffer(data, dtype=code).copy()
+
+        if name in ("line", "timestamp"):
+            return stored(name)
+        if name == "failed":
+            return stored("status").astype(bool)
+        if name == "cost_s":
+            return np.where(stored("status"), np.nan, stored("mean_s"))
+        if name not in COLUMNS:
+            raise KeyError(f"There is no column {name!r}. The columns: {', '.join(COLUMNS)}.")
+        codes = stored("status" if name == "failure" else name)
+        texts: NDArray[Any] = np.array(self._labels(name), dtype=object)[codes]
+        if name == "failure":
+            texts[list(self._failures)] = list(self._failures.values())
+        return texts
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self._log.arrow_stream(self._failures)
+
+    def best(
+        self,
+        workload: KeyLike | None = None,
+        target: TargetLike | None = None,
+        *,
+        compatible: bool = False,
+        any_kind: bool = False,
+        format: str | None = None,
+    ) -> Record | None:
+        """Return the best successful record, or None. The arguments are those of :meth:`top`.
+
+        Given no key, all the workloads asked for compete.
+        """
+        hits = self._hits(1, workload, target, (compatible, any_kind), format)
+        if len(hits) > 1:
+            hits.sort(key=lambda hit: (hit[2], self._log.row(hit[0])[5], hit[0]))
+        return self._found(hits[0], target) if hits else None
+
+    def top(
+        self,
+        k: int,
+        workload: KeyLike | None = None,
+        target: TargetLike | None = None,
+        *,
+        compatible: bool = False,
+        any_kind: bool = False,
+        format: str | None = None,
+    ) -> list[Record]:
+        """Return the ``k`` best successful records for a workload, best first.
+
+        ``workload`` is a key, as JSON text or as a list. Given just a name, or nothing, the result
+        has the ``k`` best of each such workload, and of each of its targets if ``target`` is None.
+
+        Records of another kind of target are dropped, unless ``any_kind``, which puts them last.
+        Then an exact key comes before a ``compatible`` one (whose sizes divide the wanted ones),
+        the same device before another, and the lowest cost x factor first.
+        """
+        hits = self._hits(k, workload, target, (compatible, any_kind), format)
+        return [self._found(hit, target) for hit in hits]
+
+    def _hits(
+        self,
+        k: int,
+        workload: KeyLike | None,
+        target: TargetLike | None,
+        widen: tuple[bool, bool],
+        format: str | None,
+    ) -> list[tuple[int, float, int]]:
+        check_top(k)
+        if format is not None and format not in _core.FORMATS:
+            raise TunebookError(f"No format is called {format!r}: {', '.join(_core.FORMATS)}.")
+        if workload is not None and not isinstance(workload, str):
+            workload = json.dumps(workload, default=operator.index)
+        wanted = None if target is None else parse_target(target)
+        return self._log.best(workload, wanted, format, widen, min(k, len(self)))
+
+    def _found(self, hit: tuple[int, float, int], target: TargetLike | None) -> Record:
+        row, factor, distance = hit
+        return self._record(row, factor, None if target is None else distance == 0)
+
+    def _record(self, row: int, factor: float = 1.0, same_device: bool | None = None) -> Record:
+        file, line, format, workload, target, mean_s, status, timestamp, _ = self._log.row(row)
+        cost_s = None if status else mean_s
+        failure = self._failures.get(row, _core.STATUSES[status]) if status else None
+        when = timestamp if math.isfinite(timestamp) else None
+        text = self._log.text(row)
+        return Record(
+            file, line, format, workload, target, cost_s, failure, when, text, factor, same_device
+        )
+
+    def _labels(self, name: str) -> Sequence[str | None]:
+        """Return the texts that the numbers in a stored column stand for."""
+        if name == "file":
+            return self._log.files()
+        if name == "workload":
+            return [key for _, key in self._log.workloads()]
+        if name == "target":
+            return [target.text for target in self._log.targets()]
+        return _core.FORMATS if name == "format" else [None, *_core.STATUSES[1:]]
+
+    @functools.cached_property
+    def _failures(self) -> dict[int, str]:
+        contents = notes.contents(self._loaded.sources)
+        return notes.failures(self._log, (n for text in contents for n in notes.parse(text)))
+
+
+def read(*paths: PathLike, strict: bool = False, progress: Progress | None = None) -> Records:
+    """Read AutoTVM, Ansor and MetaSchedule logs.
+
+    A path is a log, a database folder, either file of one, a folder tree, or ``"-"`` for standard
+    input. Damaged lines are skipped with a warning and listed in ``bad_lines``; with ``strict``
+    the first one raises :class:`RecordError`. ``progress(done, total)`` is told the bytes read.
+    """
+    records = Records(load(find_sources(paths), strict=strict, progress=progress))
+    if count := records.bad_line_count:
+        file, line, reason = records.bad_lines[0]
+        message = f"Skipped {count} damaged line(s). The first is {file}:{line}: {reason}"
+        warnings.warn(message, stacklevel=2)
+    return records

@@ -1,0 +1,158 @@
+"""Turns the paths that a user gives into files, and reads them into one table."""
+
+import errno
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tunebook import _core
+from tunebook._errors import NotALogError, TunebookError
+from tunebook._records import files
+
+PathLike = str | os.PathLike[str]
+Progress = Callable[[int, int | None], object]
+"""Called now and then with the bytes read so far and the total, where that is known."""
+
+_RECORDS_IN_NAME = re.compile(r"(?:tuning_)?record(s?)")
+_WORKLOADS_IN_NAME = re.compile(r"workload(s?)")
+
+
+class BadLine(NamedTuple):
+    """A damaged line that was skipped."""
+
+    file: str
+    line: int
+    reason: str
+
+
+class Source(NamedTuple):
+    """A log, or the two files of a database."""
+
+    path: Path
+    workloads: Path | None = None
+    was_named: bool = True  # False for what a folder happens to hold
+
+    @property
+    def notes(self) -> Path | None:
+        path = self.path.with_name(files.NOTES_FILE) if self.workloads else None
+        return path if path and path.exists() else None
+
+
+def _sibling(path: Path, pattern: re.Pattern[str], spellings: Sequence[str]) -> Path | None:
+    name = path.stem if path.suffix in files.COMPRESSED_SUFFIXES else path.name
+    if not pattern.search(name):
+        return None
+    siblings = (files.find(path.parent, pattern.sub(word, name)) for word in spellings)
+    return next((sibling for sibling in siblings if sibling.is_file()), None)
+
+
+def _holds_workloads(path: Path) -> bool:
+    """Tell a workload file from a log that merely has such a name."""
+    if path.name.startswith(files.WORKLOAD_FILE):
+        return True
+    with path.open("rb") as file:
+        start, _ = _core.plain_text(file.read(1 << 20))
+    return re.search(rb'(?m)^(\xef\xbb\xbf)?\s*\[\s*"', start) is not None
+
+
+def source_of(path: Path, was_named: bool = True) -> Source:
+    """Pair either file of a database with the other."""
+    workloads = _sibling(path, _RECORDS_IN_NAME, [r"workload\1"])
+    if workloads and _holds_workloads(workloads):
+        return Source(path, workloads, was_named)
+    records = _sibling(path, _WORKLOADS_IN_NAME, [r"tuning_record\1", r"record\1"])
+    if records and _holds_workloads(path):
+        return Source(records, path, was_named)
+    return Source(path, None, was_named)
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder, onerror=_raise):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(names):
+            is_ours = name == files.NOTES_FILE or name.endswith(files.REJECTED_SUFFIX)
+            if not is_ours and not name.startswith(".") and Path(parent, name).is_file():
+                yield Path(parent, name)
+
+
+def find_sources(paths: Iterable[PathLike]) -> list[Source]:
+    """Return each log below ``paths`` once, in order. Folders are walked by name."""
+    found: dict[Path, Source] = {}
+    for path in map(Path, paths):
+        if str(path) == "-":
+            sources = [Source(path)]
+        elif path.is_dir():
+            sources = [source_of(file, was_named=False) for file in _walk(path)]
+        elif path.exists():
+            sources = [source_of(path)]
+        else:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+        for source in sources:
+            found.setdefault(source.path.resolve(), source)
+    return list(found.values())
+
+
+class Loaded(NamedTuple):
+    log: _core.Log
+    sources: list[Source]
+    ignored: list[str]  # files in folders that are not logs
+
+    def bad_lines(self) -> tuple[int, list[BadLine]]:
+        count, listed = self.log.bad_lines()
+        return count, [BadLine(*bad) for bad in listed]
+
+
+def _byte_counter(sources: Sequence[Source], progress: Progress) -> Callable[[int], None]:
+    paths = [path for source in sources for path in (source.workloads, source.path) if path]
+    total = sum(p.stat().st_size for p in paths) if all(p.is_file() for p in paths) else None
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        progress(done, total)
+
+    return advance
+
+
+def load(
+    sources: Sequence[Source],
+    *,
+    top: int | None = None,
+    strict: bool = False,
+    progress: Progress | None = None,
+) -> Loaded:
+    """Read ``sources``, keeping every record or the ``top`` of each workload and target."""
+    log = _core.Log(top=top, strict=strict)
+    advance = _byte_counter(sources, progress) if progress else None
+    logs, refusals = [], []
+    for source in sources:
+        log.restart_numbering()
+        try:
+            if source.workloads:
+                records = files.current_records(source.workloads, source.path)
+                for path in (source.workloads, records):
+                    log.read(str(path), in_database=True, progress=advance)
+            else:
+                log.read(str(source.path), progress=advance)
+            logs.append(source)
+        except NotALogError as refusal:
+            is_lost_log = refusal.appearance.startswith(("damaged", "pickled", "a Git LFS"))
+            if source.was_named or (strict and is_lost_log):
+                raise
+            refusals.append(refusal)
+    if refusals and not logs:
+        raise TunebookError(f"Found no tuning log among {len(refusals)} file(s). {refusals[0]}")
+    log.settle()
+    return Loaded(log, logs, [refusal.file for refusal in refusals])
+
+
+def column(log: _core.Log, name: str) -> Sequence[int]:
+    """Return a column of integers without NumPy, which is slow to import."""
+    return memoryview(log.column(name)[1]).cast("q")

@@ -1,0 +1,193 @@
+//! The distinct workloads, targets and modules of a log, each decoded once and given a number.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use crate::json::{self, as_list, Value};
+use crate::key::{plain, Key};
+use crate::line::Layout;
+use crate::module::Module;
+use crate::target::Target;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Format {
+    AutoTvm,
+    Ansor,
+    MetaSchedule,
+}
+
+impl Format {
+    pub const NAMES: [&'static str; 3] = ["autotvm", "ansor", "metaschedule"];
+}
+
+pub struct Workload {
+    pub format: Format,
+    /// The key as it was first spelled.
+    pub text: String,
+}
+
+/// A MetaSchedule workload line.
+pub struct SavedModule {
+    pub module: Module,
+    pub workload: u32,
+    pub line: Vec<u8>,
+}
+
+/// What records must share to be rivals. Modules that differ can share a key, so both count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Task {
+    pub workload: u32,
+    pub module: Option<u32>,
+    pub target: u32,
+}
+
+#[derive(Default)]
+pub struct Catalog {
+    pub workloads: Vec<Workload>,
+    pub targets: Vec<Target>,
+    pub modules: Vec<SavedModule>,
+    pub tasks: Vec<Task>,
+    workload_ids: HashMap<(Format, String), u32>,
+    target_ids: HashMap<String, u32>,
+    module_ids: HashMap<String, u32>,
+    task_ids: HashMap<Task, u32>,
+    /// From spellings in the log, so that a repeat costs one look-up.
+    target_spellings: HashMap<Box<[u8]>, u32>,
+    head_spellings: [HashMap<Box<[u8]>, u32>; 3],
+}
+
+/// A text that two keys of `format` share exactly when that format holds them equal.
+fn identity(format: Format, key: &str) -> String {
+    match format {
+        // AutoTVM does not flatten.
+        Format::AutoTvm => {
+            json::parse(key.as_bytes()).map_or(key.into(), |v| json::dump(&plain(&v)))
+        }
+        _ => Key::decode(key).identity(),
+    }
+}
+
+fn push<T>(items: &mut Vec<T>, item: T) -> u32 {
+    items.push(item);
+    (items.len() - 1) as u32
+}
+
+impl Catalog {
+    /// The workloads that `key` names exactly: at most one of each format.
+    pub fn exact(&self, key: &str) -> Vec<u32> {
+        let formats = [Format::AutoTvm, Format::Ansor, Format::MetaSchedule].into_iter();
+        formats
+            .filter_map(|f| self.workload_ids.get(&(f, identity(f, key))).copied())
+            .collect()
+    }
+
+    pub(crate) fn workload(&mut self, format: Format, key: &str) -> u32 {
+        let entry = self.workload_ids.entry((format, identity(format, key)));
+        *entry.or_insert_with(|| {
+            push(
+                &mut self.workloads,
+                Workload {
+                    format,
+                    text: key.into(),
+                },
+            )
+        })
+    }
+
+    pub(crate) fn target(&mut self, spelling: &[u8]) -> Result<u32, String> {
+        if let Some(&known) = self.target_spellings.get(spelling) {
+            return Ok(known);
+        }
+        let target = Target::from_json(&json::parse(spelling)?)?;
+        let entry = self.target_ids.entry(target.text());
+        let id = *entry.or_insert_with(|| push(&mut self.targets, target));
+        self.target_spellings.insert(spelling.into(), id);
+        Ok(id)
+    }
+
+    pub fn module(&mut self, module: Module, line: &[u8]) -> u32 {
+        let workload = self.workload(Format::MetaSchedule, &module.key);
+        let entry = self.module_ids.entry(module.identity.clone());
+        *entry.or_insert_with(|| {
+            push(
+                &mut self.modules,
+                SavedModule {
+                    module,
+                    workload,
+                    line: line.into(),
+                },
+            )
+        })
+    }
+
+    pub(crate) fn task(&mut self, task: Task) -> u32 {
+        *self
+            .task_ids
+            .entry(task)
+            .or_insert_with(|| push(&mut self.tasks, task))
+    }
+
+    /// The task of an AutoTVM or Ansor record.
+    pub(crate) fn task_of_head(&mut self, layout: Layout, head: &[u8]) -> Result<u32, String> {
+        let slot =
+            usize::from(layout == Layout::AutoTvm) + 2 * usize::from(layout == Layout::Ansor);
+        if let Some(&known) = self.head_spellings[slot].get(head) {
+            return Ok(known);
+        }
+        let closed = [
+            head,
+            if layout == Layout::OldAutoTvm {
+                b"]"
+            } else {
+                b""
+            },
+        ]
+        .concat();
+        let parsed = json::parse(&closed)?;
+        let (format, key, target) = match (layout, as_list(&parsed).unwrap_or_default()) {
+            (Layout::Ansor, [Value::Str(key), target, ..]) => {
+                (Format::Ansor, key.to_string(), target)
+            }
+            (Layout::Ansor, _) => return Err("expected a task: a workload key and a target".into()),
+            (Layout::OldAutoTvm, [target, _, _, _, workload @ Value::Array(_)]) => {
+                (Format::AutoTvm, json::dump(workload), target)
+            }
+            (_, [target, name @ Value::Str(_), Value::Array(args), _, ..]) => {
+                let items = std::iter::once(name).chain(args.iter()).cloned().collect();
+                (
+                    Format::AutoTvm,
+                    json::dump(&Value::Array(Arc::new(items))),
+                    target,
+                )
+            }
+            _ => return Err("expected an input: a target, a task name and its arguments".into()),
+        };
+        let target = self.target(json::dump(target).as_bytes())?;
+        let workload = self.workload(format, &key);
+        let task = self.task(Task {
+            workload,
+            module: None,
+            target,
+        });
+        self.head_spellings[slot].insert(head.into(), task);
+        Ok(task)
+    }
+
+    /// A workload for a MetaSchedule record whose workload file is missing. Nothing says what it
+    /// computes, so its name matches no other file's. The shapes are the record's own.
+    pub(crate) fn unknown_workload(&mut self, name: String, record: &[u8]) -> u32 {
+        let parsed = json::parse(record).unwrap_or(Value::Null);
+        let args = as_list(&parsed).and_then(|outer| as_list(as_list(outer.get(1)?)?.get(3)?));
+        let mut key = vec![Value::Str(name.into())];
+        for arg in args.unwrap_or_default() {
+            if let Some([_, dtype, shape]) = as_list(arg) {
+                key.extend([shape.clone(), dtype.clone()]);
+            }
+        }
+        self.workload(
+            Format::MetaSchedule,
+            &json::dump(&Value::Array(Arc::new(key))),
+        )
+    }
+}

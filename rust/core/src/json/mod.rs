@@ -1,0 +1,96 @@
+//! JSON as tuners write it, which includes `NaN` and `Infinity`.
+//!
+//! [`Cursor`] checks a line and steps over what is not needed. The few parts that are needed
+//! whole, such as keys and targets, become trees through [`parse`].
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod cursor;
+
+use std::fmt::Write;
+
+pub use cursor::{Cursor, Fault, MAX_DEPTH};
+pub use jiter::JsonValue as Value;
+
+pub fn parse(text: &[u8]) -> Result<Value<'_>, String> {
+    Value::parse(text, true).map_err(|error| error.error_type.to_string())
+}
+
+pub fn as_list<'a, 's>(value: &'a Value<'s>) -> Option<&'a [Value<'s>]> {
+    match value {
+        Value::Array(items) => Some(items),
+        _ => None,
+    }
+}
+
+pub fn as_str<'a>(value: &'a Value<'_>) -> Option<&'a str> {
+    match value {
+        Value::Str(text) => Some(text),
+        _ => None,
+    }
+}
+
+pub fn field<'a, 's>(value: &'a Value<'s>, name: &str) -> Option<&'a Value<'s>> {
+    match value {
+        Value::Object(fields) => fields.iter().rfind(|(key, _)| key == name).map(|f| &f.1),
+        _ => None,
+    }
+}
+
+/// Returns `value` on one line, spaced as Python spaces it, with the keys of objects sorted.
+pub fn dump(value: &Value<'_>) -> String {
+    let mut text = String::new();
+    write_value(&mut text, value);
+    text
+}
+
+fn write_value(out: &mut String, value: &Value<'_>) {
+    // Writing to a string cannot fail.
+    match value {
+        Value::Null => out.push_str("null"),
+        Value::Bool(flag) => _ = write!(out, "{flag}"),
+        Value::Int(number) => _ = write!(out, "{number}"),
+        Value::BigInt(number) => _ = write!(out, "{number}"),
+        Value::Float(number) if number.is_infinite() => {
+            out.push_str(if *number > 0.0 {
+                "Infinity"
+            } else {
+                "-Infinity"
+            });
+        }
+        Value::Float(number) => _ = write!(out, "{number:?}"),
+        Value::Str(text) => write_string(out, text),
+        Value::Array(items) => {
+            out.push('[');
+            for (position, item) in items.iter().enumerate() {
+                out.push_str(if position > 0 { ", " } else { "" });
+                write_value(out, item);
+            }
+            out.push(']');
+        }
+        Value::Object(fields) => {
+            let mut sorted: Vec<_> = fields.iter().collect();
+            sorted.sort_by_key(|(key, _)| key);
+            out.push('{');
+            for (position, (key, item)) in sorted.into_iter().enumerate() {
+                out.push_str(if position > 0 { ", " } else { "" });
+                write_string(out, key);
+                out.push_str(": ");
+                write_value(out, item);
+            }
+            out.push('}');
+        }
+    }
+}
+
+fn write_string(out: &mut String, text: &str) {
+    out.push('"');
+    for character in text.chars() {
+        match character {
+            '"' | '\\' => out.extend(['\\', character]),
+            '\0'..='\x1f' => _ = write!(out, "\\u{:04x}", character as u32),
+            _ => out.push(character),
+        }
+    }
+    out.push('"');
+}

@@ -1,0 +1,343 @@
+//! Reads files of any format into one table of records.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use foldhash::HashMap;
+
+use crate::blocks::{looks_like, Blocks, End, Progress};
+use crate::catalog::{Catalog, Task};
+use crate::error::{BadLine, Error, Watch};
+use crate::line::{salvage, Layout, Line, Record};
+use crate::pipeline::{self, Batch};
+use crate::store::{Keep, Store, Texts};
+
+/// Damaged lines beyond this many are counted but not listed.
+const LISTED_BAD_LINES: usize = 1000;
+
+pub struct Source<'a> {
+    /// `-` is standard input.
+    pub path: &'a Path,
+    /// Where to read from again, whatever the working directory is by then.
+    pub absolute: &'a Path,
+    /// Read in place of the file.
+    pub content: Option<&'a [u8]>,
+    /// How many of the file's lines came before `content`.
+    pub lines_before: u64,
+    /// Whether this is one of a database's two files, and so a log even if no line is whole.
+    /// Its records refer to the workloads read since [`Log::restart_numbering`].
+    pub in_database: bool,
+}
+
+/// What a file held besides records.
+#[derive(Clone, Copy, Default)]
+pub struct Summary {
+    pub lines: u64,
+    /// Blank lines and comments.
+    pub fillers: u64,
+    pub bad_lines: u64,
+}
+
+pub struct Log {
+    pub catalog: Catalog,
+    pub store: Store,
+    pub files: Vec<PathBuf>,
+    pub bad_lines: Vec<BadLine>,
+    pub bad_line_count: u64,
+    /// The module on each line of the current workload file; `None` where that is damaged.
+    pub numbering: Vec<Option<u32>>,
+    absolute_files: Vec<PathBuf>,
+    file_ids: HashMap<PathBuf, u32>,
+    strict: bool,
+}
+
+/// The state of reading one file.
+struct Pass<'a> {
+    source: &'a Source<'a>,
+    file: u32,
+    summary: Summary,
+    /// Where the current block starts, if the file can be read again.
+    offset: Option<u64>,
+    /// What the file seems to be if it turns out to hold no record.
+    appearance: Option<&'static str>,
+    is_log: bool,
+    bad_lines: Vec<BadLine>,
+    unknown_workloads: HashMap<u32, u32>,
+}
+
+impl Pass<'_> {
+    fn bad_line(&self, reason: String) -> BadLine {
+        let line = self.source.lines_before + self.summary.lines;
+        BadLine {
+            file: self.source.path.into(),
+            line,
+            reason,
+        }
+    }
+
+    fn skip(&mut self, reason: String) {
+        self.summary.bad_lines += 1;
+        if self.bad_lines.len() < LISTED_BAD_LINES {
+            self.bad_lines.push(self.bad_line(reason));
+        }
+    }
+
+    fn not_a_log(&self) -> Error {
+        Error::NotALog(
+            self.source.path.into(),
+            self.appearance.unwrap_or("damaged compressed data"),
+        )
+    }
+}
+
+impl Log {
+    pub fn new(keep: Keep, strict: bool) -> Self {
+        Self {
+            catalog: Catalog::default(),
+            store: Store::new(keep),
+            files: Vec::new(),
+            bad_lines: Vec::new(),
+            bad_line_count: 0,
+            numbering: Vec::new(),
+            absolute_files: Vec::new(),
+            file_ids: HashMap::default(),
+            strict,
+        }
+    }
+
+    pub fn restart_numbering(&mut self) {
+        self.numbering.clear();
+    }
+
+    /// Forgets the records. Workloads, targets and modules keep their numbers.
+    pub fn clear(&mut self) {
+        self.store = Store::new(self.store.keep);
+        (self.bad_lines, self.bad_line_count) = (Vec::new(), 0);
+        self.restart_numbering();
+    }
+
+    pub fn texts(&self) -> Texts<'_> {
+        Texts::new(&self.absolute_files)
+    }
+
+    pub fn read(&mut self, source: &Source<'_>, watch: Watch<'_>) -> Result<Summary, Error> {
+        let failed = |error| Error::Io(source.path.into(), error);
+        let (stream, is_file): (Box<dyn Read>, bool) = match source.content {
+            Some(content) => (Box::new(content), false),
+            None if source.path == Path::new("-") => (Box::new(io::stdin()), false),
+            None => {
+                let file = File::open(source.path).map_err(failed)?;
+                let is_file = file.metadata().map_err(failed)?.is_file();
+                (Box::new(file), is_file)
+            }
+        };
+        let file = *self.file_ids.entry(source.path.into()).or_insert_with(|| {
+            self.files.push(source.path.into());
+            self.absolute_files.push(source.absolute.into());
+            self.files.len() as u32 - 1
+        });
+        let mut pass = Pass {
+            source,
+            file,
+            summary: Summary::default(),
+            offset: None,
+            appearance: None,
+            is_log: source.in_database,
+            bad_lines: Vec::new(),
+            unknown_workloads: HashMap::default(),
+        };
+
+        let progress = Progress::new(watch);
+        let end = match Blocks::open(stream, !is_file && source.content.is_none(), &progress) {
+            Ok(mut blocks) => {
+                pass.offset = (is_file && blocks.is_verbatim).then_some(0);
+                pipeline::run(&mut blocks, |batch| {
+                    self.take(batch, &mut pass)?;
+                    progress.advance(0).then_some(()).ok_or(Error::Stopped)
+                })?;
+                blocks.end.unwrap_or(End::Complete)
+            }
+            Err(error) => End::Failed(error),
+        };
+        if !progress.advance(0) {
+            return Err(Error::Stopped);
+        }
+        self.finish(pass, end)
+    }
+
+    fn finish(&mut self, mut pass: Pass<'_>, end: End) -> Result<Summary, Error> {
+        pass.summary.lines += u64::from(!matches!(end, End::Complete));
+        match end {
+            End::Complete => {}
+            End::Failed(error) if error.raw_os_error().is_some() => {
+                return Err(Error::Io(pass.source.path.into(), error));
+            }
+            End::Failed(error) => {
+                pass.skip(format!("the compressed data breaks off here: {error}"))
+            }
+            End::LineTooLong(_) if !pass.is_log => {
+                pass.appearance =
+                    Some("one line beyond the limit of 64 MiB (1 GiB for a workload)");
+                return Err(pass.not_a_log());
+            }
+            End::LineTooLong(limit) => {
+                let reason = format!("the line is longer than the limit of {} MiB", limit >> 20);
+                return Err(Error::Line(pass.bad_line(reason)));
+            }
+        }
+        if !pass.is_log && pass.summary.bad_lines > 0 {
+            return Err(pass.not_a_log());
+        }
+        self.check_strict(&pass)?;
+        self.bad_line_count += pass.summary.bad_lines;
+        self.bad_lines.append(&mut pass.bad_lines);
+        self.bad_lines.truncate(LISTED_BAD_LINES);
+        Ok(pass.summary)
+    }
+
+    fn check_strict(&self, pass: &Pass<'_>) -> Result<(), Error> {
+        match pass.bad_lines.first() {
+            Some(bad) if self.strict && pass.is_log => Err(Error::Line(bad.clone())),
+            _ => Ok(()),
+        }
+    }
+
+    fn take(&mut self, batch: &mut Batch, pass: &mut Pass<'_>) -> Result<(), Error> {
+        let bytes = batch.block.bytes();
+        let mut last_task = None;
+        for item in batch.items.drain(..) {
+            pass.summary.lines += 1;
+            let text = &bytes[item.span.clone()];
+            match item.line {
+                Line::Filler => pass.summary.fillers += 1,
+                Line::Record(record) => {
+                    let known = last_task.take().filter(|_| item.repeats_head);
+                    match known.map_or_else(|| self.task(&record, text, pass), Ok) {
+                        Ok(task) => {
+                            let place = (pass.file, pass.source.lines_before + pass.summary.lines);
+                            let offset = pass.offset.map(|block| block + item.span.start as u64);
+                            self.store.add(place, task, record.outcome, text, offset);
+                            (last_task, pass.is_log) = (Some(task), true);
+                        }
+                        Err(reason) => pass.skip(reason),
+                    }
+                }
+                Line::Workload(module) => {
+                    self.numbering
+                        .push(Some(self.catalog.module(*module, text)));
+                    pass.is_log = true;
+                }
+                Line::Bad(reason) => {
+                    if pass.appearance.is_none() {
+                        let rest = &bytes[item.span.start..];
+                        pass.appearance = Some(looks_like(&rest[..rest.len().min(1 << 16)]));
+                    }
+                    // A damaged workload keeps its number, or later records would be misfiled.
+                    if text.starts_with(b"[\"") || self.is_workload_file(pass) {
+                        let joined = salvage(text).len().max(1);
+                        self.numbering.extend(std::iter::repeat_n(None, joined));
+                    }
+                    pass.skip(reason);
+                }
+            }
+        }
+        pass.offset = pass.offset.map(|offset| offset + bytes.len() as u64);
+        // A folder may hold gigabytes of weights beside its logs.
+        if !pass.is_log && pass.summary.bad_lines >= 100 && bytes.contains(&0) {
+            return Err(pass.not_a_log());
+        }
+        self.check_strict(pass)
+    }
+
+    fn is_workload_file(&self, pass: &Pass<'_>) -> bool {
+        let name = pass
+            .source
+            .path
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy();
+        pass.source.in_database && name.contains("workload") && !name.contains("record")
+    }
+
+    fn task(&mut self, record: &Record, text: &[u8], pass: &mut Pass<'_>) -> Result<u32, String> {
+        let head = &text[record.head.clone()];
+        let Layout::MetaSchedule(number) = record.layout else {
+            return self.catalog.task_of_head(record.layout, head);
+        };
+        let target = self.catalog.target(head)?;
+        let (workload, module) = match self.numbering.get(number as usize) {
+            Some(&Some(module)) => (self.catalog.modules[module as usize].workload, Some(module)),
+            Some(None) => return Err(format!("its workload, number {number}, is damaged")),
+            None if self.numbering.is_empty() && !pass.source.in_database => {
+                let workload = pass.unknown_workloads.entry(number).or_insert_with(|| {
+                    let name = format!("workload {number} of {}", pass.source.path.display());
+                    self.catalog.unknown_workload(name, text)
+                });
+                (*workload, None)
+            }
+            None => {
+                return Err(format!(
+                    "its workload, number {number}, is not in the workload file"
+                ))
+            }
+        };
+        Ok(self.catalog.task(Task {
+            workload,
+            module,
+            target,
+        }))
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    pub fn ansor(key: &str, target: &str, cost_s: f64) -> String {
+        format!("{{\"i\": [[{key:?}, {target:?}], [[], []]], \"r\": [[{cost_s}], 0, 1, 1]}}\n")
+    }
+
+    pub fn read(text: &str, keep: Keep) -> Log {
+        let (path, content) = (Path::new("log"), Some(text.as_bytes()));
+        let source = Source {
+            path,
+            absolute: path,
+            content,
+            lines_before: 0,
+            in_database: false,
+        };
+        let mut log = Log::new(keep, false);
+        log.read(&source, &|_| true).unwrap();
+        log.store.settle();
+        log
+    }
+
+    #[test]
+    fn lines_keep_their_order_across_blocks_and_threads() {
+        let text: String = (1..=40_000)
+            .map(|n| ansor("[\"f\"]", "llvm", f64::from(n)))
+            .collect();
+        let log = read(&text, Keep::All);
+        assert_eq!(log.store.rows.len(), 40_000);
+        assert!(log
+            .store
+            .rows
+            .iter()
+            .all(|row| row.outcome.mean_s == row.line as f64));
+    }
+
+    #[test]
+    fn only_the_best_distinct_records_are_kept() {
+        let text = [3.0, 1.0, 1.0, 1e10, 2.0]
+            .map(|cost_s| ansor("[\"f\"]", "llvm", cost_s))
+            .concat();
+        let lines: Vec<_> = read(&text, Keep::Best(2))
+            .store
+            .rows
+            .iter()
+            .map(|r| r.line)
+            .collect();
+        assert_eq!(lines, [2, 5]);
+    }
+}

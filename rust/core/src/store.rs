@@ -1,0 +1,208 @@
+//! Keeps the records of a log: all of them, or only the best of each task.
+
+use std::fs::File;
+use std::hash::BuildHasher;
+use std::io::{BufReader, Read};
+use std::path::PathBuf;
+
+use foldhash::quality::FixedState;
+
+use crate::error::Error;
+use crate::line::{body, Outcome, Status};
+
+/// Beyond this much text, records of plain files are read again when needed instead of held.
+const HELD_BYTES: usize = 64 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Keep {
+    /// Every record.
+    All,
+    /// Every record, with its text in memory however much that is.
+    AllHeld,
+    /// This many distinct successes of each task, so that memory does not grow with the records.
+    Best(usize),
+}
+
+pub(crate) enum Text {
+    Held(Box<[u8]>),
+    InFile { offset: u64, length: u32, hash: u64 },
+}
+
+pub struct Row {
+    pub file: u32,
+    pub line: u64,
+    pub task: u32,
+    pub outcome: Outcome,
+    pub(crate) text: Text,
+}
+
+impl Row {
+    /// Equal for records that differ at most in their MetaSchedule workload number.
+    pub(crate) fn hash(&self) -> u64 {
+        match &self.text {
+            Text::Held(text) => hash(text),
+            Text::InFile { hash, .. } => *hash,
+        }
+    }
+}
+
+fn hash(record: &[u8]) -> u64 {
+    FixedState::default().hash_one(body(record))
+}
+
+/// Counts for one task, of every record read, kept or not.
+#[derive(Clone, Default)]
+pub struct Tally {
+    pub records: u64,
+    pub failed: u64,
+    pub best_s: Option<f64>,
+}
+
+pub struct Store {
+    /// In reading order. Under [`Keep::Best`], complete only after [`Self::settle`].
+    pub rows: Vec<Row>,
+    pub tallies: Vec<Tally>,
+    pub statuses: [u64; Status::NAMES.len()],
+    pub(crate) keep: Keep,
+    /// For each task, fastest first.
+    leaders: Vec<Vec<Row>>,
+    held_bytes: usize,
+}
+
+impl Store {
+    pub fn new(keep: Keep) -> Self {
+        Self {
+            rows: vec![],
+            tallies: vec![],
+            statuses: Default::default(),
+            keep,
+            leaders: vec![],
+            held_bytes: 0,
+        }
+    }
+
+    /// Takes a record. `offset` is where in its file it can be read again, if it can.
+    #[inline]
+    pub(crate) fn add(
+        &mut self,
+        (file, line): (u32, u64),
+        task: u32,
+        outcome: Outcome,
+        text: &[u8],
+        offset: Option<u64>,
+    ) {
+        let slot = task as usize;
+        if slot >= self.tallies.len() {
+            self.tallies.resize(slot + 1, Tally::default());
+            self.leaders.resize_with(slot + 1, Vec::new);
+        }
+        let tally = &mut self.tallies[slot];
+        tally.records += 1;
+        self.statuses[usize::from(outcome.status.0)] += 1;
+        if !outcome.is_ok() {
+            tally.failed += 1;
+        } else if tally.best_s.is_none_or(|best_s| outcome.mean_s < best_s) {
+            tally.best_s = Some(outcome.mean_s);
+        }
+
+        let row = |text| Row {
+            file,
+            line,
+            task,
+            outcome,
+            text,
+        };
+        match (self.keep, offset) {
+            (Keep::Best(count), _) => {
+                let leaders = &mut self.leaders[slot];
+                // After its equals, because ties go to the earlier record.
+                let place =
+                    leaders.partition_point(|leader| leader.outcome.mean_s <= outcome.mean_s);
+                if place >= count || !outcome.is_ok() {
+                    return;
+                }
+                let mut equals = leaders[..place]
+                    .iter()
+                    .rev()
+                    .take_while(|l| l.outcome.mean_s == outcome.mean_s);
+                if !equals.any(|l| matches!(&l.text, Text::Held(held) if body(held) == body(text)))
+                {
+                    leaders.truncate(count - 1);
+                    if leaders.is_empty() {
+                        leaders.reserve_exact(1);
+                    }
+                    leaders.insert(place, row(Text::Held(text.into())));
+                }
+            }
+            (Keep::All, Some(offset)) if self.held_bytes > HELD_BYTES => {
+                self.rows.push(row(Text::InFile {
+                    offset,
+                    length: text.len() as u32,
+                    hash: hash(text),
+                }));
+            }
+            _ => {
+                self.held_bytes += text.len();
+                self.rows.push(row(Text::Held(text.into())));
+            }
+        }
+    }
+
+    /// Turns the leaders into rows, once the last file has been read.
+    pub fn settle(&mut self) {
+        if matches!(self.keep, Keep::Best(_)) {
+            self.rows
+                .extend(self.leaders.iter_mut().flat_map(std::mem::take));
+            self.rows.sort_by_key(|row| (row.file, row.line));
+        }
+    }
+}
+
+/// Gives the original bytes of rows, fastest when they come in reading order.
+pub struct Texts<'a> {
+    files: &'a [PathBuf],
+    /// The file's number, its reader and the reader's position.
+    open: Option<(u32, BufReader<File>, u64)>,
+    buffer: Vec<u8>,
+}
+
+impl<'a> Texts<'a> {
+    pub(crate) fn new(files: &'a [PathBuf]) -> Self {
+        Self {
+            files,
+            open: None,
+            buffer: Vec::new(),
+        }
+    }
+
+    pub fn get<'s>(&'s mut self, row: &'s Row) -> Result<&'s [u8], Error> {
+        let (offset, length) = match &row.text {
+            Text::Held(text) => return Ok(text),
+            Text::InFile { offset, length, .. } => (*offset, *length),
+        };
+        let path = &self.files[row.file as usize];
+        let failed = |error| Error::Io(path.clone(), error);
+        let (_, mut reader, position) = match self.open.take() {
+            Some(open) if open.0 == row.file => open,
+            _ => (
+                row.file,
+                BufReader::with_capacity(32 << 10, File::open(path).map_err(failed)?),
+                0,
+            ),
+        };
+        reader
+            .seek_relative(offset as i64 - position as i64)
+            .map_err(failed)?;
+        self.buffer.clear();
+        reader
+            .by_ref()
+            .take(length.into())
+            .read_to_end(&mut self.buffer)
+            .map_err(failed)?;
+        if hash(&self.buffer) != row.hash() {
+            return Err(Error::Changed(path.clone()));
+        }
+        self.open = Some((row.file, reader, offset + u64::from(length)));
+        Ok(&self.buffer)
+    }
+}
