@@ -8,11 +8,19 @@ from tunebook._errors import RecordError, TunebookError
 
 if TYPE_CHECKING:
     from tunebook import search
+    from tunebook._records.counting import stats
+    from tunebook._records.exporting import export
     from tunebook._records.records import Record, Records, read
     from tunebook._records.repairing import repair
+    from tunebook._records.rewriting import distill, merge, split
 
 # Names load on first use: TVM takes seconds to import, and a log command must start at once.
 _HOMES: dict[str, str] = {
+    "stats": "tunebook._records.counting",
+    "distill": "tunebook._records.rewriting",
+    "merge": "tunebook._records.rewriting",
+    "split": "tunebook._records.rewriting",
+    "export": "tunebook._records.exporting",
     "Record": "tunebook._records.records",
     "Records": "tunebook._records.records",
     "read": "tunebook._records.records",
@@ -25,9 +33,14 @@ __all__ = [
     "Records",
     "TunebookError",
     "__version__",
+    "distill",
+    "export",
+    "merge",
     "read",
     "repair",
     "search",
+    "split",
+    "stats",
 ]
 
 

@@ -14,13 +14,13 @@ from typing import Any
 from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._records import files, notes
+from tunebook._records.destination import is_current
 from tunebook._records.following import Follower
 from tunebook._records.records import parse_target
 from tunebook._records.repairing import repair_database
 from tunebook._records.sources import BadLine, column
 
 _FAILED_RUN_SECS = (1e10,)
-_OLDEST_WRITABLE_TVM = (0, 27)
 _UNICODE_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*\\u")
 
 
@@ -171,7 +171,7 @@ class Database:
                 f"Restore its {files.WORKLOAD_FILE}, or tune into a new folder."
             )
         for version in self._versions:
-            if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_WRITABLE_TVM:
+            if not is_current(version):
                 raise TunebookError(
                     f"The database {self.folder} has workloads of TVM {version}, which today's "
                     "TVM cannot open. Tune into a new folder."
