@@ -8,14 +8,25 @@ from tunebook._errors import RecordError, TunebookError
 
 if TYPE_CHECKING:
     from tunebook import search
+    from tunebook._kernels.compiling import compile
+    from tunebook._kernels.history import ApplyHistoryBest
+    from tunebook._kernels.preparing import prepare
     from tunebook._records.counting import stats
     from tunebook._records.exporting import export
     from tunebook._records.records import Record, Records, read
     from tunebook._records.repairing import repair
     from tunebook._records.rewriting import distill, merge, split
+    from tunebook._tuning import tune
+    from tunebook._tuning.results import KernelResult, TuneResult
 
 # Names load on first use: TVM takes seconds to import, and a log command must start at once.
 _HOMES: dict[str, str] = {
+    "ApplyHistoryBest": "tunebook._kernels.history",
+    "KernelResult": "tunebook._tuning.results",
+    "TuneResult": "tunebook._tuning.results",
+    "compile": "tunebook._kernels.compiling",
+    "prepare": "tunebook._kernels.preparing",
+    "tune": "tunebook._tuning",
     "stats": "tunebook._records.counting",
     "distill": "tunebook._records.rewriting",
     "merge": "tunebook._records.rewriting",
@@ -28,19 +39,25 @@ _HOMES: dict[str, str] = {
 }
 
 __all__ = [
+    "ApplyHistoryBest",
+    "KernelResult",
     "Record",
     "RecordError",
     "Records",
+    "TuneResult",
     "TunebookError",
     "__version__",
+    "compile",
     "distill",
     "export",
     "merge",
+    "prepare",
     "read",
     "repair",
     "search",
     "split",
     "stats",
+    "tune",
 ]
 
 

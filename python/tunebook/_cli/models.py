@@ -1,5 +1,218 @@
-"""Commands."""
+"""The commands that need TVM. Each imports it only when it runs."""
+
+import dataclasses
+import statistics
+import time
+from pathlib import Path
+from typing import Any
 
 import click
 
-COMMANDS: list[click.Command] = []
+from tunebook._cli import options
+from tunebook._cli.output import duration, json_option, print_json, print_table, warn
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+_POSITIVE = click.IntRange(1)
+
+
+def _require_folder(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise click.ClickException(f"cannot write {path}: there is no folder {path.parent}")
+
+
+@click.command()
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@options.model
+@options.selection
+@json_option
+def tasks(
+    models: tuple[str, ...],
+    shapes: dict[str, list[int]],
+    target: str | None,
+    rewrite: bool,
+    only: tuple[str, ...],
+    skip: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """List a model's kernels.
+
+    MODEL is an ONNX file, a saved or TVMScript module, or a kernel such as matmul:128x768x768.
+
+    \b
+    Example:
+      tunebook tasks resnet18.onnx --shape input=1x3x224x224
+    """
+    from tunebook._kernels import targets
+    from tunebook._kernels.preparing import prepare_all
+    from tunebook._kernels.tasks import select
+
+    prepared = prepare_all(models, targets.resolve(target), shapes, rewrite)
+    kernels = select(prepared.kernels, only, skip)
+    if as_json:
+        fields = ("name", "weight", "flops", "shapes")
+        print_json({"kernels": [{name: getattr(k, name) for name in fields} for k in kernels]})
+        return
+    total = sum(kernel.weight * kernel.flops for kernel in kernels) or 1
+    rows = (
+        (
+            kernel.name,
+            kernel.weight,
+            f"{kernel.flops / 1e6:.2f}",
+            f"{kernel.weight * kernel.flops / total:.1%}",
+            "x".join("?" if size is None else str(size) for size in (kernel.shapes or [[]])[-1]),
+        )
+        for kernel in kernels
+    )
+    print_table(("kernel", "calls", "MFLOP", "share", "result"), rows, "<>>><")
+
+
+@click.command()
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@click.option("--db", required=True, metavar="DIR", help="The database to start or go on with.")
+@click.option("--time", "time_s", type=options.Seconds(), help="For this command.  [default: 2m]")
+@click.option("--trials", type=_POSITIVE, metavar="N", help="In all, earlier runs included.")
+@click.option("--tuner", default="auto", metavar="NAME", help="auto, droplet, random or grid.")
+@options.model
+@options.selection
+@options.threads
+@click.option("--seed", default=0, help="Seeds the search.")
+@click.option(
+    "--pvalue",
+    type=click.FloatRange(0, 1, min_open=True),
+    default=0.05,
+    metavar="P",
+    help="How significant a gain must be.  [default: 0.05]",
+)
+@click.option("--number", type=_POSITIVE, metavar="N", help="Fewest runs in a sample.")
+@click.option("--repeat", type=_POSITIVE, metavar="N", help="Most samples of a candidate.")
+@click.option("--min-repeat-ms", type=click.FloatRange(0), metavar="MS", help="Shortest sample.")
+@click.option("--build-timeout", "build_timeout_s", type=options.Seconds(), help="For one build.")
+@click.option("--run-timeout", "run_timeout_s", type=options.Seconds(), help="For one sample.")
+@json_option
+def tune(models: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
+    """Search for fast schedules, and log them.
+
+    \b
+    Example:
+      tunebook tune resnet18.onnx --shape input=1x3x224x224 --db db --time 2m
+    """
+    started = time.monotonic() - time.process_time()  # starting Python counts too
+    from tunebook._cli.progress import Progress, print_summary
+    from tunebook._measure.jobs import Timing
+    from tunebook._tuning import tune_models
+    from tunebook._tuning.settings import TUNERS, Settings
+
+    if chosen["tuner"] not in TUNERS:
+        raise click.BadParameter(f"choose one of {', '.join(TUNERS)}", param_hint="--tuner")
+    timing = {field.name: chosen.pop(field.name) for field in dataclasses.fields(Timing)}
+    given = {name: value for name, value in timing.items() if value is not None}
+    settings = Settings(timing=Timing(**given), **chosen)
+    progress, is_interrupted = Progress(settings.limit_s, settings.trials), False
+    try:
+        with progress:
+            result = tune_models(list(models), settings, started, progress)
+    except KeyboardInterrupt:
+        if progress.latest is None:
+            raise
+        result, is_interrupted = progress.latest, True
+    for message in result.warnings:
+        warn(message)
+    if as_json:
+        print_json({"trials": result.trials, "failed": result.failed, **dataclasses.asdict(result)})
+    else:
+        print_summary(result)
+    if is_interrupted:
+        raise click.ClickException(
+            f"interrupted. The trials are kept in {settings.db}; run this again to go on."
+        )
+
+
+@click.command("compile")
+@click.argument("model")
+@click.option("--db", metavar="DIR", help="The database.  [default: none, so default schedules]")
+@click.option("-o", "--output", required=True, type=_NEW_FILE, help="The library to write.")
+@options.model
+@options.threads
+@json_option
+def compile_command(
+    model: str,
+    db: str | None,
+    output: Path,
+    shapes: dict[str, list[int]],
+    target: str | None,
+    rewrite: bool,
+    threads: int | None,
+    as_json: bool,
+) -> None:
+    """Compile a model with the best records, measuring nothing.
+
+    \b
+    Example:
+      tunebook compile resnet18.onnx --shape input=1x3x224x224 --db db -o net.so
+    """
+    from tunebook._kernels import linking, targets
+    from tunebook._kernels.compiling import compile_model
+
+    _require_folder(output)
+    linking.linker()
+    compiled = compile_model(model, db, targets.resolve(target, threads), shapes, rewrite)
+    linking.export(compiled.executable, output)
+    if as_json:
+        kernels = [dataclasses.asdict(kernel) for kernel in compiled.kernels]
+        print_json({"output": str(output), "kernels": kernels, "warnings": compiled.warnings})
+    else:
+        rows = ((k.name, k.source, duration(k.cost_s), k.note) for k in compiled.kernels)
+        print_table(("kernel", "source", "time", ""), rows, "<<><")
+        tuned = sum(kernel.source != "default" for kernel in compiled.kernels)
+        click.echo(f"\nWrote {output}: {tuned} of {len(compiled.kernels)} kernels are tuned.")
+    for message in compiled.warnings:
+        warn(message)
+
+
+@click.command()
+@click.argument("library", type=_FILE)
+@click.option("--inputs", type=_FILE, help="An .npz file, by input name.  [default: random]")
+@click.option("--outputs", type=_NEW_FILE, help="An .npz file to write, by output name.")
+@click.option("--repeat", type=_POSITIVE, metavar="N", help="Timed runs.  [default: for a second]")
+@options.threads
+@json_option
+def run(
+    library: Path,
+    inputs: Path | None,
+    outputs: Path | None,
+    repeat: int | None,
+    threads: int | None,
+    as_json: bool,
+) -> None:
+    """Run and time a compiled model.
+
+    \b
+    Example:
+      tunebook run net.so --inputs in.npz --outputs out.npz
+    """
+    from tunebook._measure import running
+
+    if outputs is not None:
+        _require_folder(outputs)
+    done = running.run(library, inputs, repeat, threads)
+    if outputs is not None:
+        running.write_arrays(outputs, done.outputs)
+    times = sorted(done.samples_s)
+    low, median, high = (
+        times[len(times) // 10],
+        statistics.median(times),
+        times[len(times) * 9 // 10],
+    )
+    if as_json:
+        shapes = {name: list(array.shape) for name, array in done.outputs.items()}
+        spread = {"min_s": times[0], "p10_s": low, "p90_s": high, "runs": len(times)}
+        print_json({"median_s": median, **spread, "threads": done.threads, "outputs": shapes})
+    else:
+        click.echo(
+            f"Median {duration(median)}; 80% of {len(times)} runs took {duration(low)} to "
+            f"{duration(high)}, with {done.threads} threads."
+        )
+
+
+COMMANDS: list[click.Command] = [tasks, tune, compile_command, run]

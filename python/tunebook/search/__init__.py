@@ -1,1 +1,74 @@
-"""Tuners."""
+"""Tuners for any space of knobs. They know nothing of TVM.
+
+A space is a dict from each knob's name to its values, ordered so that neighbours behave alike. A
+knob whose values are tuples with one product is a tiling: a step then moves one prime factor from
+one level to another.
+"""
+
+from collections.abc import Callable as _Callable
+from typing import Any as _Any
+
+from tunebook.search._droplet import Droplet as _Droplet
+from tunebook.search._space import Knobs as _Knobs
+from tunebook.search._space import Point as _Point
+from tunebook.search._tuner import Cost as _Cost
+from tunebook.search._tuner import Found, Tuner
+from tunebook.search._tuner import Grid as _Grid
+from tunebook.search._tuner import Random as _Random
+
+__all__ = ["Found", "Tuner", "create", "minimize"]
+
+_TUNERS: dict[str, type[Tuner]] = {
+    "auto": _Droplet,
+    "droplet": _Droplet,
+    "random": _Random,
+    "grid": _Grid,
+}
+
+
+def create(
+    name: str,
+    knobs: _Knobs,
+    *,
+    trials: int | None = None,
+    seed: int = 0,
+    allowed: _Callable[[_Point], bool] | None = None,
+    **options: _Any,
+) -> Tuner:
+    """Return a tuner to drive by hand.
+
+    ``allowed`` rules points out at no cost in trials. Every tuner takes the option ``start``, a
+    list of points to try first; ``droplet`` also takes ``pvalue`` and ``restarts``.
+
+    >>> tuner = create("droplet", {"x": range(100)}, trials=60)
+    >>> while points := tuner.ask(4):
+    ...     tuner.tell(points, [1 + abs(point["x"] - 40) for point in points])
+    >>> tuner.best.point
+    {'x': 40}
+    """
+    if name not in _TUNERS:
+        raise ValueError(f"there is no tuner {name!r}; choose one of {', '.join(_TUNERS)}")
+    return _TUNERS[name](knobs, trials=trials, seed=seed, allowed=allowed, **options)
+
+
+def minimize(
+    cost: _Callable[[_Point], _Cost],
+    knobs: _Knobs,
+    *,
+    tuner: str = "auto",
+    trials: int = 100,
+    seed: int = 0,
+    allowed: _Callable[[_Point], bool] | None = None,
+    **options: _Any,
+) -> Found:
+    """Search for the point of lowest cost, calling ``cost`` at most ``trials`` times.
+
+    ``cost`` returns a number, a list of samples, or None for a point that fails.
+
+    >>> minimize(lambda point: point["x"] / point["y"], {"x": [1, 2, 4], "y": [8, 16]}).point
+    {'x': 1, 'y': 16}
+    """
+    searcher = create(tuner, knobs, trials=trials, seed=seed, allowed=allowed, **options)
+    while points := searcher.ask():
+        searcher.tell(points, [cost(dict(points[0]))])
+    return searcher.best

@@ -1,0 +1,115 @@
+"""Shows a tuning run: live on a terminal, in plain lines elsewhere, and as a closing summary."""
+
+import sys
+from typing import Self
+
+import click
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from tunebook._cli.output import duration, plain, print_table
+from tunebook._tuning.results import KernelResult, TuneResult
+
+_HEADER, _ALIGN = ("kernel", "calls", "trials", "best", "GFLOP/s", "share"), "<>>>>>"
+_LINE_EVERY_S, _FRAME_EVERY_S = 5.0, 0.2
+
+
+def _time(kernel: KernelResult) -> float:
+    return kernel.weight * (kernel.best_s or 0)
+
+
+def _rows(result: TuneResult) -> list[tuple[str, ...]]:
+    total = sum(map(_time, result.kernels))
+    return [
+        (
+            plain(kernel.name),
+            str(kernel.weight),
+            str(kernel.trials),
+            duration(kernel.best_s),
+            f"{kernel.flops / kernel.best_s / 1e9:.1f}" if kernel.best_s and kernel.flops else "-",
+            f"{_time(kernel) / total:.1%}" if kernel.best_s else "-",
+        )
+        for kernel in sorted(result.kernels, key=_time, reverse=True)
+    ]
+
+
+def _status(result: TuneResult) -> str:
+    timed = [kernel for kernel in result.kernels if kernel.best_s]
+    return (
+        f"{result.wall_s:.0f} s: {result.trials} trials, {result.failed} failed; {len(timed)} of "
+        f"{len(result.kernels)} kernels timed, {duration(sum(map(_time, timed)) or None)} in all"
+    )
+
+
+class Progress:
+    """Writes to standard error, and only when called, so never in the middle of a timing."""
+
+    def __init__(self, limit_s: float, trials: int | None) -> None:
+        self._limit_s, self._trials = limit_s, trials
+        self._console = Console(stderr=True)
+        self._live = None
+        if sys.stderr.isatty():
+            self._live = Live(
+                Text("Preparing the model..."),
+                console=self._console,
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+        self._due_s = 0.0
+        self.latest: TuneResult | None = None
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start(refresh=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def __call__(self, result: TuneResult) -> None:
+        self.latest = result
+        if result.wall_s < self._due_s:
+            return
+        self._due_s = result.wall_s + (_FRAME_EVERY_S if self._live else _LINE_EVERY_S)
+        if self._live:
+            self._live.update(self._frame(result), refresh=True)
+        else:
+            click.echo(_status(result), err=True)
+
+    def _frame(self, result: TuneResult) -> Group:
+        table, rows = Table(box=None, pad_edge=False), _rows(result)
+        widest = max(10, self._console.width - 46)
+        table.add_column(_HEADER[0], no_wrap=True, max_width=widest)
+        for title in _HEADER[1:]:
+            table.add_column(title, justify="right", no_wrap=True)
+        for row in rows[: max(1, self._console.height - 5)]:
+            table.add_row(*map(Text, row))
+        done = max(
+            result.wall_s / self._limit_s, result.trials / self._trials if self._trials else 0
+        )
+        return Group(table, Text(_status(result)), ProgressBar(1.0, min(done, 1.0)))
+
+
+def print_summary(result: TuneResult) -> None:
+    print_table(_HEADER, _rows(result), _ALIGN)
+    click.echo()
+    for kernel in result.kernels:
+        if kernel.note and kernel.note != "not reached":
+            click.echo(plain(f"{kernel.name}: {kernel.note}"))
+    for reason, count in result.failures:
+        click.echo(plain(f"{count} x {reason}"))
+    click.echo(
+        f"{result.trials} trials ({result.new_trials} new, {result.failed} failed) "
+        f"in {result.wall_s:.1f} s, with {result.threads} threads."
+    )
+    compared = [kernel for kernel in result.kernels if kernel.best_s and kernel.default_s]
+    if compared:
+        before = sum(kernel.weight * (kernel.default_s or 0) for kernel in compared)
+        after = sum(map(_time, compared))
+        click.echo(f"The kernels take {duration(after)}, against {duration(before)} by default.")

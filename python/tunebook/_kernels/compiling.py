@@ -1,0 +1,159 @@
+"""Gives each kernel its best record or a default, and builds the model."""
+
+import warnings
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from tunebook._errors import TunebookError
+from tunebook._kernels import targets
+from tunebook._kernels.graph import is_graph
+from tunebook._kernels.history import History, PathLike
+from tunebook._kernels.inputs import written_params
+from tunebook._kernels.messages import quiet, reason
+from tunebook._kernels.models import Model, ModelLike, Shapes
+from tunebook._kernels.preparing import Prepared, prepare_all
+from tunebook._kernels.signature import Signature
+from tunebook._kernels.sketches import default_schedule
+from tunebook._kernels.tasks import Kernel
+from tunebook._kernels.vector_math import with_vector_math
+from tunebook._records.database import target_rank
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Where a kernel's schedule came from."""
+
+    name: str
+    source: str
+    weight: int
+    #: The record's mean time. A default has none, as nothing was measured.
+    cost_s: float | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    executable: Any
+    kernels: list[Choice]
+    warnings: list[str]
+
+
+def compile(
+    mod: ModelLike,
+    *,
+    db: PathLike | None = None,
+    target: targets.TargetLike = None,
+    shapes: Shapes | None = None,
+    rewrite: bool = True,
+    threads: int | None = None,
+) -> Any:
+    """Compile a model with the best records in ``db``, and with defaults where it has none.
+
+    Nothing is measured. The result is an executable for ``relax.VirtualMachine``, whose ``main``
+    takes the model's inputs in order; a lone kernel is wrapped to be called in the same way.
+    """
+    compiled = compile_model(mod, db, targets.resolve(target, threads), shapes, rewrite)
+    for message in compiled.warnings:
+        warnings.warn(message, stacklevel=2)
+    return compiled.executable
+
+
+def compile_model(
+    source: ModelLike, db: PathLike | None, target: Any, shapes: Shapes | None, rewrite: bool
+) -> Compiled:
+    history = None if db is None else History(db)
+    prepared = prepare_all([source], target, shapes, rewrite)
+    model = prepared.models[0]
+    mod, choices = model.mod.clone(), []
+    for kernel in prepared.kernels:
+        choice, func = _choose(kernel, history, prepared)
+        choices.append(choice)
+        if func is not None:
+            substitute(mod, kernel.functions[0], finished(func, prepared))
+    model = replace(model, mod=mod)
+    if not is_graph(mod):
+        model = _as_graph(model)
+    if model.mod.get_global_vars() and "main" in [v.name_hint for v in model.mod.get_global_vars()]:
+        Signature.of(model, target).attach(model.mod)
+    return Compiled(build(model.mod, target), choices, _warnings(history, choices, prepared))
+
+
+def build(mod: tvm.IRModule, target: Any) -> Any:
+    try:
+        with quiet():
+            return tvm.compile(mod, target)
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise TunebookError(f"TVM cannot build the model: {reason(error)}") from error
+
+
+def finished(func: tirx.PrimFunc, prepared: Prepared) -> tirx.PrimFunc:
+    return with_vector_math(func) if prepared.rewrite and targets.is_cpu(prepared.target) else func
+
+
+def substitute(mod: tvm.IRModule, names: list[str], func: tirx.PrimFunc) -> None:
+    for name in names:
+        fresh = tvm.s_tir.renew_defs(func)  # no two functions may share a variable
+        replacement = tirx.PrimFunc(fresh.params, fresh.body, fresh.ret_type, mod[name].attrs)
+        mod[name] = replacement.with_attr("tirx.is_scheduled", True)
+
+
+def _choose(kernel: Kernel, history: History | None, prepared: Prepared) -> tuple[Choice, Any]:
+    target, note = prepared.target, ""
+    if history is not None:
+        for trial, _, sch in history.ranked(kernel.mod, target):
+            if target_rank(trial.target, targets.as_json(target)):
+                device = (trial.target or {}).get("mcpu") or (trial.target or {}).get("arch")
+                note = f"tuned on another device ({device or 'unnamed'})"
+            cost_s = fmean(trial.run_secs)
+            return Choice(kernel.name, "exact", kernel.weight, cost_s, note), sch.mod["main"]
+        is_known = any(history.database.trials(number) for number, _ in history.find(kernel.mod))
+        note = "its records failed or are for other targets" if is_known else "no record"
+    if not kernel.is_tunable:
+        note = "its shapes are symbolic"
+    # On a GPU, TVM's own pipeline gives a schedule to whatever has none.
+    func = default_schedule(kernel.mod, target).mod["main"] if targets.is_cpu(target) else None
+    return Choice(kernel.name, "default", kernel.weight, None, note), func
+
+
+def _as_graph(model: Model) -> Model:
+    """Wrap a lone kernel in a ``main`` that takes its inputs and returns its outputs."""
+    if len(model.mod.functions) != 1:
+        raise TunebookError("a module to compile needs a Relax function, or just one kernel")
+    (func,) = model.mod.functions.values()
+    params, written = list(func.params), written_params(func)
+    count = len(params) - len(written)
+    if not all(map(tirx.is_buffer_var, params)) or written != list(range(count, len(params))):
+        raise TunebookError("a lone kernel must take tensors only, with its outputs last")
+    func, builder = func.without_attr("global_symbol"), relax.BlockBuilder()
+    types = [relax.TensorType(p.shape, str(p.dtype)) for p in tvm.s_tir.renew_defs(func).params]
+    types = [relax.TensorType([n.astype("int64") for n in t.shape.values], t.dtype) for t in types]
+    names = tuple(str(param.name) for param in params)
+    inputs = [relax.Var(name, kind) for name, kind in zip(names[:count], types, strict=False)]
+    with builder.function("main", inputs):
+        kernel = builder.add_func(func, "kernel")
+        builder.emit_func_output(relax.call_tir(kernel, inputs, types[count:]))
+    return Model(builder.get(), model.name, names[:count], names[count:])
+
+
+def _warnings(history: History | None, choices: list[Choice], prepared: Prepared) -> list[str]:
+    if history is None:
+        return []
+    database, messages = history.database, []
+    if bad := database.bad_lines:
+        messages.append(
+            f"{len(bad)} damaged lines were skipped, the first at {bad[0].file}:{bad[0].line} "
+            f"({bad[0].reason})"
+        )
+    if choices and all(choice.source == "default" for choice in choices):
+        other = "--no-rewrite if stock TVM tuned it" if prepared.rewrite else "no --no-rewrite"
+        messages.append(
+            f"NONE of the {len(database)} records in {database.folder} fits this model, so every "
+            f"kernel has a default schedule. Check the shapes and the target, or try {other}."
+            if len(database)
+            else f"{database.folder} holds no records, so every kernel has a default schedule."
+        )
+    return messages

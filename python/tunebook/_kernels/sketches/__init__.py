@@ -1,0 +1,44 @@
+"""Schedule spaces: our own sketches for CPUs, stock's beside them, and the default schedule."""
+
+import tvm
+from tvm.s_tir import Schedule
+from tvm.target import Target
+
+from tunebook._kernels import stock
+from tunebook._kernels.sketches.base import Point, Sketch
+from tunebook._kernels.sketches.rows import OuterLoops, Rows
+from tunebook._kernels.sketches.tile_shape import tile_shapes
+from tunebook._kernels.sketches.tiles import Tiles
+from tunebook._kernels.sketches.traced import Traced
+from tunebook._kernels.stages import describe
+from tunebook._kernels.targets import cpu_of
+
+__all__ = ["Point", "Sketch", "Traced", "default_schedule", "own_sketches", "stock_sketches"]
+
+# A sketch that the cycle count puts this far behind the best is not worth its trials.
+_HOPELESS = 2.5
+
+
+def own_sketches(mod: tvm.IRModule, target: Target) -> list[Sketch]:
+    """Return our sketches for a kernel on a CPU, the most promising first."""
+    stages, cpu = describe(mod["main"]), cpu_of(target)
+    if stages is None:
+        return [OuterLoops()]
+    tiles = [Tiles(shape, cpu) for shape in tile_shapes(stages, cpu)]
+    tiles = sorted((sketch for sketch in tiles if sketch.guesses()), key=lambda s: s.cycles)
+    return [*(s for s in tiles if s.cycles <= _HOPELESS * tiles[0].cycles), Rows(stages, cpu)]
+
+
+def stock_sketches(mod: tvm.IRModule, target: Target) -> list[Sketch]:
+    lanes = cpu_of(target).lanes(4)
+    return [Traced(trace, lanes=lanes) for trace in stock.design_space(mod, target)]
+
+
+def default_schedule(mod: tvm.IRModule, target: Target) -> Schedule:
+    """Return the schedule that a kernel gets on a CPU with no measuring."""
+    for sketch in own_sketches(mod, target):
+        try:
+            return sketch.apply(mod, target, sketch.guesses()[0])
+        except (RuntimeError, ValueError):
+            continue  # TVM refused a step, and the next sketch asks less of it
+    return OuterLoops().apply(mod, target, {"parallel": 1})

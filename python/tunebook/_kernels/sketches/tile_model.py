@@ -1,0 +1,197 @@
+"""The knobs of the tiles sketch, and a rough count of cycles that ranks their values.
+
+The count only orders first guesses. It is never stored or shown as a time.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tunebook._kernels.sketches.base import Point, at_most, divisors
+from tunebook._kernels.sketches.tile_shape import TileShape
+from tunebook._kernels.targets import Cpu
+
+# Where the vector operand is packed: nowhere, in each job, or all of it beforehand.
+PACK_NONE, PACK_JOB, PACK_FIRST = range(3)
+# Where the input is padded: all of it beforehand, in each job, or at each load.
+PAD_FIRST, PAD_JOB, PAD_INLINE = range(3)
+
+_GROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_MULTIPLY_ADDS_PER_CYCLE = 2
+_MULTIPLY_ADD_LATENCY = 4
+# Cycles that a byte costs after prefetching has hidden what it can.
+_L2_BYTE, _FAR_BYTE = 0.0015, 0.03
+# More unrolled vector operations than this cost compile time and gain nothing.
+_LARGEST_BODY = 160
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class TileModel:
+    def __init__(self, shape: TileShape, cpu: Cpu) -> None:
+        self._shape, self._cpu = shape, cpu
+        anchor = shape.anchor
+        self._item = anchor.write.item_bytes
+        self._registers_per_vector = _ceil(shape.lanes, cpu.lanes(self._item))
+        self._sum = anchor.size(anchor.reduced)
+        self._span = 1 if shape.chunked is None else anchor.size([shape.chunked])
+        self._images = anchor.size(shape.around[:-1])
+        self._batch = anchor.size(shape.batch)
+        self.knobs = self._knobs()
+
+    def _knobs(self) -> dict[str, Sequence[Any]]:
+        shape, cpu = self._shape, self._cpu
+        vectors = _ceil(shape.columns, shape.lanes)
+        chunks = {size for size in divisors(self._span) if size >= 4 or shape.around}
+        if not shape.around and shape.anchor.can_peel:
+            chunks |= {_ceil(self._span, cpu.cores * parts) for parts in (1, 2, 4)}
+        knobs: dict[str, Sequence[Any]] = {
+            "rows": list(range(1, min(shape.rows, cpu.registers // 2) + 1)),
+            "vectors": [
+                n for n in range(1, min(vectors, 8) + 1) if shape.can_pad or vectors % n == 0
+            ],
+            "chunk": sorted(chunks | {self._span}),
+            "group": [size for size in _GROUPS if size <= vectors],
+            "rows_first": [0, 1],
+            "depth": [d for d in divisors(shape.depth) if d >= min(16, shape.depth)],
+            "unroll": [1, 2, 4, 9, 25],
+            "pack": [PACK_NONE, PACK_JOB, PACK_FIRST] if shape.can_pack else [PACK_NONE],
+            "pad": [PAD_FIRST, PAD_JOB, PAD_INLINE] if shape.padding else [PAD_FIRST],
+        }
+        return knobs
+
+    def fitted(self, point: Point) -> Point:
+        """Settle the knobs whose meaning depends on others, so that one program has one point."""
+        panels = _ceil(self._shape.columns, self._shape.lanes * point["vectors"])
+        fitting = [size for size in self.knobs["group"] if panels % size == 0]
+        group = at_most(fitting, point["group"])
+        has_order = panels > group and (self._images > 1 or self._span > point["chunk"])
+        return point | {"group": group, "rows_first": point["rows_first"] if has_order else 0}
+
+    def allowed(self, point: Point) -> bool:
+        shape = self._shape
+        rows, vectors = point["rows"], point["vectors"] * self._registers_per_vector
+        if not point["pack"] and shape.can_pack:
+            is_whole = shape.columns % (shape.lanes * point["vectors"]) == 0
+            if not is_whole or shape.operand.strides[shape.vector] != 1:
+                return False
+        run = shape.rows if shape.around else point["chunk"]
+        if not shape.anchor.can_peel and run % rows and run > 3 * rows:
+            return False
+        # A test of the position in each lane would undo the vectors.
+        if point["pad"] == PAD_INLINE and not self._pads_whole_vectors():
+            return False
+        return bool(
+            rows * vectors + min(rows, vectors) + 1 <= self._cpu.registers
+            and rows * vectors * min(point["unroll"], self._sum) <= _LARGEST_BODY
+            and (bool(shape.around) or rows <= point["chunk"])
+        )
+
+    def _pads_whole_vectors(self) -> bool:
+        shape = self._shape
+        assert shape.padding is not None
+        access = shape.anchor.loads(shape.padding.write.buffer)[0]
+        return shape.vector not in access.strides or shape.vector in access.plain
+
+    def guesses(self, count: int = 4) -> list[Point]:
+        """Return the best blocking of each of the best few register tiles."""
+        shape, knobs = self._shape, self.knobs
+        innermost = shape.anchor.size(shape.anchor.reduced[-1:])
+        base: Point = {
+            "chunk": self._span,
+            "group": 1,
+            "rows_first": 0,
+            "depth": shape.depth,
+            "unroll": 9 if self._sum <= 9 else 4 if innermost <= 4 else 1,
+            "pack": PACK_JOB if shape.can_pack else PACK_NONE,
+            "pad": PAD_FIRST if shape.is_contraction or not shape.padding else PAD_JOB,
+        }
+        tiles = [
+            base | {"rows": rows, "vectors": vectors}
+            for rows, vectors in itertools.product(knobs["rows"], knobs["vectors"])
+        ]
+        tiles = sorted(filter(self.allowed, tiles), key=self._arithmetic)[: 2 * count]
+        return sorted(map(self._blocked, tiles), key=self.cycles)[:count]
+
+    def _blocked(self, point: Point) -> Point:
+        """Choose the knobs outside the register tile, a few that interact at a time."""
+        for names in (("chunk", "rows_first", "pack"), ("group", "depth"), ("chunk", "rows_first")):
+            trials = (
+                self.fitted(point | dict(zip(names, values, strict=True)))
+                for values in itertools.product(*(self.knobs[name] for name in names))
+            )
+            point = min(filter(self.allowed, trials), key=self.cycles)
+        return {name: point[name] for name in self.knobs}
+
+    def _step(self, rows: int, vectors: int) -> float:
+        """Return the cycles for one step of the reduction over one tile."""
+        vectors *= self._registers_per_vector
+        products = rows * vectors / _MULTIPLY_ADDS_PER_CYCLE
+        if self._shape.is_contraction:
+            # A broadcast takes a whole cycle; spare loads still get in the way a little.
+            return max(products, rows, _MULTIPLY_ADD_LATENCY) + 0.1 * (rows + vectors)
+        return max(products + vectors / 2, _MULTIPLY_ADD_LATENCY)
+
+    def _arithmetic(self, point: Point) -> float:
+        """Return the cycles of all the tiles, as if their operands were at hand."""
+        shape = self._shape
+        rows, vectors = point["rows"], point["vectors"]
+        run, runs = shape.rows, self._images * self._span
+        if not shape.around:
+            run, runs = point["chunk"], self._span / point["chunk"]
+        whole, rest = divmod(run, rows)
+        step = whole * self._step(rows, vectors) + (self._step(rest, vectors) if rest else 0)
+        panels = _ceil(shape.columns, shape.lanes * vectors)
+        gather = 1 if shape.can_pack or shape.operand.strides[shape.vector] == 1 else 3
+        return float(self._batch * runs * panels * step * self._sum * gather)
+
+    def cycles(self, point: Point) -> float:
+        shape, cpu, item = self._shape, self._cpu, self._item
+        width = shape.lanes * point["vectors"]
+        groups = _ceil(shape.columns, width * point["group"])
+        chunks = self._images * _ceil(self._span, point["chunk"])
+        jobs = self._batch * groups * chunks
+        results = shape.anchor.size(shape.anchor.spatial)
+        job_rows = point["chunk"] * (shape.rows if shape.around else 1)
+        slices = shape.depth // point["depth"]
+
+        # The bytes that one job reads of each operand, and writes. A window reads its input again.
+        loaded = self._sum * width * point["group"] * item
+        broadcast = job_rows * shape.depth * item
+        written = job_rows * width * point["group"] * item
+        room, tiles = cpu.l2_bytes // 2, job_rows / point["rows"]
+        if point["rows_first"]:
+            far = loaded * (loaded * groups > room) + broadcast / (
+                groups if broadcast < room else 1
+            )
+        else:
+            far = broadcast * (broadcast * chunks > room) + loaded / chunks
+        if loaded / slices > room:
+            far += loaded * tiles
+        if slices > 1 and written > room:
+            far += 2 * written * slices
+        near = broadcast + loaded * (tiles if loaded / slices > 0.75 * cpu.l1_bytes else 1)
+        memory = jobs * (far * _FAR_BYTE + near * _L2_BYTE) if shape.is_contraction else 0
+
+        # Each slice loads and stores the tile once more; a transposed tile is stored by element.
+        stores = results * ((1.5 if shape.is_transposed else 0) + 4 * slices / shape.lanes)
+        total = self._arithmetic(point) + memory + stores + self._packing(point, chunks) + 50 * jobs
+        return float(total * _ceil(jobs, cpu.cores) / jobs)
+
+    def _packing(self, point: Point, chunks: int) -> float:
+        shape = self._shape
+        if not shape.can_pack:
+            return 0
+        elements = self._batch * self._sum * shape.columns
+        if point["pack"] == PACK_NONE:
+            # Rows of a wide matrix fall into the same few cache sets, and each needs its own page.
+            is_wide = elements * self._item / self._batch > self._cpu.l1_bytes
+            is_reused = shape.around or shape.rows > point["rows"]
+            return 0.8 * self._arithmetic(point) if is_wide and is_reused else 0
+        is_along = shape.operand.strides[shape.vector] == 1
+        run = shape.lanes * point["vectors"] * point["group"] * self._item
+        each = (2 + 2 / math.sqrt(run / 64)) / shape.lanes if is_along else 1.2
+        return float(elements * each * (chunks if point["pack"] == PACK_JOB else 1.5))

@@ -1,0 +1,170 @@
+"""Recognises, from loops and indices alone, a reduction that suits a register tile."""
+
+from dataclasses import dataclass
+
+from tunebook._kernels.sketches.base import divisors
+from tunebook._kernels.stages import Access, Stage
+from tunebook._kernels.targets import Cpu
+
+
+@dataclass(frozen=True)
+class TileShape:
+    """The role of each axis and stage of a kernel, once one axis is chosen to be the vector."""
+
+    stages: list[Stage]
+    #: The reduction that does most of the work.
+    anchor: Stage
+    vector: int
+    #: Elements in one vector: a register's worth, unless the axis cannot be cut into those.
+    lanes: int
+    #: The operand that is loaded as vectors. Any other is broadcast, or is loaded likewise.
+    operand: Access
+    #: The axis of the tile's rows, and the other axes that run over the same ``operand`` values.
+    row: int | None
+    around: tuple[int, ...]
+    #: Axes that only repeat the whole job.
+    batch: tuple[int, ...]
+    can_pack: bool
+    #: Whether the vector axis may be padded to whole panels.
+    can_pad: bool
+    #: The stage that pads the anchor's input.
+    padding: Stage | None
+    #: The last of the element-wise stages that follow the anchor, if they can join its loops.
+    tail: Stage | None
+    #: Indices of the stages that are always inlined.
+    inlined: frozenset[int]
+
+    @property
+    def columns(self) -> int:
+        return self.anchor.size([self.vector])
+
+    @property
+    def rows(self) -> int:
+        return 1 if self.row is None else self.anchor.size([self.row])
+
+    @property
+    def chunked(self) -> int | None:
+        """The axis that is cut into chunks, for the cores and the cache."""
+        return self.around[-1] if self.around else self.row
+
+    @property
+    def cut(self) -> int:
+        """The axis of the reduction that is cut into slices."""
+        return max(self.anchor.reduced, key=lambda axis: self.anchor.size([axis]))
+
+    @property
+    def depth(self) -> int:
+        return self.anchor.size([self.cut])
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the result is stored across the vectors rather than along them."""
+        return self.anchor.write.strides[self.vector] != 1
+
+    @property
+    def is_contraction(self) -> bool:
+        """Whether a loaded vector meets a broadcast value in each row of the tile."""
+        return any(read.strides.get(self.vector, 0) == 0 for read in self.anchor.reads) and (
+            self.row not in self.operand.strides
+        )
+
+
+def tile_shapes(stages: list[Stage], cpu: Cpu) -> list[TileShape]:
+    """Return a shape for each axis that could be the vector."""
+    anchor = max((stage for stage in stages if stage.reduced), key=Stage.size, default=None)
+    if anchor is None or None in anchor.extents or anchor.write.plain != anchor.spatial:
+        return []
+    if anchor.spatial != tuple(range(len(anchor.spatial))) or not 1 <= len(anchor.reads) <= 2:
+        return []
+    if len(anchor.reads) == 1 and len(anchor.reduced) == 1:
+        return []  # a plain sum or maximum, which the rows sketch does better
+    if any(
+        stage.reduced and stage.size() * 4 > anchor.size()
+        for stage in stages
+        if stage is not anchor
+    ):
+        return []
+    shapes = (_shape(stages, anchor, axis, cpu) for axis in reversed(anchor.spatial))
+    return [shape for shape in shapes if shape is not None]
+
+
+def _shape(stages: list[Stage], anchor: Stage, vector: int, cpu: Cpu) -> TileShape | None:
+    loaded = [read for read in anchor.reads if read.strides.get(vector, 0) != 0]
+    if not loaded or anchor.size([vector]) < 4:
+        return None
+    operand = min(loaded, key=lambda read: len(read.strides))
+    long = [axis for axis in anchor.spatial if axis != vector and anchor.size([axis]) > 1]
+    shared = [axis for axis in long if axis not in operand.strides]
+    feeds = [stage for stage in stages if anchor.loads(stage.write.buffer) and not stage.reduced]
+    feeds = [stage for stage in feeds if not stage.is_output and _users(stages, stage) == [anchor]]
+    padding = next((stage for stage in feeds if stage.is_guarded), None)
+    can_pack = (
+        len(loaded) == 1
+        and bool(shared)
+        and operand.plain.count(vector) == 1
+        and len(anchor.loads(operand.buffer)) == 1
+        and not (padding and padding.write.buffer == operand.buffer)
+    )
+    is_contiguous = all(read.strides[vector] == 1 for read in loaded)
+    is_last = anchor.write.strides[vector] == 1
+    # Gathered vectors are slow, so they are worth a try only along the result's own last axis.
+    if not (can_pack or is_last) or not (is_contiguous or can_pack or not shared):
+        return None
+    can_pad = can_pack and all(None not in read.plain for read in anchor.reads)
+    lanes = _lanes(anchor.size([vector]), cpu.lanes(anchor.write.item_bytes), can_pad)
+    if lanes is None:
+        return None
+    rows = shared or long[-1:]
+    tail, inlined = _tail(stages, anchor)
+    return TileShape(
+        stages=stages,
+        anchor=anchor,
+        vector=vector,
+        lanes=lanes,
+        operand=operand,
+        row=rows[-1] if rows else None,
+        around=tuple(rows[:-1]),
+        batch=tuple(axis for axis in anchor.spatial if axis != vector and axis not in rows),
+        can_pack=can_pack,
+        can_pad=can_pad,
+        padding=padding,
+        tail=tail,
+        inlined=frozenset(inlined | {stage.index for stage in feeds if _is_copy(stage)}),
+    )
+
+
+def _lanes(size: int, native: int, can_pad: bool) -> int | None:
+    if can_pad or size % native == 0:
+        return native
+    # LLVM cuts a vector of any length into registers, the last of them partly filled.
+    fitting = [lanes for lanes in divisors(size) if native // 2 <= lanes <= 4 * native]
+    if size < native:
+        return size
+    return max(fitting, key=lambda n: (n / -(-n // native), -n), default=None)
+
+
+def _users(stages: list[Stage], stage: Stage) -> list[Stage]:
+    return [other for other in stages if other.loads(stage.write.buffer)]
+
+
+def _is_copy(stage: Stage) -> bool:
+    is_cheap = not (stage.is_guarded or stage.is_costly)
+    return is_cheap and len(stage.reads) == 1 and stage.is_aligned(stage.reads[0])
+
+
+def _tail(stages: list[Stage], anchor: Stage) -> tuple[Stage | None, set[int]]:
+    later = stages[anchor.index + 1 :]
+    if anchor.is_output or not later or any(stage.reduced for stage in later):
+        return None, set()
+    if any(stage.is_output for stage in later[:-1]):
+        return None, set()
+    fed = {anchor.write.buffer}
+    for stage in later:
+        reads = [read for read in stage.reads if read.buffer in fed]
+        if reads:
+            fed.add(stage.write.buffer)
+        if not all(stage.is_aligned(access) for access in (*reads, stage.write)):
+            return None, set()
+    if later[-1].write.buffer not in fed:
+        return None, set()
+    return later[-1], {stage.index for stage in later[:-1]}

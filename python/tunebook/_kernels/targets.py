@@ -1,0 +1,132 @@
+"""Targets, and what schedules need to know of the processor behind one."""
+
+import json
+import os
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm.target import Target, codegen
+
+from tunebook._errors import TunebookError
+from tunebook._kernels.messages import reason
+
+TargetLike = Any  # a Target, a dict, its JSON, an option string, or None for this machine
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def thread_count(threads: int | None = None) -> int:
+    """Return the threads that kernels run on: as asked, else ``TVM_NUM_THREADS``, else all."""
+    if threads is None:
+        setting = os.environ.get("TVM_NUM_THREADS", "")
+        return int(setting) if setting.isdigit() and int(setting) else usable_cores()
+    if threads < 1:
+        raise TunebookError(f"threads must be at least 1, not {threads}")
+    return threads
+
+
+def resolve(target: TargetLike = None, threads: int | None = None) -> Target:
+    """Return a TVM target. One for a CPU always has ``num-cores``, which schedules depend on."""
+    if target is None:
+        target = {"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu())}
+    try:
+        if isinstance(target, str) and " -" in target and not target.lstrip().startswith("{"):
+            target = _from_options(target)
+        config = as_json(Target(target))
+        if config["kind"] == "llvm" and (threads or "num-cores" not in config):
+            config["num-cores"] = thread_count(threads)
+        resolved = Target(config)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise TunebookError(
+            f"cannot use the target {target!r}: {reason(error)}. "
+            "Give one such as 'llvm -mcpu=skylake', or leave it out for this machine."
+        ) from error
+    cpu = config.get("mcpu")
+    if is_cpu(resolved) and cpu and not codegen.llvm_is_valid_cpu(cpu, _triple(resolved)):
+        raise TunebookError(f"LLVM knows no processor {cpu!r} for {_triple(resolved)}")
+    return resolved
+
+
+def _from_options(text: str) -> dict[str, Any]:
+    """Read ``llvm -mcpu=skylake``, a form that people know and TVM has dropped."""
+    kind, *options = shlex.split(text)
+    config: dict[str, Any] = {"kind": kind}
+    for option in options:
+        name, has_value, value = option.lstrip("-").partition("=")
+        if name in ("keys", "libs", "mattr"):
+            config[name] = value.split(",")
+        else:
+            config[name] = int(value) if value.isdigit() else value if has_value else True
+    return config
+
+
+def as_json(target: Target) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads(str(target))
+    return config
+
+
+def is_cpu(target: Target) -> bool:
+    return bool(target.kind.name == "llvm")
+
+
+def _triple(target: Target) -> str:
+    return str(target.attrs.get("mtriple") or codegen.llvm_get_system_triple())
+
+
+def has_feature(target: Target, feature: str) -> bool:
+    return bool(codegen.target_has_features(feature, target))
+
+
+def require_runs_here(target: Target) -> None:
+    """Raise unless this machine can run the target's code."""
+    host = resolve()
+    if not is_cpu(target) or _triple(target).split("-")[0] != _triple(host).split("-")[0]:
+        raise TunebookError(f"tuning runs kernels on this machine's CPU, which is not {target}")
+    for feature in ("avx", "avx2", "fma", "avx512f", "avx512vnni", "avxvnni", "dotprod", "sve"):
+        if has_feature(target, feature) and not has_feature(host, feature):
+            raise TunebookError(f"the target uses {feature}, which this machine lacks")
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """A processor, as far as tile sizes depend on it.
+
+    Cache sizes are the smallest that are common for the instruction set. They come from the target
+    and not from this machine, so that one target gives one default schedule everywhere.
+    """
+
+    vector_bytes: int
+    registers: int
+    l1_bytes: int
+    l2_bytes: int
+    cores: int
+
+    def lanes(self, item_bytes: int) -> int:
+        return max(1, self.vector_bytes // item_bytes)
+
+
+_KIB = 1024
+_FAMILIES: Mapping[str, tuple[int, int, int, int]] = {
+    "avx512f": (64, 32, 32 * _KIB, 1024 * _KIB),
+    "avx": (32, 16, 32 * _KIB, 512 * _KIB),
+    "neon": (16, 32, 32 * _KIB, 512 * _KIB),
+}
+
+
+def cpu_of(target: Target) -> Cpu:
+    cores = int(target.attrs.get("num-cores", 1))
+    for feature, sizes in _FAMILIES.items():
+        if has_feature(target, feature):
+            return Cpu(*sizes, cores)
+    return Cpu(16, 16, 32 * _KIB, 256 * _KIB, cores)
+
+
+def item_bytes(dtype: object) -> int:
+    return max(1, int(tvm.DataType(str(dtype)).bits) // 8)

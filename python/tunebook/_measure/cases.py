@@ -1,0 +1,125 @@
+"""A kernel's test case: valid inputs, the outputs of its unscheduled form, and a tolerance."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm.target import Target
+
+from tunebook._kernels.inputs import Array, index_limit, numpy_dtype, random_array, written_params
+from tunebook._kernels.stages import constant, describe, find
+
+# Above this many steps the unscheduled kernel would take seconds.
+_SLOW_STEPS = 2**28
+_EPSILON = {"float64": 2**-52, "float32": 2**-23, "float16": 2**-10, "bfloat16": 2**-7}
+
+
+@dataclass
+class Case:
+    #: Outputs start as noise, so a kernel that leaves any element unwritten is caught.
+    arguments: list[Array]
+    expected: dict[int, Array]
+    #: The error allowed, as a share of an output's largest value.
+    tolerance: float
+
+    def save(self, path: str) -> None:
+        arrays = [*self.arguments, *self.expected.values()]
+        layout = [[array.shape, str(array.dtype)] for array in arrays]
+        with Path(path).open("wb") as file:
+            file.write(json.dumps([layout, list(self.expected), self.tolerance]).encode() + b"\n")
+            for array in arrays:
+                file.write(array.tobytes())
+
+    @classmethod
+    def load(cls, path: str) -> "Case":
+        with Path(path).open("rb") as file:
+            layout, outputs, tolerance = json.loads(file.readline())
+            arrays = [
+                np.fromfile(file, numpy_dtype(dtype), math.prod(shape)).reshape(shape)
+                for shape, dtype in layout
+            ]
+        count = len(arrays) - len(outputs)
+        return cls(arrays[:count], dict(zip(outputs, arrays[count:], strict=True)), tolerance)
+
+    def mismatch(self, place: int, found: Array) -> str | None:
+        """Describe how an output is wrong, or return None if it is right."""
+        expected = self.expected[place]
+        if found.dtype.kind in "iub":
+            wrong = found != expected
+        else:
+            wide = np.float64 if found.dtype == np.float64 else np.float32
+            found, expected = found.astype(wide, copy=False), expected.astype(wide, copy=False)
+            scale = np.abs(expected).max(initial=0, where=np.isfinite(expected))
+            with np.errstate(invalid="ignore"):
+                wrong = ~(np.abs(found - expected) <= self.tolerance * scale)
+            if wrong.any():
+                wrong &= (found != expected) & ~(np.isnan(found) & np.isnan(expected))
+        if not wrong.any():
+            return None
+        at = tuple(map(int, np.argwhere(wrong)[0]))
+        return (
+            f"{int(wrong.sum())} of {wrong.size} values of argument {place} differ; "
+            f"at {list(at)} it has {found[at]:.6g} in place of {expected[at]:.6g}"
+        )
+
+
+def make(mod: tvm.IRModule, target: Target) -> Case:
+    func = mod["main"]
+    built = tvm.tirx.build(_reference(mod)["main"].with_attr("global_symbol", "main"), target)
+    outputs, limit = written_params(func) or range(len(func.params)), index_limit(func)
+    # Roots and logarithms need positive inputs, or there would be little but NaN to compare.
+    for low in (-1.0, 0.125):
+        rng = np.random.default_rng(0)
+        arguments = [
+            random_array(rng, [int(n) for n in param.shape], str(param.dtype), limit, low)
+            for param in func.params
+        ]
+        tensors = [tvm.runtime.tensor(argument) for argument in arguments]
+        built(*tensors)
+        expected = {place: tensors[place].numpy() for place in outputs}
+        if all(np.isfinite(output).all() for output in expected.values()):
+            break
+    return Case(arguments, expected, _tolerance(func))
+
+
+def _tolerance(func: Any) -> float:
+    """Rounding errors wander, so a sum in another order differs by the root of its length."""
+    longest = max(
+        (
+            math.prod(
+                constant(axis.dom.extent) or 1
+                for axis in block.iter_vars
+                if axis.iter_type == tvm.tirx.IterVar.CommReduce
+            )
+            for block in find(func.body, tvm.s_tir.SBlock)
+        ),
+        default=1,
+    )
+    dtypes = [str(store.buffer.dtype) for store in find(func.body, tvm.tirx.BufferStore)]
+    epsilon = max((_EPSILON.get(d, 2**-3) for d in dtypes if "float" in d), default=2**-23)
+    # Short floats get no margin to spare: with one, anything at all would pass.
+    margin = 16 if epsilon < 2**-20 else 1
+    return min(0.25, margin * epsilon * (4 + math.sqrt(longest)))
+
+
+def _reference(mod: tvm.IRModule) -> tvm.IRModule:
+    """Return the unscheduled kernel, its long sums moved outside the last loop.
+
+    Each sum keeps its order and so its value, but many advance at once, which is much faster.
+    """
+    stages = describe(mod["main"]) or []
+    slow = [s for s in stages if s.size() > _SLOW_STEPS and s.spatial and s.reduced]
+    if not slow:
+        return mod
+    sch = tvm.s_tir.Schedule(mod)
+    blocks = sch.get_child_blocks(sch.get_sblock(mod["main"].body.block.name_hint))
+    for stage in slow:
+        loops = sch.get_loops(blocks[stage.index])
+        sch.reorder(*(loops[axis] for axis in (*stage.reduced, stage.spatial[-1])))
+        outermost = min(stage.reduced[0], stage.spatial[-1])
+        sch.decompose_reduction(blocks[stage.index], sch.get_loops(blocks[stage.index])[outermost])
+    return sch.mod

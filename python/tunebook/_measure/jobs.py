@@ -1,0 +1,104 @@
+"""What goes to the workers and what comes back. All of it is plain data."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tunebook._errors import TunebookError
+
+if TYPE_CHECKING:
+    from tunebook._kernels.sketches import Point, Sketch
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How candidates are timed, in TVM's words."""
+
+    #: Runs averaged into one sample, raised until a sample lasts ``min_repeat_ms``.
+    number: int = 1
+    #: Samples for each candidate, unless it is clearly slower than the best.
+    repeat: int = 5
+    min_repeat_ms: float = 3.0
+    build_timeout_s: float = 15.0
+    #: For one sample, not for all of a candidate's.
+    run_timeout_s: float = 10.0
+
+    def __post_init__(self) -> None:
+        for name in ("number", "repeat", "build_timeout_s", "run_timeout_s"):
+            if not getattr(self, name) > 0:
+                raise TunebookError(f"{name} must be positive, not {getattr(self, name)}")
+        if not self.min_repeat_ms >= 0:
+            raise TunebookError(f"min_repeat_ms must not be negative: {self.min_repeat_ms}")
+
+
+@dataclass(frozen=True)
+class Failure:
+    #: invalid, build, build timeout, run, run timeout, crash or wrong output.
+    kind: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.detail}"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A kernel to measure."""
+
+    #: The kernel as a line of a database, and the target as JSON.
+    workload: str
+    target: str
+    vector_math: bool
+    #: Where its inputs and expected outputs are kept.
+    case: str
+
+
+@dataclass(frozen=True)
+class MakeCase:
+    subject: Subject
+
+
+@dataclass(frozen=True)
+class Build:
+    """Build a point of a sketch, or else replay a stored trace."""
+
+    subject: Subject
+    library: str
+    sketch: "Sketch | None" = None
+    point: "Point | None" = None
+    trace: Any = None
+    #: Digests of programs and traces that need no second trial.
+    known: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    """Sent ahead of building, so that the trace of a build that dies is still recorded."""
+
+    trace: Any
+    args_info: Any
+    program: str
+
+
+@dataclass(frozen=True)
+class Duplicate:
+    digest: str
+
+
+@dataclass(frozen=True)
+class Race:
+    """Time libraries in alternation."""
+
+    subject: Subject
+    libraries: tuple[str, ...]
+    timing: Timing
+    #: Whether the first is a new candidate: check its outputs, and stop if it clearly loses.
+    is_challenge: bool
+
+
+@dataclass
+class Outcome:
+    #: What the job returned, or a Failure.
+    value: Any = None
+    #: What it sent on the way.
+    reports: list[Any] = field(default_factory=list)
+    wall_s: float = 0.0

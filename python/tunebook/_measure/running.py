@@ -1,0 +1,130 @@
+"""Runs and times a compiled model, with its inputs and outputs in ``.npz`` files."""
+
+import time
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from tunebook._errors import TunebookError
+from tunebook._kernels import targets
+from tunebook._kernels.inputs import Array, numpy_dtype, random_array
+from tunebook._kernels.messages import reason
+from tunebook._kernels.signature import Input, Signature
+from tunebook._measure.bench import timing_turn
+from tunebook._measure.threads import kernel_thread
+
+_TIMING_S, _FEWEST_RUNS, _MOST_RUNS = 1.0, 5, 10_000
+
+
+@dataclass(frozen=True)
+class Run:
+    outputs: dict[str, Array]
+    samples_s: list[float]
+    threads: int
+
+
+def run(library: Path, inputs: Path | None, repeat: int | None, threads: int | None) -> Run:
+    """Run a model once for its outputs, then ``repeat`` times, or else for about a second."""
+    try:
+        machine = relax.VirtualMachine(tvm.runtime.load_module(str(library.resolve())), tvm.cpu())
+        main = machine["main"]
+    except (RuntimeError, ValueError, AttributeError) as error:
+        raise TunebookError(f"{library} is not a compiled model: {reason(error)}") from error
+    signature = Signature.read(machine)
+    given = None if inputs is None else read_arrays(inputs)
+    if signature is not None:
+        targets.require_runs_here(targets.resolve(signature.target))
+        arrays = random_inputs(signature) if given is None else _arranged(given, signature)
+    elif given is not None:
+        arrays = list(given.values())
+    else:
+        raise TunebookError(f"tunebook did not compile {library}, so give --inputs, in order")
+    tensors = [tvm.runtime.tensor(array) for array in arrays]
+
+    def measure() -> tuple[list[Array], list[float]]:
+        outputs, samples = _flattened(main(*tensors)), list[float]()
+        end = time.perf_counter() + _TIMING_S
+        while len(samples) < (repeat or _MOST_RUNS):
+            start = time.perf_counter()
+            if repeat is None and start > end and len(samples) >= _FEWEST_RUNS:
+                break
+            main(*tensors)
+            samples.append(time.perf_counter() - start)
+        return outputs, samples
+
+    threads = targets.thread_count(threads)
+    try:
+        with timing_turn(), kernel_thread(threads) as thread:
+            outputs, samples = thread.submit(measure).result()
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise TunebookError(f"the model failed: {reason(error)}") from error
+    names = signature.outputs if signature else []
+    if len(names) != len(outputs):
+        names = [f"output_{number}" for number in range(len(outputs))]
+    return Run(dict(zip(names, outputs, strict=True)), samples, threads)
+
+
+def _flattened(result: Any) -> list[Array]:
+    if isinstance(result, tvm.runtime.Tensor):
+        return [result.numpy()]
+    if isinstance(result, tvm.ir.Array):
+        return [array for item in result for array in _flattened(item)]
+    return [np.asarray(result)]
+
+
+def random_inputs(signature: Signature) -> list[Array]:
+    rng, arrays = np.random.default_rng(0), []
+    for entry in signature.inputs:
+        if entry.shape is None or entry.dtype is None or None in entry.shape:
+            raise TunebookError(f"input {entry.name!r} has no fixed shape, so give --inputs")
+        shape = [size or 0 for size in entry.shape]
+        arrays.append(random_array(rng, shape, entry.dtype, signature.index_limit))
+    return arrays
+
+
+def _arranged(given: dict[str, Array], signature: Signature) -> list[Array]:
+    names = [entry.name for entry in signature.inputs]
+    if list(given) == [f"arr_{number}" for number in range(len(names))]:
+        given = dict(zip(names, given.values(), strict=True))  # saved without names
+    if given.keys() != set(names):
+        raise TunebookError(f"the model takes {', '.join(names)}; the file has {', '.join(given)}")
+    return [_converted(given[entry.name], entry) for entry in signature.inputs]
+
+
+def _converted(array: Array, entry: Input) -> Array:
+    if entry.shape is not None:
+        fits = all(size in (None, n) for size, n in zip(entry.shape, array.shape, strict=False))
+        if array.ndim != len(entry.shape) or not fits:
+            found = list(array.shape)
+            raise TunebookError(f"input {entry.name!r} must have shape {entry.shape}, not {found}")
+    dtype = array.dtype if entry.dtype is None else np.dtype(numpy_dtype(entry.dtype))
+    if not np.can_cast(array.dtype, dtype, "same_kind"):
+        raise TunebookError(f"input {entry.name!r} must be {dtype}, not {array.dtype}")
+    converted = array.astype(dtype, order="C")
+    if dtype.kind in "iu" and not np.array_equal(converted, array):
+        raise TunebookError(f"input {entry.name!r} has values that do not fit {dtype}")
+    return converted
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {"arr_0": loaded}
+        with loaded:
+            return dict(loaded)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise TunebookError(f"{path} is not an .npz file of plain arrays") from error
+
+
+def write_arrays(path: Path, arrays: dict[str, Array]) -> None:
+    # np.savez would add a suffix to the path, and cannot take an array named "file".
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)

@@ -1,0 +1,39 @@
+"""What a tuning run reports, while it goes and when it ends."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class KernelResult:
+    name: str
+    #: Calls in one run of the model.
+    weight: int
+    flops: int
+    #: Candidates that tunebook has tried for it in this database, and how many of them failed.
+    trials: int
+    failed: int
+    #: Seconds for one call with the best schedule and with the default, or None if not measured.
+    best_s: float | None
+    default_s: float | None
+    #: Why it has no time, if it has none.
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    kernels: tuple[KernelResult, ...]
+    #: The trials of this run alone.
+    new_trials: int
+    wall_s: float
+    threads: int
+    #: The commonest reasons for this run's failures, with their counts.
+    failures: tuple[tuple[str, int], ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def trials(self) -> int:
+        return sum(kernel.trials for kernel in self.kernels)
+
+    @property
+    def failed(self) -> int:
+        return sum(kernel.failed for kernel in self.kernels)

@@ -1,0 +1,178 @@
+"""One tuning run: shares the budget among the kernels, round by round."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tunebook._errors import TunebookError
+from tunebook._kernels import targets
+from tunebook._kernels.graph import is_graph
+from tunebook._kernels.history import History
+from tunebook._kernels.linking import linker
+from tunebook._kernels.preparing import prepare_all
+from tunebook._kernels.tasks import Kernel, select
+from tunebook._measure.bench import Bench
+from tunebook._measure.pool import Forkserver
+from tunebook._tuning import finals
+from tunebook._tuning.lanes import Proposal
+from tunebook._tuning.results import KernelResult, TuneResult
+from tunebook._tuning.settings import Settings
+from tunebook._tuning.task import Task
+from tunebook._tuning.trials import Trials
+
+# Builds differ in length, so with two for each worker fewer sit idle at the end of a round.
+_BUILDS_PER_WORKER = 2
+# A kernel with less than this share of the time waits until the others are used up.
+_NEGLIGIBLE = 0.002
+# Left at the end for storing new times and for exiting.
+_CLOSING_S = 0.4
+
+
+class Run:
+    def __init__(
+        self,
+        models: list[Any],
+        settings: Settings,
+        server: Forkserver,
+        started: float,
+        progress: Callable[[TuneResult], None] | None,
+    ) -> None:
+        self._settings, self._started, self._progress = settings, started, progress
+        self._deadline = started + settings.limit_s - min(_CLOSING_S, settings.limit_s / 20)
+        linker()
+        target = targets.resolve(settings.target, settings.threads)
+        targets.require_runs_here(target)
+        history = History(settings.db, must_exist=False)
+        self._database = history.database
+        self._database.check_writable()
+        self._prepared = prepare_all(models, target, settings.shapes, settings.rewrite)
+        kernels = select(self._prepared.kernels, settings.only, settings.skip)
+        self._symbolic = [kernel for kernel in kernels if not kernel.is_tunable]
+        kernels = [kernel for kernel in kernels if kernel.is_tunable]
+        if not kernels:
+            advice = ": give the shapes of its inputs" if self._symbolic else ""
+            raise TunebookError(f"the model has no kernel with fixed shapes to tune{advice}")
+        self._warnings = self._check_for_stock_records(history, kernels)
+
+        threads = int(target.attrs["num-cores"])
+        self._bench = Bench(server, settings.timing, targets.usable_cores(), threads)
+        self._trials = Trials(self._bench, self._database)
+        self._tasks = [
+            Task(kernel, self._prepared, history, settings, self._bench.new_path(".case"))
+            for kernel in kernels
+        ]
+
+    def _check_for_stock_records(self, history: History, kernels: list[Kernel]) -> list[str]:
+        database, is_rewritten = self._database, self._settings.rewrite
+        if not is_rewritten or not any(is_graph(model.mod) for model in self._prepared.models):
+            return []
+        numbers = (n for key in database.keys() for n, _ in database.workloads(key))  # noqa: SIM118
+        first = next((trial for number in numbers for trial in database.trials(number)), None)
+        if first is None or first.notes is not None or any(history.find(k.mod) for k in kernels):
+            return []
+        return ["no record in the database fits; if stock TVM tuned this model, use --no-rewrite"]
+
+    def tune(self) -> TuneResult:
+        try:
+            self._report()
+            self._search()
+            if self._trials.count:
+                last = finals.Finals(self._tasks, self._prepared, self._bench, self._trials)
+                last.run(self._deadline)
+                self._warnings += last.warnings
+        finally:
+            self._database.retime([change for task in self._tasks for change in task.retimings()])
+        self._check_outcome()
+        return self._result()
+
+    def _search(self) -> None:
+        while self._trials_left() > 0 and time.monotonic() < (end := self._search_end()):
+            stored = [(task, candidate) for task in self._tasks for candidate in task.to_revive]
+            if stored:
+                self._revive(stored[: self._batch_size()], end)
+            elif batch := self._next_batch():
+                self._trials.run(batch, end)
+            else:
+                break
+            self._report()
+
+    def _revive(self, entries: list[Any], end: float) -> None:
+        self._warnings += self._trials.revive(entries, end)
+        for task, candidate in entries:
+            task.to_revive.remove(candidate)
+            if candidate.library and not candidate.is_ours and self._settings.descends:
+                task.polish(candidate)
+
+    def _batch_size(self) -> int:
+        return _BUILDS_PER_WORKER * self._bench.builders
+
+    def _trials_left(self) -> float:
+        return (self._settings.trials or math.inf) - sum(task.trials for task in self._tasks)
+
+    def _search_end(self) -> float:
+        expected = finals.expected_s(self._tasks, self._prepared, self._settings.timing)
+        return self._deadline - min(expected, self._settings.limit_s / 4)
+
+    def _next_batch(self) -> list[tuple[Task, Proposal]]:
+        batch: list[tuple[Task, Proposal]] = []
+        size = min(self._batch_size(), self._trials_left())
+        tasks = [task for task in self._tasks if task.is_open]
+        # Defaults come first, heaviest first: they show each kernel's share of the time.
+        for task in sorted(tasks, key=lambda task: -task.flops * task.kernel.weight):
+            if len(batch) < size and not task.has_tried_default:
+                task.has_tried_default = True
+                task.pending += 1
+                batch.append((task, task.lanes.default()))
+        total = sum(task.kernel.weight * task.best.cost for task in tasks if task.best)
+
+        def priority(task: Task) -> tuple[bool, float]:
+            if task.best is None:  # unknown until its pending trial is in
+                return not task.pending, 0.0 if task.pending else math.inf
+            return task.kernel.weight * task.best.cost >= _NEGLIGIBLE * total, task.promise()
+
+        while tasks and len(batch) < size:
+            task = max(tasks, key=priority)
+            if batch and not priority(task)[0] and len(self._tasks) > 1:
+                break
+            if (proposal := task.lanes.propose()) is None:
+                task.is_used_up = not task.pending
+                tasks.remove(task)
+            else:
+                task.pending += 1
+                batch.append((task, proposal))
+        return batch
+
+    def _check_outcome(self) -> None:
+        failures, tried = self._trials.failures, self._trials.count
+        if tried and failures.total() == tried and not any(task.best for task in self._tasks):
+            reasons = "".join(f"\n  {n} x {reason}" for reason, n in failures.most_common(3))
+            raise TunebookError(f"all {tried} trials failed:{reasons}")
+        if not any(task.candidates for task in self._tasks):
+            cause = next((task.note for task in self._tasks if task.note), None)
+            if cause is None and self._trials_left() <= 0:
+                cause = "all earlier trials failed; ask for more trials"
+            raise TunebookError(f"nothing was measured: {cause or 'the time ran out first'}")
+        if missed := [task for task in self._tasks if not task.candidates and not task.trials]:
+            count = f"{len(missed)} of {len(self._tasks)} kernels"
+            self._warnings.append(f"{count} got no trial, and will compile with their defaults")
+        if 0 < self._trials_left() < math.inf and not any(task.is_open for task in self._tasks):
+            self._warnings.append("the trials ended early, as no candidate is left to try")
+
+    def _result(self) -> TuneResult:
+        symbolic = (
+            KernelResult(k.name, k.weight, 0, 0, 0, None, None, "its shapes are symbolic")
+            for k in self._symbolic
+        )
+        return TuneResult(
+            kernels=(*(task.result() for task in self._tasks), *symbolic),
+            new_trials=self._trials.count,
+            wall_s=time.monotonic() - self._started,
+            threads=self._bench.threads,
+            failures=tuple(self._trials.failures.most_common(5)),
+            warnings=tuple(self._warnings),
+        )
+
+    def _report(self) -> None:
+        if self._progress is not None:
+            self._progress(self._result())

@@ -1,0 +1,163 @@
+"""The state of one kernel's tuning: what was tried, what is best, and what to try next."""
+
+import json
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+
+from tunebook._kernels import sketches, stock
+from tunebook._kernels.history import History
+from tunebook._kernels.preparing import Prepared
+from tunebook._kernels.targets import as_json
+from tunebook._kernels.tasks import Kernel
+from tunebook._measure.jobs import Subject
+from tunebook._measure.worker import trace_digest
+from tunebook._records.database import Trial
+from tunebook._tuning.lanes import Lanes
+from tunebook._tuning.results import KernelResult
+from tunebook._tuning.settings import Settings
+from tunebook.search._significance import is_faster
+
+# A kernel is given up after this many failures with no success.
+_MOST_FAILURES = 32
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A schedule that has a record, and has not failed."""
+
+    trial: Trial
+    #: Whether we made the record for this very target, and so may give it new times.
+    is_ours: bool
+    #: Its samples, scaled by the drift that its rival showed beside it. These guide the search
+    #: and are never stored.
+    scaled: list[float]
+    #: The times that the record should have when the run ends.
+    times: list[float] = field(default_factory=list)
+    library: str | None = None
+
+    def __post_init__(self) -> None:
+        self.times = list(self.trial.run_secs)
+
+    @property
+    def cost(self) -> float:
+        return fmean(self.scaled)
+
+    def keep_if_lower(self, times: Sequence[float]) -> None:
+        """Keep the best one's fastest measurement, so that drift cannot hand its place to another."""
+        if self.is_ours and len(times) > 1 and fmean(times) < fmean(self.times):
+            self.times = list(times)
+
+
+class Task:
+    def __init__(
+        self, kernel: Kernel, prepared: Prepared, history: History, settings: Settings, case: str
+    ) -> None:
+        self.kernel, self.flops, self._settings = kernel, kernel.flops, settings
+        target = prepared.target
+        self.target = as_json(target)
+        self.number, line = history.add(kernel.mod)
+        mod = history.module(line)
+        self.subject = Subject(line, json.dumps(self.target), prepared.rewrite, case)
+        self.lanes = Lanes(
+            sketches.own_sketches(mod, target),
+            lambda: sketches.stock_sketches(mod, target),
+            settings,
+            zlib.crc32(f"{settings.seed} {kernel.name}".encode()),
+        )
+        self.trials = self.failed = self.pending = 0
+        #: Trials since the best last changed.
+        self.stale = 0
+        self.trial_s = 0.3
+        self.has_case = self.has_tried_default = self.is_used_up = False
+        self.note = ""
+        self.best: Candidate | None = None
+        self.default: Candidate | None = None
+        #: The times of the last race of finalists, for the report.
+        self.final_s: dict[Candidate, float] = {}
+        self.candidates: list[Candidate] = []
+        #: What each program or trace that needs no second trial cost, by its digest.
+        self.known: dict[str, list[float]] = {}
+        self._recall(history)
+        #: Records of earlier runs and other tools to build and time before anything new is tried.
+        self.to_revive = self._leaders(history, prepared)
+
+    def _recall(self, history: History) -> None:
+        for trial in history.database.trials(self.number):
+            notes, times = trial.notes or {}, list(trial.run_secs)
+            if trial.target != self.target:
+                continue
+            if trial.notes is not None:
+                self.trials += 1
+                self.failed += not times
+                self.stale += 1
+            # A default that failed gets another try, since the cause was probably not the kernel.
+            if not times and notes.get("origin") == "default":
+                continue
+            for digest in filter(None, (notes.get("program"), trace_digest(trial.trace))):
+                self.known[str(digest)] = times
+            self.lanes.remember(str(notes.get("sketch")), notes.get("point"), times)
+            if times and trial.notes is not None:
+                self.candidates.append(Candidate(trial, is_ours=True, scaled=times))
+                if notes.get("origin") == "default":
+                    self.default, self.has_tried_default = self.candidates[-1], True
+
+    def _leaders(self, history: History, prepared: Prepared) -> list[Candidate]:
+        leaders = sorted(self.candidates, key=lambda candidate: candidate.cost)[:1]
+        for trial in history.database.ranked([self.number], self.target):
+            is_foreign = trial.notes is None or trial.target != self.target
+            if is_foreign and stock.can_serve(trial.trace, prepared.target):
+                foreign = Candidate(trial, is_ours=False, scaled=list(trial.run_secs))
+                self.candidates.append(foreign)
+                return [*leaders, foreign]
+        return leaders
+
+    def polish(self, foreign: Candidate) -> None:
+        """Search on from a record that we did not make, now that it has been timed here."""
+        sketch = sketches.Traced(foreign.trial.trace)
+        lane = self.lanes.add(sketch)
+        lane.tell(sketch.guesses()[0], foreign.scaled)
+        lane.is_polishing = self._settings.tuner == "droplet"
+        self.known[trace_digest(foreign.trial.trace)] = foreign.scaled
+
+    def judge(self, candidate: Candidate, samples: list[list[float]]) -> None:
+        """Take in a challenger's samples, and those of the best so far if it was timed beside it."""
+        candidate.scaled, best = samples[0], self.best
+        if best is not None:
+            candidate.scaled = [time * best.cost / fmean(samples[1]) for time in samples[0]]
+            best.keep_if_lower(samples[1])
+        if best is None or is_faster(samples[0], samples[1], self._settings.pvalue):
+            if best is not None and candidate.cost < 0.99 * best.cost:
+                self.stale = 0
+            self.best = candidate
+
+    @property
+    def is_open(self) -> bool:
+        is_hopeless = self.best is None and self.failed >= _MOST_FAILURES and self.has_tried_default
+        return not (self.note or self.is_used_up or is_hopeless)
+
+    def promise(self) -> float:
+        """Estimate the seconds that the model gains for a second spent on this kernel."""
+        if self.best is None:
+            return math.inf
+        gain = self.kernel.weight * self.best.cost / (1 + (self.stale + self.pending) / 6) ** 2
+        return gain / self.trial_s
+
+    def retimings(self) -> list[tuple[int, Trial, list[float]]]:
+        changed = [c for c in self.candidates if c.is_ours and tuple(c.times) != c.trial.run_secs]
+        changes = [(self.number, candidate.trial, candidate.times) for candidate in changed]
+        for candidate in changed:
+            candidate.trial = replace(candidate.trial, run_secs=tuple(candidate.times))
+        return changes
+
+    def result(self) -> KernelResult:
+        def seconds(candidate: Candidate | None) -> float | None:
+            return None if candidate is None else self.final_s.get(candidate, candidate.cost)
+
+        best = self.best or min(self.candidates, key=lambda c: c.cost, default=None)
+        note = self.note or ("" if best else "every trial failed" if self.failed else "not reached")
+        name, weight = self.kernel.name, self.kernel.weight
+        times = seconds(best), seconds(self.default)
+        return KernelResult(name, weight, self.flops, self.trials, self.failed, *times, note)

@@ -1,0 +1,30 @@
+"""Decides whether one set of timings is really lower than another."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+
+def p_value(a: Sequence[float], b: Sequence[float]) -> float:
+    """Return the two-sided p-value of Student's t-test. Each side needs two samples."""
+    mean_a, mean_b, freedom = fmean(a), fmean(b), len(a) + len(b) - 2
+    squares = sum((x - mean_a) ** 2 for x in a) + sum((x - mean_b) ** 2 for x in b)
+    error = math.sqrt(squares / freedom * (1 / len(a) + 1 / len(b)))
+    if error == 0:
+        return float(mean_a == mean_b)
+    # For whole degrees of freedom the distribution is a finite series in this angle.
+    angle = math.atan(abs(mean_a - mean_b) / error / math.sqrt(freedom))
+    is_odd = freedom % 2
+    series, term = 0.0, math.cos(angle) if is_odd else 1.0
+    for power in range(is_odd, freedom, 2):
+        series += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    inside = math.sin(angle) * series
+    return max(0.0, 1 - ((angle + inside) * 2 / math.pi if is_odd else inside))
+
+
+def is_faster(challenger: Sequence[float], incumbent: Sequence[float], pvalue: float) -> bool:
+    """With a single sample on either side there is no spread to test, and the means decide."""
+    if fmean(challenger) >= fmean(incumbent):
+        return False
+    return min(len(challenger), len(incumbent)) < 2 or p_value(challenger, incumbent) <= pvalue
