@@ -82,6 +82,24 @@ class Database:
         self._reset()
         self._refresh()
 
+    def _reset(self) -> None:
+        self._log.clear()
+        self._resets += 1
+        self._paths = (
+            files.find(self.folder, files.WORKLOAD_FILE),
+            files.find(self.folder, files.RECORD_FILE),
+        )
+        self._workloads = Follower(self._paths[0])
+        self._records = Follower(files.current_records(*self._paths))
+        self._notes = Follower(self.folder / files.NOTES_FILE)
+        self._notes_by_identity: dict[str, list[notes.Note]] = defaultdict(list)
+        self._rows_by_workload: dict[int, list[int]] = defaultdict(list)
+        self._rows_counted = 0
+        self._numbers: dict[int, int] = {}
+        self._by_key: dict[str, list[int]] = {}
+        self._versions: set[str] = set()
+        self._is_damaged = False
+
     def __len__(self) -> int:
         self._refresh()
         return len(self._log)
@@ -292,24 +310,6 @@ class Database:
                 self._reset()
                 self._refresh()
             yield
-
-    def _reset(self) -> None:
-        self._log.clear()
-        self._resets += 1
-        self._paths = (
-            files.find(self.folder, files.WORKLOAD_FILE),
-            files.find(self.folder, files.RECORD_FILE),
-        )
-        self._workloads = Follower(self._paths[0])
-        self._records = Follower(files.current_records(*self._paths))
-        self._notes = Follower(self.folder / files.NOTES_FILE)
-        self._notes_by_identity: dict[str, list[notes.Note]] = defaultdict(list)
-        self._rows_by_workload: dict[int, list[int]] = defaultdict(list)
-        self._rows_counted = 0
-        self._numbers: dict[int, int] = {}
-        self._by_key: dict[str, list[int]] = {}
-        self._versions: set[str] = set()
-        self._is_damaged = False
 
     def _refresh(self) -> None:
         """Read what was appended, without the lock: start again if a file was replaced."""

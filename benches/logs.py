@@ -1,0 +1,177 @@
+"""Benchmarks of the log engine. Rivals take turns within one run, and their answers must agree.
+
+    python benches/logs.py distill ansor|autotvm [--megabytes 1000] [--rounds 3]
+    python benches/logs.py metaschedule [--records 2000] [--rounds 3]
+    python benches/logs.py query [--keys 1000000]
+    python benches/logs.py startup
+
+`distill` makes its input with ../shared/bench/make_log.py. Inputs are kept in benches/work/.
+"""
+
+import argparse
+import json
+import math
+import os
+import random
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import tunebook
+
+HERE = Path(__file__).resolve().parent
+WORK = HERE / "work"
+SHARED = HERE.parents[1] / "shared"
+TUNEBOOK = [sys.executable, "-m", "tunebook"]
+RIVALS = [sys.executable, HERE / "logs_rivals.py"]
+
+
+def run(command):
+    """Return a whole process's wall time, its peak memory in MB, and what it printed."""
+    started = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        printed = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"Failed: {command}")
+    return time.perf_counter() - started, usage.ru_maxrss / 1000, printed
+
+
+def race(commands, rounds, megabytes, before=lambda: None):
+    """Run the commands in turn, print their medians, and return the last output of each."""
+    results = {name: [] for name in commands}
+    for _ in range(rounds):
+        before()
+        for name, command in commands.items():
+            results[name].append(run(command))
+    ours = statistics.median(result[0] for result in results["tunebook"])
+    for name, runs in results.items():
+        times = [result[0] for result in runs]
+        median = statistics.median(times)
+        print(
+            f"{name:12} {median:7.3f} s ({min(times):.3f} to {max(times):.3f})"
+            f"{megabytes / median:8.1f} MB/s {max(result[1] for result in runs):6.0f} MB peak"
+            f"{median / ours:7.1f} x tunebook's time"
+        )
+    return {name: runs[-1][2] for name, runs in results.items()}
+
+
+def made(path, command):
+    """Return an input, making it first by giving ``command`` a path to write."""
+    if not path.exists():
+        draft = path.with_name(path.name + ".part")
+        subprocess.run([*command, draft], check=True)
+        draft.rename(path)
+    return path
+
+
+def distill(options):
+    maker = [sys.executable, SHARED / "bench/make_log.py", options.format, str(options.megabytes)]
+    log = made(WORK / f"{options.format}-{options.megabytes}.json", maker)
+    ours, theirs = WORK / "distilled.json", WORK / "distilled-by-orjson.json"
+    commands = {
+        "wc -l": ["wc", "-l", log],  # first, so that nobody else pays for a cold cache
+        "tunebook": [*TUNEBOOK, "distill", log, "-o", ours],
+        "orjson loop": [*RIVALS, "orjson", log, theirs],
+    }
+    race(commands, options.rounds, log.stat().st_size / 1e6, lambda: ours.unlink(missing_ok=True))
+    # The loop keeps a record for each spelling of a target, so its output is distilled once more.
+    tunebook.distill(theirs, output=theirs)
+    assert sorted(ours.read_bytes().splitlines()) == sorted(theirs.read_bytes().splitlines())
+    print(f"Both kept the same {len(tunebook.read(ours))} records.")
+
+
+def metaschedule(options):
+    folder = made(WORK / f"database-{options.records}", [*RIVALS, "make", str(options.records)])
+    megabytes = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
+    print(f"The best of {options.records} records, {megabytes:.1f} MB:")
+    commands = {
+        "tunebook": [*TUNEBOOK, "best", folder, "--json"],
+        "JSONDatabase": [*RIVALS, "stock", folder],
+    }
+    printed = race(commands, options.rounds, megabytes)
+    stock = json.loads(printed["JSONDatabase"])
+    assert math.isclose(json.loads(printed["tunebook"])[0]["cost_s"], stock["cost_s"])
+    started = time.perf_counter()
+    tunebook.read(folder).best()
+    print(f"Without imports: tunebook {time.perf_counter() - started:.3f} s, ", end="")
+    print(f"JSONDatabase {stock['open_and_query_s']:.3f} s")
+
+
+def plain_factor(wanted, tuned):
+    if len(wanted) != len(tuned):
+        return math.inf
+    factor = 1.0
+    for ours, theirs in zip(wanted, tuned, strict=True):
+        if isinstance(ours, int):
+            if ours % theirs:
+                return math.inf
+            factor *= ours / theirs
+        elif ours != theirs:
+            return math.inf
+    return factor
+
+
+def plain_best(tuned, wanted):
+    """The rule in plain Python. Like TVM, it looks only at the keys of the wanted name."""
+    return min(cost_s * plain_factor(wanted, args) for args, cost_s in tuned.items())
+
+
+def query(options):
+    rng, family = random.Random(0), {}
+    sizes = sorted({2**power * odd for power in range(10) for odd in (1, 3, 5, 7, 9)})
+    while len(family) < 10_000:
+        family[(*rng.choices(sizes, k=3), "float32")] = rng.uniform(1e-4, 1e-2)
+    keys = [(["matmul", *args], cost_s) for args, cost_s in family.items()]
+    others = range(options.keys - len(keys))
+    keys += [([f"op{n // 100}", n % 100 + 1, 64, "float32"], 1e-3) for n in others]
+    log = WORK / "keys.json"
+    with log.open("w") as file:
+        for key, cost_s in keys:
+            record = {"i": [[json.dumps(key), "llvm"], [[], []]], "r": [[cost_s], 0, 1, 1]}
+            print(json.dumps(record), file=file)
+    wanted = [(*rng.choices(sizes, k=3), "float32") for _ in range(400)]
+    wanted = [args for args in wanted if args not in family]
+
+    started = time.perf_counter()
+    records = tunebook.read(log)
+    records.best(["matmul", *wanted[0]], "llvm", compatible=True)
+    print(f"Reading and indexing {len(records)} keys: {time.perf_counter() - started:.2f} s")
+    ours = theirs = 0.0
+    for start in range(0, len(wanted), 50):
+        batch, started = wanted[start : start + 50], time.perf_counter()
+        hits = [records.best(["matmul", *args], "llvm", compatible=True) for args in batch]
+        middle = time.perf_counter()
+        expected = [plain_best(family, args) for args in batch]
+        ours, theirs = ours + middle - started, theirs + time.perf_counter() - middle
+        assert [hit.cost_s * hit.factor if hit else math.inf for hit in hits] == expected
+    print(f"A compatible query: tunebook {ours / len(wanted) * 1e6:.1f} us, ", end="")
+    print(f"plain Python {theirs / len(wanted) * 1e6:.0f} us, {theirs / ours:.0f} x")
+
+
+def startup(_):
+    log = SHARED / "corpus/ansor/apache__tvm/resnet-18-cuda-v0.6.json"
+    times = [run([*TUNEBOOK, "stats", log])[0] for _ in range(15)]
+    print(f"tunebook stats: {statistics.median(times):.3f} s, at most {max(times):.3f} s")
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    benches = {bench.__name__: bench for bench in (distill, metaschedule, query, startup)}
+    parser.add_argument("bench", choices=benches)
+    parser.add_argument("format", nargs="?", choices=["ansor", "autotvm"], default="ansor")
+    parser.add_argument("--megabytes", type=int, default=1000)
+    parser.add_argument("--records", type=int, default=2000)
+    parser.add_argument("--keys", type=int, default=1_000_000)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    WORK.mkdir(exist_ok=True)
+    benches[options.bench](options)
+
+
+if __name__ == "__main__":
+    main()
