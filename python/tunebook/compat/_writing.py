@@ -1,0 +1,73 @@
+"""Appends to a log and rewrites one, both under its folder's lock."""
+
+import codecs
+import contextlib
+import errno
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from tunebook import _core
+from tunebook._errors import TunebookError
+from tunebook._records import files
+from tunebook._records.repairing import keep_damaged_lines
+from tunebook._records.sources import BadLine
+from tunebook.compat._table import TITLES, Table
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    if path.exists() and not path.is_file():
+        raise TunebookError(f"Cannot write {path}: it is not a regular file.")
+    folder = path.resolve().parent
+    folder.mkdir(parents=True, exist_ok=True)
+    with files.locked(folder):
+        yield
+
+
+def _is_utf16(path: Path) -> bool:
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        start = file.read(2)
+    return start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) or b"\0" in start
+
+
+def append(path: Path, lines: Sequence[bytes]) -> None:
+    with _locked(path):
+        if not files.compression(path) and not _is_utf16(path):
+            files.append((path, b"".join(line + b"\n" for line in lines)))
+            return
+        # Plain lines at the end of such a file could not be read back.
+        with files.Replacement([path]) as replacement:
+            held, is_whole = _core.plain_text(path.read_bytes() if path.exists() else b"")
+            if not is_whole:
+                raise TunebookError(
+                    f"Cannot add to {path}: its data breaks off. Run `tunebook repair` on it."
+                )
+            held = held.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n")
+            replacement.write(path, [held, *lines] if held else lines)
+
+
+def keep_best(
+    format: str, source: Path, output: Path, choose: Callable[[Table], Sequence[int]]
+) -> int:
+    """Replace ``output`` by the chosen rows of ``source`` and of itself, and return how many."""
+    if not source.exists():
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(source))
+    with _locked(output), files.Replacement([output]) as replacement:
+        is_in_place = output.exists() and output.samefile(source)
+        table = Table(format).read(output if is_in_place else source)
+        if output.exists() and not is_in_place:
+            table.read(output)
+        if output in table.mixed:
+            raise TunebookError(
+                f"{output} holds more than {TITLES[format]} records, and the others would be "
+                "lost. Choose another output, or use `tunebook distill`."
+            )
+        rows = choose(table)
+        replacement.write(output, log=table.log, rows=rows)
+        damaged = [BadLine(*bad) for bad in table.log.bad_lines()[1]] + table.malformed
+        if damaged and output.exists():
+            keep_damaged_lines(replacement, output, damaged)
+    return len(rows)
