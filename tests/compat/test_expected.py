@@ -1,5 +1,6 @@
 """TVM 0.19's own answers on real logs."""
 
+import itertools
 import json
 import lzma
 from pathlib import Path
@@ -45,3 +46,28 @@ def test_autotvm(expected):
         like, _ = autotvm.record.decode(lines[query["like_line"] - 1])
         config = history._query_inside(like.target, like.task.workload)
         assert (config and config._line.number) == query["line"], query
+
+
+@pytest.mark.parametrize("folder", ["ansor", "autotvm"])
+def test_the_start_of_every_real_log_survives_being_encoded_anew(folder):
+    paths = sorted((SHARED / "corpus" / folder).glob("*/*"))
+    if not paths:
+        pytest.skip(f"{SHARED / 'corpus'} is absent")
+    for path in paths:
+        with (lzma.open if path.suffix == ".xz" else open)(path, "rt") as file:
+            lines = [line for line in itertools.islice(file, 6) if line.startswith("{")]
+        for line in lines:
+            if folder == "ansor":
+                inp, result = auto_scheduler.load_record_from_string(line)
+                rebuilt = auto_scheduler.MeasureInput(inp.task, inp.state)
+                text = auto_scheduler.dump_record_to_string(rebuilt, result)
+                again, outcome = auto_scheduler.load_record_from_string(text)
+                assert (again.task, again.state) == (inp.task, inp.state), path
+            else:
+                inp, result = autotvm.record.decode(line)
+                text = autotvm.record.encode(inp, result._replace(timestamp=1))
+                again, outcome = autotvm.record.decode(text)
+                assert str(again.config) == str(inp.config), path
+                assert again.task.workload == inp.task.workload, path
+            assert outcome.error_no == result.error_no, path
+            assert outcome.error_no or outcome.costs == result.costs, path

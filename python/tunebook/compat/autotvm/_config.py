@@ -100,6 +100,7 @@ class ConfigEntity:
         self.is_fallback = False
         self._entity_map = dict(entity_map)
         self._line: Line | None = None
+        self._template = ""  # only version 0.1 has one
 
     @staticmethod
     def from_json_dict(json_dict: Mapping[str, Any]) -> "ConfigEntity":

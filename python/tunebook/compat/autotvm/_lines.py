@@ -34,7 +34,9 @@ def decode_line(line: Line) -> Record:
         else:
             target, name, args, _, workload, old = fields["i"]
             stored = {"index": old["i"], "code_hash": old.get("c"), "entity": old["e"]}
+            stored["template"] = old.get("t", "")
         config = ConfigEntity.from_json_dict(stored)
+        config._template = stored.get("template", "")
     except KeyError as error:
         raise line.error(f"the config has no {error}") from None
     except (TypeError, ValueError) as error:
@@ -48,13 +50,14 @@ def decode_line(line: Line) -> Record:
 
 def _encode_anew(inp: MeasureInput, result: MeasureResult, tvm_version: object) -> str:
     costs = result.costs if result.error_no == 0 else _FAILED_COSTS_S
-    fields = {
-        "input": [str(inp.target), inp.task.name, inp.task.args, inp.task.kwargs],
-        "config": inp.config.to_json_dict(),
-        "result": [costs, result.error_no, result.all_cost, result.timestamp],
-        "version": 0.2,
-        "tvm_version": tvm_version,
-    }
+    head = [str(inp.target), inp.task.name, inp.task.args, inp.task.kwargs]
+    config, outcome = inp.config.to_json_dict(), [costs, *result[1:]]
+    fields: dict[str, Any] = {"input": head, "config": config, "result": outcome, "version": 0.2}
+    fields["tvm_version"] = tvm_version
+    if old_workload := inp.task._old_workload:
+        # Version 0.2 has no place for this key, without which no query would find the record.
+        old = {"i": config["index"], "t": inp.config._template, "c": config["code_hash"]}
+        fields = {"i": [*head, old_workload, old | {"e": config["entity"]}], "r": outcome, "v": 0.1}
     return json.dumps(fields, default=lambda number: number.tolist())  # NumPy's are welcome
 
 
