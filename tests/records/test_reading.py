@@ -157,11 +157,21 @@ def test_a_file_with_no_record_is_described(tmp_path, content, appearance):
         tunebook.read(tmp_path / "file")
 
 
-def test_an_endless_line_is_refused(tmp_path):
-    endless = gzip.compress(b"1" * 2**20) * 80
-    (tmp_path / "log").write_bytes(gzip.compress(CLEAN.encode()) + endless)
-    with pytest.raises(tunebook.RecordError, match=r":6: .* limit of 64 MiB"):
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_an_endless_line_is_refused(tmp_path, pack):
+    (tmp_path / "log").write_bytes(pack(CLEAN.encode() * 1000) + pack(b"1" * 2**20) * 70)
+    with pytest.raises(tunebook.RecordError, match=r":5001: .* limit of 64 MiB"):
         tunebook.read(tmp_path / "log")
+
+
+@pytest.mark.parametrize("ending", ["", "\n", "\n{"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_lines_of_any_length_keep_their_order_across_threads(tmp_path, pack, ending):
+    lines = [ansor(cost=n + 1) + " " * (n % 2999 == 0) * 100 * n for n in range(15_000)]
+    (tmp_path / "log").write_bytes(pack(("\n".join(lines) + ending).encode()))
+    records = tunebook.read(tmp_path / "log")
+    assert list(records.column("cost_s")) == list(records.column("line")) == [*range(1, 15_001)]
+    assert records.bad_line_count == ending.count("{")
 
 
 def test_a_tree_gives_each_log_once_and_passes_over_the_rest(tmp_path):
@@ -207,13 +217,13 @@ def test_numpy_and_arrow_columns_agree_with_the_records(tmp_path):
 
 
 def test_a_large_log_is_read_again_for_text_and_notices_a_change(tmp_path):
-    lines = [ansor(cost=n + 1) + " " * 2**20 for n in range(70)]
+    lines = [ansor(cost=n + 1) + " " * 2**20 for n in range(40)]
     path = write(tmp_path / "log", *lines)
     records = tunebook.read(path)
-    assert records[69].text.decode() == lines[69]
+    assert records[39].text.decode() == lines[39]
     write(path, ansor())
     with pytest.raises(tunebook.TunebookError, match="changed since"):
-        records[69]
+        records[39]
 
 
 def test_standard_input_is_read():
@@ -233,7 +243,7 @@ def test_ctrl_c_stops_a_read_that_waits_for_input():
         assert b"Aborted" in process.stderr.read()
 
 
-def test_progress_is_told_the_bytes_read_and_can_stop_the_read(tmp_path):
+def test_progress_is_told_the_bytes_read_and_can_stop_the_read():
     script = (
         "import tunebook\n"
         "def progress(done, total):\n"

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 KeyLike = str | Sequence[Any]
 TargetLike = str | Mapping[str, Any]
 
+_encode_key = json.JSONEncoder(default=operator.index).encode  # NumPy's integers too
+
 COLUMNS = (
     "file",
     "line",
@@ -180,7 +182,7 @@ class Records:
         if format is not None and format not in _core.FORMATS:
             raise TunebookError(f"No format is called {format!r}: {', '.join(_core.FORMATS)}.")
         if workload is not None and not isinstance(workload, str):
-            workload = json.dumps(workload, default=operator.index)
+            workload = _encode_key(workload)
         wanted = None if target is None else parse_target(target)
         return self._log.best(workload, wanted, format, widen, min(k, len(self)))
 

@@ -3,13 +3,17 @@
 //! Files are read, not mapped: a log that is cut short while mapped would kill the process.
 
 use std::cell::Cell;
+use std::fs::File;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::error::Watch;
 
 /// Small enough to stay in a core's cache between being read and being parsed.
-const BLOCK_BYTES: usize = 512 << 10;
+const BLOCK_BYTES: usize = 256 << 10;
+/// Enough to reach the end of most lines.
+const PROBE_BYTES: usize = 4 << 10;
 const MAX_RECORD_BYTES: usize = 64 << 20;
 /// A workload may embed its weights.
 const MAX_WORKLOAD_BYTES: usize = 1 << 30;
@@ -76,7 +80,7 @@ impl<'a> Progress<'a> {
         !self.stopped.get()
     }
 
-    fn report(&self) {
+    pub fn report(&self) {
         self.stopped
             .set(self.stopped.get() || !(self.watch)(self.unreported.take()));
         self.last_call.set(Instant::now());
@@ -136,9 +140,51 @@ impl Block {
     pub fn bytes(&self) -> &[u8] {
         &self.buffer[..self.length]
     }
+
+    /// Reads a range that [`Blocks::next_range`] gave, or as much of it as still exists.
+    pub fn read_range(&mut self, file: &File, range: Range<u64>) -> io::Result<()> {
+        let wanted = (range.end - range.start) as usize;
+        if self.buffer.len() < wanted {
+            self.buffer = vec![0; wanted + PROBE_BYTES];
+        }
+        self.length = read_at(file, &mut self.buffer[..wanted], range.start)?;
+        Ok(())
+    }
+}
+
+/// Fills `buffer` as far as the file goes.
+fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+    let mut filled = 0;
+    while filled < buffer.len() {
+        let (rest, at) = (&mut buffer[filled..], offset + filled as u64);
+        #[cfg(unix)]
+        let result = std::os::unix::fs::FileExt::read_at(file, rest, at);
+        #[cfg(windows)]
+        let result = std::os::windows::fs::FileExt::seek_read(file, rest, at);
+        match result {
+            Ok(0) => break,
+            Ok(count) => filled += count,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(filled)
+}
+
+/// The longest that a line with these first bytes may be.
+fn line_limit(start: &[u8]) -> usize {
+    let start = &start[..start.len().min(16)];
+    if start.windows(2).any(|pair| pair == b"[\"") && !start.contains(&b'{') {
+        MAX_WORKLOAD_BYTES
+    } else {
+        MAX_RECORD_BYTES
+    }
 }
 
 pub struct Blocks<'a> {
+    progress: &'a Progress<'a>,
+    /// How many bytes have been given out as blocks or ranges.
+    position: u64,
     stream: Stream<'a>,
     /// The unfinished line after the last block.
     tail: Vec<u8>,
@@ -176,6 +222,8 @@ impl<'a> Blocks<'a> {
         }
         let is_verbatim = compression.is_none() && encoding.is_none();
         Ok(Self {
+            progress,
+            position: 0,
             stream,
             tail: Vec::new(),
             is_verbatim,
@@ -206,22 +254,62 @@ impl<'a> Blocks<'a> {
                 }
                 Err(error) => self.end = Some(End::Failed(error)),
             }
-            if block.length == 0 && filled > MAX_RECORD_BYTES {
-                let is_workload =
-                    buffer[..16].windows(2).any(|pair| pair == b"[\"") && buffer[0] != b'{';
-                let limit = if is_workload {
-                    MAX_WORKLOAD_BYTES
-                } else {
-                    MAX_RECORD_BYTES
-                };
-                if filled > limit {
-                    self.end = Some(End::LineTooLong(limit));
-                }
+            if block.length == 0 && filled > MAX_RECORD_BYTES && filled > line_limit(buffer) {
+                self.end = Some(End::LineTooLong(line_limit(buffer)));
             }
         }
+        self.position += block.length as u64;
         self.tail.clear();
         if self.end.is_none() {
             self.tail.extend(&buffer[block.length..filled]);
+        }
+    }
+
+    /// Like [`Self::fill`] for a verbatim `file`, but only finds the lines, so that any thread can
+    /// read them. Once this has been called, `fill` must not be.
+    pub fn next_range(&mut self, file: &File) -> Range<u64> {
+        let start = self.position;
+        if let Err(end) = self.pass_lines(file) {
+            self.end = Some(end);
+        }
+        let counted = std::mem::take(&mut self.tail).len();
+        self.progress
+            .advance(((self.position - start) as usize).saturating_sub(counted));
+        start..self.position
+    }
+
+    fn pass_lines(&mut self, file: &File) -> Result<(), End> {
+        let mut probe = [0; PROBE_BYTES];
+        let mut read = |offset| {
+            let count = read_at(file, &mut probe, offset).map_err(End::Failed)?;
+            Ok((count, memchr::memchr(b'\n', &probe[..count])))
+        };
+        let mut at = self.position + BLOCK_BYTES as u64;
+        let mut limit = MAX_RECORD_BYTES;
+        loop {
+            match read(at)? {
+                (_, Some(newline)) => {
+                    self.position = at + newline as u64 + 1;
+                    return Ok(());
+                }
+                (0, None) => {
+                    let size = file.metadata().map_err(End::Failed)?.len();
+                    self.position = size.clamp(self.position, at);
+                    return Err(End::Complete);
+                }
+                (count, None) => at += count as u64,
+            }
+            if at - self.position > (limit + BLOCK_BYTES) as u64 {
+                // The long line starts within the first block's worth of bytes.
+                let mut first = vec![0; BLOCK_BYTES + 16];
+                read_at(file, &mut first, self.position).map_err(End::Failed)?;
+                let line = memchr::memrchr(b'\n', &first).map_or(0, |newline| newline + 1);
+                if line_limit(&first[line..]) <= limit {
+                    self.position += line as u64;
+                    return Err(End::LineTooLong(limit));
+                }
+                limit = MAX_WORKLOAD_BYTES;
+            }
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::json::{self, as_list, Value};
+use crate::json::{self, as_list, Cursor, Value};
 use crate::key::{plain, Key};
 use crate::line::Layout;
 use crate::module::Module;
@@ -42,30 +42,56 @@ pub struct Task {
     pub target: u32,
 }
 
+/// Stands for a text in the tables here, which would otherwise hold each key three times over.
+pub(crate) fn fingerprint(text: &[u8]) -> u128 {
+    xxhash_rust::xxh3::xxh3_128(text)
+}
+
+/// Numbers by fingerprint, which is kept as bytes so that an entry needs no padding.
+type Known = HashMap<[u8; 16], u32>;
+
 #[derive(Default)]
 pub struct Catalog {
     pub workloads: Vec<Workload>,
     pub targets: Vec<Target>,
     pub modules: Vec<SavedModule>,
     pub tasks: Vec<Task>,
-    workload_ids: HashMap<(Format, String), u32>,
+    workload_ids: [Known; 3],
     target_ids: HashMap<String, u32>,
     module_ids: HashMap<String, u32>,
     task_ids: HashMap<Task, u32>,
     /// From spellings in the log, so that a repeat costs one look-up.
-    target_spellings: HashMap<Box<[u8]>, u32>,
-    head_spellings: [HashMap<Box<[u8]>, u32>; 3],
+    target_spellings: Known,
+    head_spellings: [Known; 3],
 }
 
-/// A text that two keys of `format` share exactly when that format holds them equal.
-fn identity(format: Format, key: &str) -> String {
-    match format {
+/// What two keys of `format` share exactly when that format holds them equal.
+fn identity(format: Format, key: &str) -> [u8; 16] {
+    let text = match format {
         // AutoTVM does not flatten.
-        Format::AutoTvm => {
-            json::parse(key.as_bytes()).map_or(key.into(), |v| json::dump(&plain(&v)))
-        }
+        Format::AutoTvm => json::respace(key.as_bytes(), ["0", "1"]).unwrap_or_else(|| {
+            json::parse(key.as_bytes()).map_or(key.into(), |value| json::dump(&plain(&value)))
+        }),
         _ => Key::decode(key).identity(),
+    };
+    fingerprint(text.as_bytes()).to_le_bytes()
+}
+
+/// The items of a list that has been checked, and that may lack its end.
+fn items(list: &[u8]) -> Vec<&[u8]> {
+    let (mut cursor, mut items) = (Cursor::new(list), Vec::with_capacity(6));
+    while cursor.eat(if items.is_empty() { b'[' } else { b',' }) {
+        let (_, start) = (cursor.peek(), cursor.at);
+        if cursor.value().is_err() {
+            break;
+        }
+        items.push(&list[start..cursor.at]);
     }
+    items
+}
+
+fn respaced(list: &[u8]) -> Result<String, String> {
+    json::respace(list, ["false", "true"]).map_or_else(|| Ok(json::dump(&json::parse(list)?)), Ok)
 }
 
 fn push<T>(items: &mut Vec<T>, item: T) -> u32 {
@@ -78,12 +104,17 @@ impl Catalog {
     pub fn exact(&self, key: &str) -> Vec<u32> {
         let formats = [Format::AutoTvm, Format::Ansor, Format::MetaSchedule].into_iter();
         formats
-            .filter_map(|f| self.workload_ids.get(&(f, identity(f, key))).copied())
+            .filter(|&f| !self.workload_ids[f as usize].is_empty())
+            .filter_map(|f| {
+                self.workload_ids[f as usize]
+                    .get(&identity(f, key))
+                    .copied()
+            })
             .collect()
     }
 
     pub(crate) fn workload(&mut self, format: Format, key: &str) -> u32 {
-        let entry = self.workload_ids.entry((format, identity(format, key)));
+        let entry = self.workload_ids[format as usize].entry(identity(format, key));
         *entry.or_insert_with(|| {
             push(
                 &mut self.workloads,
@@ -95,14 +126,14 @@ impl Catalog {
         })
     }
 
-    pub(crate) fn target(&mut self, spelling: &[u8]) -> Result<u32, String> {
-        if let Some(&known) = self.target_spellings.get(spelling) {
+    pub(crate) fn target(&mut self, spelling: &[u8], print: u128) -> Result<u32, String> {
+        if let Some(&known) = self.target_spellings.get(&print.to_le_bytes()) {
             return Ok(known);
         }
         let target = Target::from_json(&json::parse(spelling)?)?;
         let entry = self.target_ids.entry(target.text());
         let id = *entry.or_insert_with(|| push(&mut self.targets, target));
-        self.target_spellings.insert(spelling.into(), id);
+        self.target_spellings.insert(print.to_le_bytes(), id);
         Ok(id)
     }
 
@@ -129,48 +160,46 @@ impl Catalog {
     }
 
     /// The task of an AutoTVM or Ansor record.
-    pub(crate) fn task_of_head(&mut self, layout: Layout, head: &[u8]) -> Result<u32, String> {
+    pub(crate) fn task_of_head(
+        &mut self,
+        layout: Layout,
+        head: &[u8],
+        print: u128,
+    ) -> Result<u32, String> {
         let slot =
             usize::from(layout == Layout::AutoTvm) + 2 * usize::from(layout == Layout::Ansor);
-        if let Some(&known) = self.head_spellings[slot].get(head) {
+        if let Some(&known) = self.head_spellings[slot].get(&print.to_le_bytes()) {
             return Ok(known);
         }
-        let closed = [
-            head,
-            if layout == Layout::OldAutoTvm {
-                b"]"
-            } else {
-                b""
-            },
-        ]
-        .concat();
-        let parsed = json::parse(&closed)?;
-        let (format, key, target) = match (layout, as_list(&parsed).unwrap_or_default()) {
-            (Layout::Ansor, [Value::Str(key), target, ..]) => {
-                (Format::Ansor, key.to_string(), target)
+        let (format, key, target) = match (layout, &items(head)[..]) {
+            (Layout::Ansor, &[key @ [b'"', ..], target, ..]) => {
+                let key = json::as_str(&json::parse(key)?)
+                    .unwrap_or_default()
+                    .to_owned();
+                (Format::Ansor, key, target)
             }
             (Layout::Ansor, _) => return Err("expected a task: a workload key and a target".into()),
-            (Layout::OldAutoTvm, [target, _, _, _, workload @ Value::Array(_)]) => {
-                (Format::AutoTvm, json::dump(workload), target)
+            (Layout::OldAutoTvm, &[target, _, _, _, workload @ [b'[', ..]]) => {
+                (Format::AutoTvm, respaced(workload)?, target)
             }
-            (_, [target, name @ Value::Str(_), Value::Array(args), _, ..]) => {
-                let items = std::iter::once(name).chain(args.iter()).cloned().collect();
+            (_, &[target, name @ [b'"', ..], [b'[', args @ ..], _, ..]) => {
+                let comma: &[u8] = if args.trim_ascii() == b"]" { b"" } else { b"," };
                 (
                     Format::AutoTvm,
-                    json::dump(&Value::Array(Arc::new(items))),
+                    respaced(&[b"[", name, comma, args].concat())?,
                     target,
                 )
             }
             _ => return Err("expected an input: a target, a task name and its arguments".into()),
         };
-        let target = self.target(json::dump(target).as_bytes())?;
+        let target = self.target(target, fingerprint(target))?;
         let workload = self.workload(format, &key);
         let task = self.task(Task {
             workload,
             module: None,
             target,
         });
-        self.head_spellings[slot].insert(head.into(), task);
+        self.head_spellings[slot].insert(print.to_le_bytes(), task);
         Ok(task)
     }
 

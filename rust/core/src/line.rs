@@ -256,7 +256,7 @@ impl<'a> Parser<'a> {
             return Ok(());
         }
         loop {
-            self.times.push(cursor.number("a run time")?);
+            self.times.push(cursor.float("a run time")?);
             if !cursor.eat(b',') {
                 return cursor.expect(b']', "`,` or `]`");
             }
@@ -267,11 +267,14 @@ impl<'a> Parser<'a> {
         cursor.expect(b'[', "a result")?;
         self.times(cursor)?;
         cursor.expect(b',', "`,`")?;
-        let error_no = cursor.number("an error number")?;
-        cursor.expect(b',', "`,`")?;
+        let mut error_no = 0;
+        if !cursor.eat_text(b"0,") {
+            error_no = cursor.number("an error number")?;
+            cursor.expect(b',', "`,`")?;
+        }
         cursor.atom("the trial's duration")?;
         cursor.expect(b',', "`,`")?;
-        let timestamp = cursor.number("a timestamp")?;
+        let timestamp = cursor.float("a timestamp")?;
         cursor.expect(b']', "`]`")?;
         Ok(Outcome::new(&self.times, error_no, timestamp))
     }

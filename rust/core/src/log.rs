@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use foldhash::HashMap;
 
 use crate::blocks::{looks_like, Blocks, End, Progress};
-use crate::catalog::{Catalog, Task};
+use crate::catalog::{fingerprint, Catalog, Task};
 use crate::error::{BadLine, Error, Watch};
 use crate::line::{salvage, Layout, Line, Record};
 use crate::pipeline::{self, Batch};
@@ -123,15 +123,18 @@ impl Log {
 
     pub fn read(&mut self, source: &Source<'_>, watch: Watch<'_>) -> Result<Summary, Error> {
         let failed = |error| Error::Io(source.path.into(), error);
-        let (stream, is_file): (Box<dyn Read>, bool) = match source.content {
-            Some(content) => (Box::new(content), false),
-            None if source.path == Path::new("-") => (Box::new(io::stdin()), false),
-            None => {
-                let file = File::open(source.path).map_err(failed)?;
-                let is_file = file.metadata().map_err(failed)?.is_file();
-                (Box::new(file), is_file)
-            }
+        let opened = match source.content {
+            None if source.path != Path::new("-") => Some(File::open(source.path).map_err(failed)?),
+            _ => None,
         };
+        let stream: Box<dyn Read> = match (source.content, &opened) {
+            (Some(content), _) => Box::new(content),
+            (None, Some(opened)) => Box::new(opened),
+            (None, None) => Box::new(io::stdin()),
+        };
+        let regular = opened
+            .as_ref()
+            .filter(|file| file.metadata().is_ok_and(|m| m.is_file()));
         let file = *self.file_ids.entry(source.path.into()).or_insert_with(|| {
             self.files.push(source.path.into());
             self.absolute_files.push(source.absolute.into());
@@ -149,10 +152,15 @@ impl Log {
         };
 
         let progress = Progress::new(watch);
-        let end = match Blocks::open(stream, !is_file && source.content.is_none(), &progress) {
+        let end = match Blocks::open(
+            stream,
+            regular.is_none() && source.content.is_none(),
+            &progress,
+        ) {
             Ok(mut blocks) => {
-                pass.offset = (is_file && blocks.is_verbatim).then_some(0);
-                pipeline::run(&mut blocks, |batch| {
+                let verbatim = regular.filter(|_| blocks.is_verbatim);
+                pass.offset = verbatim.map(|_| 0);
+                pipeline::run(&mut blocks, verbatim, |batch| {
                     self.take(batch, &mut pass)?;
                     progress.advance(0).then_some(()).ok_or(Error::Stopped)
                 })?;
@@ -160,6 +168,7 @@ impl Log {
             }
             Err(error) => End::Failed(error),
         };
+        progress.report();
         if !progress.advance(0) {
             return Err(Error::Stopped);
         }
@@ -212,8 +221,8 @@ impl Log {
             match item.line {
                 Line::Filler => pass.summary.fillers += 1,
                 Line::Record(record) => {
-                    let known = last_task.take().filter(|_| item.repeats_head);
-                    match known.map_or_else(|| self.task(&record, text, pass), Ok) {
+                    let known = last_task.take().filter(|_| item.head.is_none());
+                    match known.map_or_else(|| self.task(&record, item.head, text, pass), Ok) {
                         Ok(task) => {
                             let place = (pass.file, pass.source.lines_before + pass.summary.lines);
                             let offset = pass.offset.map(|block| block + item.span.start as u64);
@@ -260,12 +269,19 @@ impl Log {
         pass.source.in_database && name.contains("workload") && !name.contains("record")
     }
 
-    fn task(&mut self, record: &Record, text: &[u8], pass: &mut Pass<'_>) -> Result<u32, String> {
+    fn task(
+        &mut self,
+        record: &Record,
+        print: Option<u128>,
+        text: &[u8],
+        pass: &mut Pass<'_>,
+    ) -> Result<u32, String> {
         let head = &text[record.head.clone()];
+        let print = print.unwrap_or_else(|| fingerprint(head));
         let Layout::MetaSchedule(number) = record.layout else {
-            return self.catalog.task_of_head(record.layout, head);
+            return self.catalog.task_of_head(record.layout, head, print);
         };
-        let target = self.catalog.target(head)?;
+        let target = self.catalog.target(head, print)?;
         let (workload, module) = match self.numbering.get(number as usize) {
             Some(&Some(module)) => (self.catalog.modules[module as usize].workload, Some(module)),
             Some(None) => return Err(format!("its workload, number {number}, is damaged")),

@@ -1,5 +1,6 @@
 //! The selection rule: which records answer a query, and in what order.
 
+use std::cell::OnceCell;
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
@@ -42,6 +43,12 @@ impl Hit {
             .then(self.factor.total_cmp(&other.factor))
             .then(self.row.cmp(&other.row))
     }
+}
+
+/// A query, and how far each target is from its own, worked out when first needed.
+struct Asked<'a> {
+    query: &'a Query<'a>,
+    distances: Vec<OnceCell<u8>>,
 }
 
 /// Answers queries about the log it was built from, which must not have changed since.
@@ -87,9 +94,13 @@ impl Selector {
     /// For a key, its best records. For a name or none, those of each such workload in turn, and
     /// of each of its targets if the query has none.
     pub fn best(&self, log: &Log, query: &Query<'_>) -> Vec<Hit> {
+        let asked = &Asked {
+            query,
+            distances: vec![OnceCell::new(); log.catalog.targets.len()],
+        };
         let workloads = match query.workload.map(|text| (text, Key::decode(text))) {
             Some((text, key)) if key.args.is_some() => {
-                return self.best_for_key(log, query, text, &key)
+                return self.best_for_key(log, asked, text, &key)
             }
             Some((_, name)) => self.index.named(&name).to_vec(),
             None => (0..self.runs.len() as u32).collect(),
@@ -97,7 +108,7 @@ impl Selector {
         let mut found = Vec::new();
         for workload in workloads {
             let mut rivals = BTreeMap::<_, Vec<_>>::new();
-            for (target, hit) in self.hits(log, query, workload, 1.0, true) {
+            for (target, hit) in self.hits(log, asked, workload, 1.0, true) {
                 rivals
                     .entry(query.target.is_none().then_some(target))
                     .or_default()
@@ -108,12 +119,13 @@ impl Selector {
         found
     }
 
-    fn best_for_key(&self, log: &Log, query: &Query<'_>, text: &str, key: &Key) -> Vec<Hit> {
+    fn best_for_key(&self, log: &Log, asked: &Asked<'_>, text: &str, key: &Key) -> Vec<Hit> {
+        let query = asked.query;
         let exact = log.catalog.exact(text);
         let mut hits = Vec::new();
         for &workload in &exact {
             hits.extend(
-                self.hits(log, query, workload, 1.0, true)
+                self.hits(log, asked, workload, 1.0, true)
                     .map(|found| found.1),
             );
         }
@@ -121,7 +133,7 @@ impl Selector {
             for (workload, factor) in self.index.compatible(&log.catalog.workloads, key) {
                 if !exact.contains(&workload) {
                     hits.extend(
-                        self.hits(log, query, workload, factor, false)
+                        self.hits(log, asked, workload, factor, false)
                             .map(|found| found.1),
                     );
                 }
@@ -134,7 +146,7 @@ impl Selector {
     fn hits<'a>(
         &'a self,
         log: &'a Log,
-        query: &'a Query<'_>,
+        Asked { query, distances }: &'a Asked<'_>,
         workload: u32,
         factor: f64,
         is_exact: bool,
@@ -146,7 +158,8 @@ impl Selector {
             .iter()
             .flat_map(move |(target, run)| {
                 let tuned = &log.catalog.targets[*target as usize];
-                let distance = query.target.map_or(0, |wanted| tuned.distance(wanted));
+                let distance = *distances[*target as usize]
+                    .get_or_init(|| query.target.map_or(0, |wanted| tuned.distance(wanted)));
                 let count = if is_wanted && (distance < 2 || query.any_kind) {
                     query.top
                 } else {

@@ -11,7 +11,7 @@ use crate::error::Error;
 use crate::line::{body, Outcome, Status};
 
 /// Beyond this much text, records of plain files are read again when needed instead of held.
-const HELD_BYTES: usize = 64 << 20;
+const HELD_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Keep {
@@ -105,46 +105,49 @@ impl Store {
             tally.best_s = Some(outcome.mean_s);
         }
 
-        let row = |text| Row {
-            file,
-            line,
-            task,
-            outcome,
-            text,
-        };
-        match (self.keep, offset) {
-            (Keep::Best(count), _) => {
-                let leaders = &mut self.leaders[slot];
-                // After its equals, because ties go to the earlier record.
-                let place =
-                    leaders.partition_point(|leader| leader.outcome.mean_s <= outcome.mean_s);
-                if place >= count || !outcome.is_ok() {
-                    return;
-                }
-                let mut equals = leaders[..place]
-                    .iter()
-                    .rev()
-                    .take_while(|l| l.outcome.mean_s == outcome.mean_s);
-                if !equals.any(|l| matches!(&l.text, Text::Held(held) if body(held) == body(text)))
+        let mut row = || {
+            let text = match offset {
+                Some(offset)
+                    if self.held_bytes > HELD_BYTES && !matches!(self.keep, Keep::AllHeld) =>
                 {
-                    leaders.truncate(count - 1);
-                    if leaders.is_empty() {
-                        leaders.reserve_exact(1);
+                    Text::InFile {
+                        offset,
+                        length: text.len() as u32,
+                        hash: hash(text),
                     }
-                    leaders.insert(place, row(Text::Held(text.into())));
                 }
+                _ => {
+                    self.held_bytes += text.len();
+                    Text::Held(text.into())
+                }
+            };
+            Row {
+                file,
+                line,
+                task,
+                outcome,
+                text,
             }
-            (Keep::All, Some(offset)) if self.held_bytes > HELD_BYTES => {
-                self.rows.push(row(Text::InFile {
-                    offset,
-                    length: text.len() as u32,
-                    hash: hash(text),
-                }));
+        };
+        let Keep::Best(count) = self.keep else {
+            return self.rows.push(row());
+        };
+        let leaders = &mut self.leaders[slot];
+        // After its equals, because ties go to the earlier record.
+        let place = leaders.partition_point(|leader| leader.outcome.mean_s <= outcome.mean_s);
+        if place >= count || !outcome.is_ok() {
+            return;
+        }
+        let mut equals = leaders[..place]
+            .iter()
+            .rev()
+            .take_while(|l| l.outcome.mean_s == outcome.mean_s);
+        if !equals.any(|leader| leader.hash() == hash(text)) {
+            leaders.truncate(count - 1);
+            if leaders.is_empty() {
+                leaders.reserve_exact(1);
             }
-            _ => {
-                self.held_bytes += text.len();
-                self.rows.push(row(Text::Held(text.into())));
-            }
+            leaders.insert(place, row());
         }
     }
 
@@ -153,7 +156,7 @@ impl Store {
         if matches!(self.keep, Keep::Best(_)) {
             self.rows
                 .extend(self.leaders.iter_mut().flat_map(std::mem::take));
-            self.rows.sort_by_key(|row| (row.file, row.line));
+            self.rows.sort_unstable_by_key(|row| (row.file, row.line));
         }
     }
 }

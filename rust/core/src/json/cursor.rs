@@ -151,6 +151,29 @@ impl<'a> Cursor<'a> {
         })
     }
 
+    /// Reads a number. Short decimals, which most times are, take one exact division.
+    #[inline]
+    pub fn float(&mut self, expected: &'static str) -> Step<f64> {
+        const POWERS: [f64; 16] = [
+            1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15,
+        ];
+        self.peek();
+        let (mut digits, mut point) = (0u64, 0);
+        let rest = &self.text[self.at..];
+        for (length, &byte) in rest.iter().enumerate().take(POWERS.len()) {
+            match byte {
+                b'0'..=b'9' => digits = digits * 10 + u64::from(byte - b'0'),
+                b'.' if point == 0 && length > 0 => point = length + 1,
+                b',' | b']' if length > point && !matches!(rest, [b'0', b'0'..=b'9', ..]) => {
+                    self.at += length;
+                    return Ok(digits as f64 / POWERS[if point == 0 { 0 } else { length - point }]);
+                }
+                _ => break,
+            }
+        }
+        self.number(expected)
+    }
+
     /// Steps over a list.
     #[inline]
     pub fn list(&mut self, expected: &'static str) -> Step {
@@ -263,6 +286,26 @@ mod tests {
                     }
                 }
             }
+        }
+    }
+
+    #[test]
+    fn floats_are_read_as_the_library_reads_them() {
+        let good = [
+            "0",
+            "0.1",
+            "0.000123457",
+            "999999999999999",
+            "0.1234567890123456789",
+            "-2e-5",
+        ];
+        for text in good {
+            let read = Cursor::new(format!("{text},").as_bytes()).float("");
+            assert_eq!(read, Ok(text.parse().unwrap()));
+        }
+        for text in ["1.,", ".5,", ",", "01,", "1.2.3,", "true,"] {
+            let mut cursor = Cursor::new(text.as_bytes());
+            assert!(cursor.float("").is_err() || !cursor.eat(b','), "{text}");
         }
     }
 

@@ -44,6 +44,41 @@ pub fn dump(value: &Value<'_>) -> String {
     text
 }
 
+/// What [`dump`] would make of a simple list, without building its tree. `None` for one that
+/// has an object, an escape or a number that is not whole. `booleans` spells false and true.
+pub fn respace(list: &[u8], booleans: [&str; 2]) -> Option<String> {
+    let mut cursor = Cursor::new(list);
+    cursor.list("a list").and_then(|()| cursor.end()).ok()?;
+    let mut out = Vec::with_capacity(list.len() + 16);
+    let mut rest = list;
+    while let [byte, after @ ..] = rest {
+        rest = after;
+        match byte {
+            b'0'..=b'9' | b'[' | b']' => out.push(*byte),
+            b',' => out.extend_from_slice(b", "),
+            b' ' => {}
+            b'-' if matches!(after, [b'1'..=b'9', ..]) => out.push(b'-'),
+            b'"' => {
+                let end = after.iter().position(|byte| matches!(byte, b'"' | b'\\'))?;
+                (after[end] == b'"').then(|| out.push(b'"'))?;
+                out.extend_from_slice(&after[..=end]);
+                rest = &after[end + 1..];
+            }
+            b'n' | b't' | b'f' => {
+                let word = if *byte == b'n' {
+                    "null"
+                } else {
+                    booleans[usize::from(*byte == b't')]
+                };
+                out.extend_from_slice(word.as_bytes());
+                rest = &after[3 + usize::from(*byte == b'f')..];
+            }
+            _ => return None,
+        }
+    }
+    String::from_utf8(out).ok()
+}
+
 fn write_value(out: &mut String, value: &Value<'_>) {
     // Writing to a string cannot fail.
     match value {
@@ -93,4 +128,30 @@ fn write_string(out: &mut String, text: &str) {
         }
     }
     out.push('"');
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn respacing_is_dumping_or_declines() {
+        let simple = r#"[ "a, é" ,[1,-20 ,[]],null,true,false]"#.as_bytes();
+        assert_eq!(
+            respace(simple, ["false", "true"]),
+            Some(dump(&parse(simple).unwrap()))
+        );
+        for other in [
+            "[1.0]",
+            "[-0]",
+            "[1e3]",
+            r#"["\n"]"#,
+            "[{}]",
+            "[1 2]",
+            "[NaN]",
+            "[t",
+        ] {
+            assert_eq!(respace(other.as_bytes(), ["0", "1"]), None, "{other}");
+        }
+    }
 }
