@@ -146,10 +146,11 @@ def test_a_pickled_record_is_refused_by_name(tmp_path):
         (b"<!DOCTYPE html>\n", "HTML"),
         (b"version https://git-lfs.example/spec/v1\n", "Git LFS"),
         (json.dumps(json.loads(ansor()), indent=2).encode(), "several lines"),
-        (b'{"name": 1}\n', "JSON of another kind"),
+        (b'{"name": 1}\n', "JSON of another kind .line 1: .* the key"),
+        (CLEAN.replace("\n", "\r").encode(), "end in CR"),
         (b"\1\0\0\3" * 99, "binary"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_file_with_no_record_is_described(tmp_path, content, appearance):
     (tmp_path / "file").write_bytes(content)

@@ -138,6 +138,15 @@ def test_damaged_lines_of_the_output_are_set_aside(tmp_path):
     assert lines_of(tmp_path / "log.rejected") == [ansor()[:50]]
 
 
+def test_every_record_of_a_damaged_workload_is_set_aside(tmp_path):
+    stranded = [meta(0, tile=tile) for tile in range(1500)]
+    database(tmp_path, [ADD[:99], MATMUL_32], [*stranded, meta(1)])
+    tunebook.distill(tmp_path, output=tmp_path)
+    assert lines_of(tmp_path / "database_tuning_record.json") == [meta(0)]
+    assert lines_of(tmp_path / "database_tuning_record.json.rejected") == stranded
+    assert lines_of(tmp_path / "database_workload.json.rejected") == [ADD[:99]]
+
+
 def test_a_full_disk_leaves_the_output_as_it_was(tmp_path):
     log = write(tmp_path / "log", *(ansor(["f", size]) for size in range(100)))
     before = log.read_bytes()

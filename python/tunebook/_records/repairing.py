@@ -1,7 +1,6 @@
 """Makes a damaged log readable by TVM again, and keeps whatever it takes out."""
 
 import contextlib
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -92,17 +91,20 @@ def _set_aside(replacement: files.Replacement, cleaned: _Cleaned) -> None:
         replacement.write(path, earlier + [line for _, line in cleaned.rejected])
 
 
-def keep_damaged_lines(
-    replacement: files.Replacement, path: Path, listed: Iterable[BadLine]
-) -> None:
-    """Save the damaged lines of a file that is about to be rewritten without them."""
-    cleaned = _Cleaned(path, path.read_bytes())
-    text, cleaned.is_complete = _core.plain_text(cleaned.original)
-    numbers = {bad.line for bad in listed if Path(bad.file).resolve() == path.resolve()}
-    for number, line in enumerate(text.removeprefix(b"\xef\xbb\xbf").split(b"\n"), 1):
-        if number in numbers or _core.check_line(line):
-            cleaned.reject(number, line, "damaged")
-    _set_aside(replacement, cleaned)
+def keep_damaged_lines(replacement: files.Replacement, source: Source) -> None:
+    """Save the damaged lines of a log that is about to be rewritten without them."""
+    log = load([source]).log
+    if not log.bad_lines()[0]:
+        return
+    for path in filter(None, (source.workloads, source.path)):
+        accepted = set(column(log, "line") if path == source.path else ())
+        cleaned = _Cleaned(path, path.read_bytes())
+        text, cleaned.is_complete = _core.plain_text(cleaned.original)
+        for number, line in enumerate(text.removeprefix(b"\xef\xbb\xbf").split(b"\n"), 1):
+            is_no_record = not line.strip() or line.lstrip().startswith((b"#", b'["'))
+            if number not in accepted and (not is_no_record or _core.check_line(line)):
+                cleaned.reject(number, line, "damaged")
+        _set_aside(replacement, cleaned)
 
 
 def _report(parts: list[_Cleaned], log: _core.Log, changed: bool) -> Repair:

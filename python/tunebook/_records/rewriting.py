@@ -72,10 +72,8 @@ def _rewrite(
             to.is_folder |= log.module_count() > 0 and not to.path.exists()
             modules = range(0 if len(log) else log.module_count())
             written = copier.write(replacement, to, range(len(log)), modules, lambda note: False)
-        bad_lines, skipped = loaded.bad_lines()
-        for source in held if bad_lines else ():
-            for path in filter(None, (source.workloads, source.path)):
-                keep_damaged_lines(replacement, path, skipped)
+        for source in held if log.bad_lines()[0] else ():
+            keep_damaged_lines(replacement, source)
     return report(loaded, [to.path], written, copier.left_out)
 
 

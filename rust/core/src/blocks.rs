@@ -334,6 +334,9 @@ pub fn looks_like(start: &[u8]) -> &'static str {
         }
         [b'<', ..] => "HTML or XML; a download may have saved a web page",
         _ if start.contains(&0) => "binary data",
+        _ if first_line.trim_ascii().contains(&b'\r') => {
+            "text whose lines end in CR, not in LF or CRLF"
+        }
         _ if matches!(first_line.trim_ascii(), b"{" | b"[") => {
             "JSON spread over several lines, where a log has one record on each"
         }

@@ -17,7 +17,7 @@ pub enum Error {
     /// A damaged line in a strict read, or one beyond a limit.
     Line(BadLine),
     /// A file with no record of any format, and what it looks like.
-    NotALog(PathBuf, &'static str),
+    NotALog(PathBuf, String),
     /// A file no longer holds a record that was read from it.
     Changed(PathBuf),
     /// The caller's watcher asked to stop.

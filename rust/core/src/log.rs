@@ -84,10 +84,15 @@ impl Pass<'_> {
     }
 
     fn not_a_log(&self) -> Error {
-        Error::NotALog(
-            self.source.path.into(),
-            self.appearance.unwrap_or("damaged compressed data"),
-        )
+        let mut appearance = self.appearance.unwrap_or("damaged data").to_owned();
+        if let Some(bad) = self
+            .bad_lines
+            .first()
+            .filter(|_| appearance.starts_with("damaged") || appearance.ends_with("another kind"))
+        {
+            appearance += &format!(" (line {}: {})", bad.line, bad.reason);
+        }
+        Error::NotALog(self.source.path.into(), appearance)
     }
 }
 
