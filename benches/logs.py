@@ -42,6 +42,8 @@ def run(command):
 def race(commands, rounds, megabytes, before=lambda: None):
     """Run the commands in turn, print their medians, and return the last output of each."""
     results = {name: [] for name in commands}
+    before()
+    run(commands["tunebook"])  # fills the caches of files and of bytecode
     for _ in range(rounds):
         before()
         for name, command in commands.items():
@@ -72,7 +74,7 @@ def distill(options):
     log = made(WORK / f"{options.format}-{options.megabytes}.json", maker)
     ours, theirs = WORK / "distilled.json", WORK / "distilled-by-orjson.json"
     commands = {
-        "wc -l": ["wc", "-l", log],  # first, so that nobody else pays for a cold cache
+        "wc -l": ["wc", "-l", log],
         "tunebook": [*TUNEBOOK, "distill", log, "-o", ours],
         "orjson loop": [*RIVALS, "orjson", log, theirs],
     }
@@ -170,6 +172,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     WORK.mkdir(exist_ok=True)
+    # An installed package has its bytecode, so no process here should compile its imports.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = str(WORK / "bytecode")
     benches[options.bench](options)
 
 

@@ -197,6 +197,9 @@ impl<'a> Parser<'a> {
                     config(cursor, b"entity")?;
                     has_config = true;
                 }
+                b"v" | b"version" | b"tvm_version" if cursor.peek() == b'"' => {
+                    _ = cursor.string()?
+                }
                 b"v" | b"version" | b"tvm_version" => cursor.value()?,
                 _ => {
                     stray_key = Some(key_at);

@@ -3,6 +3,8 @@
 //! Each class of byte becomes a 64-bit mask, and the grammar of lists becomes rules on which
 //! class may follow which. This only ever says yes. For damage, and for what tuners do not write
 //! inside lists (objects, odd spacing, `\u` escapes, text beyond ASCII), the cursor decides.
+//!
+//! Finding the list's end without a loop, by `pext` and a table, was tried and was no faster.
 
 use std::arch::x86_64::*;
 
@@ -60,15 +62,14 @@ impl Chunk {
         )
     }
 
-    /// The comparison is signed, so bytes beyond ASCII are above nothing.
     #[inline]
     #[target_feature(enable = "avx2")]
-    fn above(&self, byte: u8) -> u64 {
-        let all = _mm256_set1_epi8(byte as i8);
-        Self::bits(
-            _mm256_cmpgt_epi8(self.0, all),
-            _mm256_cmpgt_epi8(self.1, all),
-        )
+    fn outside(&self, first: u8, last: u8) -> u64 {
+        // Moves `first` to the lowest signed value, so that one comparison tests both ends.
+        let shift = _mm256_set1_epi8(0x80u8.wrapping_sub(first) as i8);
+        let top = _mm256_set1_epi8(0x80u8.wrapping_add(last - first) as i8);
+        let test = |half| _mm256_cmpgt_epi8(_mm256_add_epi8(half, shift), top);
+        Self::bits(test(self.0), test(self.1))
     }
 }
 
@@ -93,7 +94,8 @@ fn scan(text: &[u8], start: usize) -> Option<usize> {
     let mut separator_carry = 1;
     let mut depth = 0;
     let mut checked_to = start;
-    for base in (start..text.len()).step_by(64) {
+    let mut base = start;
+    while base < text.len() {
         let chunk = Chunk::load(&text[base..]);
 
         let mut escaped = std::mem::take(&mut escape_carry);
@@ -131,7 +133,7 @@ fn scan(text: &[u8], start: usize) -> Option<usize> {
             | comma & !after_value
             | close & !(after_value | after_open)
             | space & !after(comma, &mut comma_carry)
-            | !chunk.above(0x1f);
+            | chunk.outside(0x20, 0x7f);
 
         let mut end = None;
         let (mut closes, mut closed) = (close, 0);
@@ -152,9 +154,8 @@ fn scan(text: &[u8], start: usize) -> Option<usize> {
         depth -= closed;
 
         // Digits with no leading zero need no second look. Any other atom is read bytewise.
-        let digit = chunk.above(b'0' - 1) & !chunk.above(b'9');
         let after_zero = after(atom_start & chunk.equal(b'0'), &mut zero_carry);
-        let mut unusual = atom & (!digit | after_zero) & inside;
+        let mut unusual = atom & (chunk.outside(b'0', b'9') | after_zero) & inside;
         while unusual != 0 {
             let mut at = base + unusual.trailing_zeros() as usize;
             if at >= checked_to {
@@ -173,6 +174,7 @@ fn scan(text: &[u8], start: usize) -> Option<usize> {
         if end.is_some() {
             return Some(base + inside.count_ones() as usize);
         }
+        base += 64;
     }
     None
 }

@@ -90,7 +90,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// Steps over a string and returns what stands between its quotes, escapes and all.
-    #[inline]
+    #[inline(always)]
     pub fn string(&mut self) -> Step<&'a [u8]> {
         self.expect(b'"', "a string")?;
         let start = self.at;
@@ -129,7 +129,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// Steps over a number, `true`, `false` or `null`.
-    #[inline]
+    #[inline(always)]
     pub fn atom(&mut self, expected: &'static str) -> Step<&'a [u8]> {
         self.peek();
         let rest = &self.text[self.at..];
@@ -152,7 +152,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// Reads a number. Short decimals, which most times are, take one exact division.
-    #[inline]
+    #[inline(always)]
     pub fn float(&mut self, expected: &'static str) -> Step<f64> {
         const POWERS: [f64; 16] = [
             1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15,
@@ -184,7 +184,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// Steps over any value.
-    #[inline]
+    #[inline(always)]
     pub fn value(&mut self) -> Step {
         #[cfg(target_arch = "x86_64")]
         if self.peek() == b'[' {
@@ -267,6 +267,7 @@ mod tests {
     fn agrees_with_the_library_parser_on_every_one_byte_change() {
         let samples = [
             r#"[[], [["SP", 2, 0, 512, [32, -1, 10], 1], ["PR", 2, "a\"b\\", "]["], [true, null], [0.25,1e-05,NaN,-Infinity],[[[0]]], ["AN", 20, 7, 2]]]"#,
+            "[[[],[],[],[],[],[],[],[],[],[],[],[],[],[[[[[[[[[[]]]]]]]]]]],[[1]]]",
             r#"[{"a": [1, "é"], "b": {}}, 3]"#,
         ];
         for sample in samples {
