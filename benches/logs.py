@@ -17,13 +17,11 @@ import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
+
+from common import HERE, SHARED, WORK
 
 import tunebook
 
-HERE = Path(__file__).resolve().parent
-WORK = HERE / "work"
-SHARED = HERE.parents[1] / "shared"
 TUNEBOOK = [sys.executable, "-m", "tunebook"]
 RIVALS = [sys.executable, HERE / "logs_rivals.py"]
 

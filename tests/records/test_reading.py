@@ -262,3 +262,11 @@ def test_log_commands_import_neither_tvm_nor_numpy(tmp_path):
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "tunebook._records.sources" in imported
     assert not imported & {"tvm", "numpy"}
+
+
+def test_a_damaged_record_that_begins_like_a_workload_costs_only_itself(tmp_path):
+    record = b'[0,[[[["A",[],[],[]]],[]],[1.0],null,null]]\n'
+    path = tmp_path / "records.json"
+    path.write_bytes(record + b'["' + record[2:] + record + record)
+    records = tunebook.read(path)
+    assert (len(records), records.bad_line_count) == (3, 1)

@@ -108,6 +108,9 @@ def can_serve(trace: Any, target: Target) -> bool:
 
 def replay(trace: Any, mod: tvm.IRModule, target: Target) -> Schedule:
     """Apply a stored trace as it stands, post-processing included."""
+    # These annotations link code, or the file that they name, into the kernel. A log is only data.
+    if any(kind == "Annotate" and "pragma_import" in str(key) for kind, _, key, _ in trace[0]):
+        raise ValueError("the trace imports code of its own")
     if _intrinsics_of(trace):
         _load_intrinsics(target)
     sch = Schedule(mod, seed=1)

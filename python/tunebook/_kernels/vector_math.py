@@ -14,7 +14,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tunebook._kernels.stages import call_name
+from tunebook._kernels.stages import call_name, find
 
 Expr = Any
 
@@ -93,6 +93,10 @@ _FORMULAS: dict[str, Callable[[Expr], Expr]] = {
 def _replace(call: Expr) -> Expr:
     name = call_name(call)
     if (name not in _FORMULAS and name != "pow") or str(call.ty.dtype) != "float32":
+        return call
+    # TVM's code generator expands named values in place, and one formula inside another takes it
+    # minutes. So the outer call of a nested pair stays with the C library.
+    if find(call.args, tirx.Let):
         return call
     if name != "pow":
         return _FORMULAS[name](call.args[0])

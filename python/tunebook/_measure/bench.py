@@ -16,6 +16,8 @@ from tunebook._measure.pool import Forkserver, Pool
 
 # The unscheduled kernel is no candidate, so the user's limits do not apply to it.
 _CASE_TIMEOUT_S = 600.0
+# Builds differ in length, so with a few for each worker fewer sit idle at the end of a batch.
+_BUILDS_PER_WORKER = 3
 
 
 @contextlib.contextmanager
@@ -32,6 +34,7 @@ def timing_turn(deadline: float = math.inf) -> Iterator[None]:
 class Bench:
     def __init__(self, server: Forkserver, timing: Timing, builders: int, threads: int) -> None:
         self.timing, self.builders, self.threads = timing, builders, threads
+        self.batch_size = _BUILDS_PER_WORKER * builders
         self._folder, self._names = server.folder, itertools.count()
         self._building = Pool(server, builders, "build", threads=1)
         self._running = Pool(server, 1, "run", threads)

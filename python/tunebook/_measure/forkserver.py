@@ -4,6 +4,7 @@ A new worker then costs milliseconds, and it does not matter what threads the us
 has. When that process goes away, however it does, this one takes all workers with it.
 """
 
+import contextlib
 import os
 import shutil
 import signal
@@ -35,10 +36,8 @@ def _serve(control: socket.socket) -> None:
 
 
 def main(descriptor: str, folder: str) -> None:
-    try:
+    with contextlib.suppress(ConnectionError):
         _serve(socket.socket(fileno=int(descriptor)))
-    except ConnectionError:
-        pass
     # Our process group holds the workers and their linkers, and nothing else.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.killpg(0, signal.SIGTERM)

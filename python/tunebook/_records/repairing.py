@@ -1,6 +1,7 @@
 """Makes a damaged log readable by TVM again, and keeps whatever it takes out."""
 
 import contextlib
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -91,13 +92,18 @@ def _set_aside(replacement: files.Replacement, cleaned: _Cleaned) -> None:
         replacement.write(path, earlier + [line for _, line in cleaned.rejected])
 
 
-def keep_damaged_lines(replacement: files.Replacement, source: Source) -> None:
-    """Save the damaged lines of a log that is about to be rewritten without them."""
+def keep_damaged_lines(
+    replacement: files.Replacement, source: Source, refused: Collection[int] = ()
+) -> None:
+    """Save the damaged lines of a log that is about to be rewritten without them.
+
+    ``refused`` has the numbers of further lines, which read as records but were of no use.
+    """
     log = load([source]).log
-    if not log.bad_lines()[0]:
+    if not log.bad_lines()[0] and not refused:
         return
     for path in filter(None, (source.workloads, source.path)):
-        accepted = set(column(log, "line") if path == source.path else ())
+        accepted = set(column(log, "line") if path == source.path else ()) - set(refused)
         cleaned = _Cleaned(path, path.read_bytes())
         text, cleaned.is_complete = _core.plain_text(cleaned.original)
         for number, line in enumerate(text.removeprefix(b"\xef\xbb\xbf").split(b"\n"), 1):

@@ -26,7 +26,9 @@ class Lane:
         self.sketch = sketch
         #: Guesses that have not been handed out.
         self.guesses = list(sketch.guesses()) if settings.descends else []
-        options = {"pvalue": settings.pvalue, "start": self.guesses} if settings.descends else {}
+        options: dict[str, Any] = {}
+        if settings.descends:
+            options = {"pvalue": settings.pvalue, "start": self.guesses}
         self.tuner = search.create(
             settings.tuner, sketch.knobs, seed=seed, allowed=sketch.allowed, **options
         )
@@ -131,4 +133,7 @@ class Lanes:
         return self.propose() if self._make_stock and self._wants_stock(leader) else None
 
     def _wants_stock(self, leader: float) -> bool:
-        return all(lane.is_used_up or lane.rank(leader) >= _UNTRIED for lane in self._lanes)
+        """Stock's sketches take time to make, so they wait until ours have stopped gaining."""
+        lanes = [lane for lane in self._lanes if not lane.is_used_up]
+        has_begun = leader < math.inf or not lanes or any(lane.stale for lane in lanes)
+        return has_begun and all(lane.rank(leader) >= _UNTRIED for lane in lanes)

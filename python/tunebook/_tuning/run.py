@@ -21,8 +21,6 @@ from tunebook._tuning.settings import Settings
 from tunebook._tuning.task import Task
 from tunebook._tuning.trials import Trials
 
-# Builds differ in length, so with two for each worker fewer sit idle at the end of a round.
-_BUILDS_PER_WORKER = 2
 # A kernel with less than this share of the time waits until the others are used up.
 _NEGLIGIBLE = 0.002
 # Left at the end for storing new times and for exiting.
@@ -90,7 +88,7 @@ class Run:
         while self._trials_left() > 0 and time.monotonic() < (end := self._search_end()):
             stored = [(task, candidate) for task in self._tasks for candidate in task.to_revive]
             if stored:
-                self._revive(stored[: self._batch_size()], end)
+                self._revive(stored[: self._bench.batch_size], end)
             elif batch := self._next_batch():
                 self._trials.run(batch, end)
             else:
@@ -104,9 +102,6 @@ class Run:
             if candidate.library and not candidate.is_ours and self._settings.descends:
                 task.polish(candidate)
 
-    def _batch_size(self) -> int:
-        return _BUILDS_PER_WORKER * self._bench.builders
-
     def _trials_left(self) -> float:
         return (self._settings.trials or math.inf) - sum(task.trials for task in self._tasks)
 
@@ -116,7 +111,7 @@ class Run:
 
     def _next_batch(self) -> list[tuple[Task, Proposal]]:
         batch: list[tuple[Task, Proposal]] = []
-        size = min(self._batch_size(), self._trials_left())
+        size = min(self._bench.batch_size, self._trials_left())
         tasks = [task for task in self._tasks if task.is_open]
         # Defaults come first, heaviest first: they show each kernel's share of the time.
         for task in sorted(tasks, key=lambda task: -task.flops * task.kernel.weight):

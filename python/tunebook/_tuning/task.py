@@ -46,7 +46,7 @@ class Candidate:
         return fmean(self.scaled)
 
     def keep_if_lower(self, times: Sequence[float]) -> None:
-        """Keep the best one's fastest measurement, so that drift cannot hand its place to another."""
+        """Keep the best one's fastest times, so that drift cannot hand its place to another."""
         if self.is_ours and len(times) > 1 and fmean(times) < fmean(self.times):
             self.times = list(times)
 
@@ -123,7 +123,7 @@ class Task:
         self.known[trace_digest(foreign.trial.trace)] = foreign.scaled
 
     def judge(self, candidate: Candidate, samples: list[list[float]]) -> None:
-        """Take in a challenger's samples, and those of the best so far if it was timed beside it."""
+        """Take in a challenger's samples, and those of the best so far, timed beside it."""
         candidate.scaled, best = samples[0], self.best
         if best is not None:
             candidate.scaled = [time * best.cost / fmean(samples[1]) for time in samples[0]]

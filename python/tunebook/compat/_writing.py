@@ -11,7 +11,7 @@ from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._records import files
 from tunebook._records.repairing import keep_damaged_lines
-from tunebook._records.sources import BadLine
+from tunebook._records.sources import Source
 from tunebook.compat._table import TITLES, Table
 
 
@@ -67,7 +67,7 @@ def keep_best(
             )
         rows = choose(table)
         replacement.write(output, log=table.log, rows=rows)
-        damaged = [BadLine(*bad) for bad in table.log.bad_lines()[1]] + table.malformed
-        if damaged and output.exists():
-            keep_damaged_lines(replacement, output, damaged)
+        if (table.log.bad_lines()[0] or table.malformed) and output.exists():
+            malformed = {bad.line for bad in table.malformed if output.samefile(bad.file)}
+            keep_damaged_lines(replacement, Source(output), malformed)
     return len(rows)

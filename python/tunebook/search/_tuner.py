@@ -139,5 +139,6 @@ def _samples(cost: Cost) -> list[float]:
     if isinstance(cost, str | bytes):
         raise TypeError(f"a cost is a number, a list of numbers or None, not {cost!r}")
     is_single = isinstance(cost, numbers.Real) or getattr(cost, "ndim", None) == 0
-    samples = [float(sample) for sample in ([cost] if is_single else cost)]  # type: ignore[union-attr]
+    given: Any = [cost] if is_single else cost
+    samples = [float(sample) for sample in given]
     return samples if all(map(math.isfinite, samples)) else []

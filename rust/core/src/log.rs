@@ -248,7 +248,7 @@ impl Log {
                         pass.appearance = Some(looks_like(&rest[..rest.len().min(1 << 16)]));
                     }
                     // A damaged workload keeps its number, or later records would be misfiled.
-                    if text.starts_with(b"[\"") || self.is_workload_file(pass) {
+                    if is_damaged_workload(text) || self.is_workload_file(pass) {
                         let joined = salvage(text).len().max(1);
                         self.numbering.extend(std::iter::repeat_n(None, joined));
                     }
@@ -309,6 +309,12 @@ impl Log {
             target,
         }))
     }
+}
+
+/// A workload line is two strings. A record that damage made begin like one still has its lists.
+fn is_damaged_workload(text: &[u8]) -> bool {
+    let head = &text[..text.len().min(32)];
+    text.starts_with(b"[\"") && !head.windows(2).any(|pair| pair == b"[[")
 }
 
 #[cfg(test)]

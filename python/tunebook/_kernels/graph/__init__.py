@@ -1,12 +1,14 @@
 """The one preparation that tuning and compiling share: rewriting, lowering and fusing a graph."""
 
 import math
+from collections.abc import Callable
 
 import tvm
 from tvm import relax, tirx
 from tvm.target import Target
 
 from tunebook._errors import TunebookError
+from tunebook._kernels.graph.constants import fold_constants
 from tunebook._kernels.graph.folding import fold_into_weights
 from tunebook._kernels.graph.packing import has_packable_convolution, pack_weights
 from tunebook._kernels.messages import reason
@@ -55,11 +57,10 @@ def prepare(mod: tvm.IRModule, target: Target, rewrite: bool) -> tvm.IRModule:
 
 def _rewrite(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     tidy = relax.transform.CanonicalizeBindings(), relax.transform.DeadCodeElimination()
-    mod = _run(mod, relax.transform.ConvertToDataflow(1), relax.transform.FoldConstant(), *tidy)
-    mod = _run(fold_into_weights(mod), *tidy)
+    fold = fold_constants, *tidy, relax.transform.FoldConstant(), *tidy
+    mod = _run(mod, relax.transform.ConvertToDataflow(1), *fold, fold_into_weights, *tidy)
     if has_packable_convolution(mod):
-        mod = _run(mod, relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "OIHW"]}))
-        mod = _run(mod, relax.transform.FoldConstant(), *tidy)
+        mod = _run(mod, relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "OIHW"]}), *fold)
     return _run(pack_weights(mod, cpu_of(target)), *tidy)
 
 
@@ -81,7 +82,7 @@ def _fits_32_bits(func: tirx.PrimFunc) -> bool:
     return is_small and all("int" not in str(buffer.dtype) for buffer in buffers)
 
 
-def _run(mod: tvm.IRModule, *passes: tvm.transform.Pass) -> tvm.IRModule:
+def _run(mod: tvm.IRModule, *passes: Callable[[tvm.IRModule], tvm.IRModule]) -> tvm.IRModule:
     for step in passes:
         mod = step(mod)
     return mod

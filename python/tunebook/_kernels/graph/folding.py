@@ -46,9 +46,6 @@ def fold_into_weights(mod: tvm.IRModule) -> tvm.IRModule:
     def rule(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
         if op_name(call) == "call_tir":
             return _as_operator(builder.get()[call.args[0]], call)
-        if op_name(call) == "shape_to_tensor":
-            sizes = [getattr(size, "value", None) for size in call.args[0].ty.values or [None]]
-            return None if None in sizes else relax.const(np.array(sizes, "int64"))
         if start := _start(call):
             affine[var] = start
         elif step := _step(call, affine, uses):
@@ -107,7 +104,9 @@ def _emit(builder: relax.BlockBuilder, affine: _Affine) -> Any:
     scale = affine.scale.reshape(-1, *[1] * (weights.ndim - 1 - affine.weight_axis))
     scaled = relax.const((weights * scale).astype("float32"))
     result = builder.emit(tvm.ir.Call(call.op, [call.args[0], scaled], call.attrs))
-    shift = affine.shift.reshape(-1, *[1] * (-1 - affine.axis)).astype("float32")
+    shape = [1] * call.ty.ndim
+    shape[affine.axis] = -1
+    shift = affine.shift.reshape(shape).astype("float32")
     return relax.op.add(result, relax.const(shift))
 
 

@@ -79,7 +79,7 @@ class TileModel:
             if not is_whole or shape.operand.strides[shape.vector] != 1:
                 return False
         run = shape.rows if shape.around else point["chunk"]
-        if not shape.anchor.can_peel and run % rows and run > 3 * rows:
+        if not shape.anchor.can_peel and run % rows and (run > 3 * rows or run < shape.rows):
             return False
         # A test of the position in each lane would undo the vectors.
         if point["pad"] == PAD_INLINE and not self._pads_whole_vectors():
@@ -126,6 +126,11 @@ class TileModel:
             point = min(filter(self.allowed, trials), key=self.cycles)
         return {name: point[name] for name in self.knobs}
 
+    def _chunk(self, point: Point) -> int:
+        """Return the chunk as it is applied: rows of a matrix are rounded up to whole tiles."""
+        step = 1 if self._shape.around else point["rows"]
+        return int(_ceil(point["chunk"], step) * step)
+
     def _step(self, rows: int, vectors: int) -> float:
         """Return the cycles for one step of the reduction over one tile."""
         vectors *= self._registers_per_vector
@@ -139,11 +144,12 @@ class TileModel:
         """Return the cycles of all the tiles, as if their operands were at hand."""
         shape = self._shape
         rows, vectors = point["rows"], point["vectors"]
-        run, runs = shape.rows, self._images * self._span
-        if not shape.around:
-            run, runs = point["chunk"], self._span / point["chunk"]
-        whole, rest = divmod(run, rows)
+        runs = self._images * self._span if shape.around else 1
+        whole, rest = divmod(shape.rows, rows)
         step = whole * self._step(rows, vectors) + (self._step(rest, vectors) if rest else 0)
+        if not shape.around and self._span > (chunk := self._chunk(point)):
+            # The last chunk is not known when compiling, so its spare tiles test every row.
+            step += (_ceil(self._span, chunk) * chunk // rows - whole) * self._step(rows, vectors)
         panels = _ceil(shape.columns, shape.lanes * vectors)
         gather = 1 if shape.can_pack or shape.operand.strides[shape.vector] == 1 else 3
         return float(self._batch * runs * panels * step * self._sum * gather)
@@ -152,7 +158,7 @@ class TileModel:
         shape, cpu, item = self._shape, self._cpu, self._item
         width = shape.lanes * point["vectors"]
         groups = _ceil(shape.columns, width * point["group"])
-        chunks = self._images * _ceil(self._span, point["chunk"])
+        chunks = self._images * _ceil(self._span, self._chunk(point))
         jobs = self._batch * groups * chunks
         results = shape.anchor.size(shape.anchor.spatial)
         job_rows = point["chunk"] * (shape.rows if shape.around else 1)

@@ -149,12 +149,15 @@ class _Tiler:
         if shape.around:
             *images, line = (loops[axis] for axis in shape.around)
             chunks, line = sch.split(line, [None, sampled["chunk"]])
-            lines, run = [line], shape.rows
+            self.row_tiles, self.rows = sch.split(row, [None, sampled["rows"]])
+            lines, step = [line], point["rows"]
         else:
-            chunks, row = sch.split(row, [None, sampled["chunk"]])
-            images, lines, run = [], [], point["chunk"]
-        self.row_tiles, self.rows = sch.split(row, [None, sampled["rows"]])
-        self.is_ragged = bool(run % point["rows"] or shape.rows % run)
+            # A chunk is whole tiles. The tail only knows the result's own bounds, so a partial
+            # tile anywhere but at the very end would overwrite rows of the next chunk.
+            tiles = -(-point["chunk"] // point["rows"])
+            chunks, self.row_tiles, self.rows = sch.split(row, [None, tiles, sampled["rows"]])
+            images, lines, step = [], [], tiles * point["rows"]
+        self.is_ragged = shape.rows % step != 0
 
         self.sums = [loops[axis] for axis in shape.anchor.reduced]
         self.slices = []

@@ -44,7 +44,8 @@ class Traced(Sketch):
         end = kinds.index("EnterPostproc") if "EnterPostproc" in kinds else len(kinds)
         # Post-processing depends on the decisions, so it is derived again for each point.
         self._instructions = instructions[:end]
-        self.knobs, self._start = {}, {}
+        self.knobs = {}
+        self._start: Point = {}
         for index, decision in decisions:
             if index < end:
                 self._add_decision(index, decision, is_measured=lanes is None)

@@ -1,0 +1,39 @@
+# Each target sets up what it needs in .venv, given Python 3.11 or later, Rust and a C compiler.
+PYTHON ?= python3
+BIN := .venv/bin
+RUST := Cargo.toml Cargo.lock $(shell find rust/core rust/bindings -name '*.rs' -o -name Cargo.toml)
+
+.PHONY: demo test lint bench
+
+demo: .venv/base.stamp
+	$(BIN)/python examples/demo.py
+
+test: .venv/dev.stamp
+	cargo test --locked --quiet -p tunebook-core
+	$(BIN)/python -m pytest
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest tunebook._core
+	$(BIN)/lint-imports
+	cargo fmt --all --check
+	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --all-targets -- -D warnings
+
+# Needs ../shared/bench, an idle machine and, the first time, over an hour.
+bench: .venv/bench.stamp
+	$(BIN)/python benches/kernel_speed.py
+	$(BIN)/python benches/trial_rate.py
+	$(BIN)/python benches/model_speed.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/base.stamp: pyproject.toml $(RUST) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/%.stamp: pyproject.toml $(RUST) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[all,$*]'
+	touch $@

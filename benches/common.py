@@ -1,0 +1,71 @@
+"""What the speed benchmarks share: places, the command line, and timing in alternation."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+WORK = HERE / "work"
+SHARED = HERE.parents[1] / "shared"
+THREADS = len(os.sched_getaffinity(0))
+# Every rival's threads spin for a while after their last job, and must be asleep before the next.
+_SETTLING_S = 0.25
+
+
+def tunebook(*arguments):
+    """Run a command, and return its JSON and the whole process's wall time."""
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "tunebook", *map(str, arguments), "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout), time.perf_counter() - started
+
+
+def script(name, *arguments):
+    """Run one of the baseline scripts in ../shared/bench, and return what it printed."""
+    command = [sys.executable, "-B", SHARED / "bench" / name, *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def stock_database(spec):
+    """Return the folder of stock's 512 trials on a kernel, and their wall time. It is made once."""
+    folder = WORK / "stock" / spec.replace(":", "_")
+    if not folder.exists():
+        draft = folder.with_name(folder.name + ".part")
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        script("stock_tune.py", spec, 512, draft)
+        draft.rename(folder)
+    return folder, json.loads((folder / "clock.json").read_text())[-1]
+
+
+def alternate(rivals, rounds, turn_s):
+    """Time functions in turns. Return each one's median time, and median speed over the first's."""
+    times = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, function in rivals.items():
+            time.sleep(_SETTLING_S)
+            function()
+            samples, end = [], time.perf_counter() + turn_s
+            while (start := time.perf_counter()) < end or len(samples) < 3:
+                function()
+                samples.append(time.perf_counter() - start)
+            times[name].append(statistics.median(samples))
+    first = next(iter(times.values()))
+    return {
+        name: (
+            statistics.median(own),
+            statistics.median(a / b for a, b in zip(first, own, strict=True)),
+        )
+        for name, own in times.items()
+    }
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -1,0 +1,62 @@
+"""A sketch whose points misbehave. Workers import it from here."""
+
+import json
+import os
+import signal
+import time
+from types import SimpleNamespace
+
+import tvm
+from tvm import tirx
+
+from tunebook._kernels.named import named_kernel
+from tunebook._kernels.sketches import Sketch
+from tunebook._kernels.tasks import workload_line
+from tunebook._measure.jobs import Build, Subject
+
+
+class Faulty(Sketch):
+    FAULTS = (
+        "none",
+        "raises",
+        "hangs building",
+        "dies building",
+        "writes nothing",
+        "hangs running",
+        "dies running",
+        "none again",
+    )
+    name = "faulty"
+
+    def __init__(self):
+        self.knobs = {"fault": self.FAULTS}
+
+    def guesses(self):
+        return [{"fault": "none"}]
+
+    def apply(self, mod, target, point):
+        fault = point["fault"]
+        if fault in ("raises", "names its process"):
+            raise ValueError("no such loop" if fault == "raises" else os.getpid())
+        if fault == "hangs building":
+            time.sleep(600)
+        if fault == "dies building":
+            os.kill(os.getpid(), signal.SIGKILL)
+        sch = tvm.s_tir.Schedule(mod)
+        sch.split(sch.get_loops("C")[0], [None, 1 + self.FAULTS.index(fault)])
+        bodies = {
+            "writes nothing": tirx.const(0),
+            "hangs running": tirx.call_extern("int32", "sleep", 600),
+            "dies running": tirx.call_extern("int32", "abort"),
+        }
+        if fault not in bodies:
+            return sch
+        func = mod["main"].with_body(tirx.Evaluate(bodies[fault]))
+        return SimpleNamespace(trace=sch.trace, mod=tvm.IRModule({"main": func}))
+
+
+def pid_job():
+    subject = Subject(
+        workload_line(named_kernel("matmul:2x2x2")), json.dumps({"kind": "llvm"}), False, ""
+    )
+    return Build(subject, "", Faulty(), {"fault": "names its process"})

@@ -1,0 +1,135 @@
+"""Small real models, and ways to run them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import tvm
+from onnx import TensorProto, helper, numpy_helper
+from tvm import relax
+from tvm.s_tir import meta_schedule as ms
+
+from tunebook._kernels import targets
+from tunebook._measure.threads import kernel_thread
+
+HOST = targets.resolve(threads=2)
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+class Net:
+    """Builds an ONNX graph with seeded weights."""
+
+    def __init__(self, **inputs):
+        self.rng, self.nodes, self.constants = np.random.default_rng(0), [], []
+        self.inputs = [
+            helper.make_tensor_value_info(
+                name, TensorProto.INT64 if name == "ids" else TensorProto.FLOAT, shape
+            )
+            for name, shape in inputs.items()
+        ]
+
+    def constant(self, value):
+        self.constants.append(numpy_helper.from_array(value, f"c{len(self.constants)}"))
+        return self.constants[-1].name
+
+    def weights(self, *shape, low=-0.3, high=0.3):
+        return self.constant(self.rng.uniform(low, high, shape).astype("float32"))
+
+    def scalar(self, value):
+        return self.constant(np.array(value, "float32"))
+
+    def op(self, kind, *inputs, name=None, **attributes):
+        name = name or f"v{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, inputs, [name], **attributes))
+        return name
+
+    def batch_norm(self, x, channels):
+        positive = [self.weights(channels, low=0.5, high=1.5) for _ in range(2)]
+        shifts = [self.weights(channels) for _ in range(2)]
+        return self.op("BatchNormalization", x, positive[0], *shifts, positive[1])
+
+    def model(self, *outputs):
+        results = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
+        graph = helper.make_graph(self.nodes, "net", self.inputs, results, self.constants)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def small_model(path):
+    """An image branch and a text branch, with names and an output order that TVM would lose."""
+    net = Net(**{"image/0": ["batch", 3, 8, 8], "ids": ["batch", "length"]})
+    x = net.op("Conv", "image/0", net.weights(8, 3, 3, 3), net.weights(8), pads=[1] * 4)
+    net.op("Relu", x, name="z/features")
+    x = net.op("MatMul", net.op("Gather", net.weights(11, 16), "ids"), net.weights(16, 24))
+    net.op("Softmax", x, name="a scores")
+    onnx.save(net.model("z/features", "a scores"), path)
+    rng = np.random.default_rng(0)
+    return {"image/0": rng.random((1, 3, 8, 8), "float32"), "ids": rng.integers(0, 11, (1, 6))}
+
+
+def onnx_outputs(model, feeds):
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return onnxruntime.InferenceSession(source).run(None, feeds)
+
+
+def on_two_threads(function, *arguments):
+    """Two threads are what shows a race between parallel jobs."""
+    with kernel_thread(2) as thread:
+        return thread.submit(function, *arguments).result()
+
+
+def run_executable(executable, *arrays):
+    main = relax.VirtualMachine(executable, tvm.cpu())["main"]
+    result = on_two_threads(main, *map(tvm.runtime.tensor, arrays))
+    return [t.numpy() for t in ([result] if isinstance(result, tvm.runtime.Tensor) else result)]
+
+
+def cli(*arguments, env=None, status=0):
+    done = subprocess.run(
+        [sys.executable, "-m", "tunebook", *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | (env or {}),
+        timeout=300,
+    )
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def records(db):
+    lines = Path(db, "database_tuning_record.json").read_text().splitlines()
+    return [json.loads(line)[1] for line in lines]
+
+
+def notes(db):
+    lines = Path(db, "tunebook_notes.jsonl").read_text().splitlines()
+    return [json.loads(line)["notes"] for line in lines]
+
+
+def stock_database(db):
+    return ms.database.JSONDatabase(work_dir=str(db))
+
+
+def commit_stock_record(db, mod, seconds, target=HOST, seed=1):
+    """Sample one of stock's own sketches and store it with stock's own writer."""
+    from tunebook._kernels import stock
+
+    Path(db).mkdir(exist_ok=True)
+    generator = stock._generator(mod, HOST)
+    sch = tvm.s_tir.Schedule(mod, seed=seed)
+    sketch = generator.generate_design_space(mod)[-1].trace.simplified(True)
+    tvm.s_tir.Trace(sketch.insts, {}).apply_to_schedule(sch, remove_postproc=True)
+    sch.enter_postproc()
+    assert all(postproc.apply(sch) for postproc in generator.postprocs)
+    database = stock_database(db)
+    info = ms.arg_info.ArgInfo.from_prim_func(mod["main"])
+    record = ms.database.TuningRecord(
+        sch.trace, database.commit_workload(mod), [seconds], target, info
+    )
+    database.commit_tuning_record(record)
+    return sch
