@@ -74,10 +74,10 @@ def test_equal_kernels_are_one_task_with_their_calls_as_its_weight():
     model = net.model(net.op("Softmax", x))
     kernels = prepare_all([model, model], targets.resolve(), None, True).kernels
 
-    assert [(k.name, k.weight) for k in kernels] == [("fused_dense_relu", 6), ("softmax", 2)]
+    assert [(k.name, k.weight) for k in kernels] == [("fused_matmul_relu", 6), ("softmax", 2)]
     assert kernels[0].flops == 2 * 4 * 8 * 8 + 4 * 8
-    assert select(kernels, ["*dense*"], []) == select(kernels, [], "soft*") == kernels[:1]
-    with pytest.raises(tunebook.TunebookError, match="are: fused_dense_relu, softmax"):
+    assert select(kernels, ["*matmul*"], []) == select(kernels, [], "soft*") == kernels[:1]
+    with pytest.raises(tunebook.TunebookError, match="are: fused_matmul_relu, softmax"):
         select(kernels, ["conv*"], [])
 
 

@@ -50,7 +50,7 @@ def test_winograd_convolutions(shape, pads):
     net = Net(x=shape)
     y = net.op("Conv", "x", net.weights(128, shape[1], 3, 3), net.weights(128), pads=[pads] * 4)
     model = net.model(net.op("Relu", y))
-    assert "winograd_multiply" in kernel_names(model)
+    assert "conv2d_winograd" in kernel_names(model)
     assert_matches(model, shape)
 
 
@@ -66,7 +66,8 @@ def mobile_block():
 
 def test_batch_norms_fold_away_and_the_layout_passes_a_clip():
     names = kernel_names(mobile_block())
-    assert names[:3] == ["transpose", "fused_conv2d_add_maximum_minimum", "fused_depthwise_add"]
+    assert names[:2] == ["transpose", "fused_conv2d_add_maximum_minimum"]
+    assert names[2] == "fused_depthwise_conv2d_add"
     assert_matches(mobile_block(), (1, 8, 10, 10))
 
 

@@ -10,7 +10,7 @@ from tvm import relax, tirx
 
 from tunebook._errors import TunebookError
 from tunebook._kernels import targets
-from tunebook._kernels.graph import is_graph
+from tunebook._kernels.graph import has_main, is_graph
 from tunebook._kernels.history import History, PathLike
 from tunebook._kernels.inputs import written_params
 from tunebook._kernels.messages import quiet, reason
@@ -77,7 +77,7 @@ def compile_model(
     model = replace(model, mod=mod)
     if not is_graph(mod):
         model = _as_graph(model)
-    if model.mod.get_global_vars() and "main" in [v.name_hint for v in model.mod.get_global_vars()]:
+    if has_main(model.mod):
         Signature.of(model, target).attach(model.mod)
     return Compiled(build(model.mod, target), choices, _warnings(history, choices, prepared))
 

@@ -12,7 +12,7 @@ import tvm
 from tvm import relax, tirx
 
 from tunebook._errors import TunebookError
-from tunebook._kernels.graph import is_graph
+from tunebook._kernels.graph import has_main
 from tunebook._kernels.messages import reason
 from tunebook._kernels.named import named_kernel
 from tunebook._kernels.stages import constant
@@ -127,7 +127,7 @@ def _from_onnx(proto: Any, shapes: Shapes) -> Model:
 
 
 def _from_module(mod: tvm.IRModule, shapes: Shapes) -> Model:
-    if not is_graph(mod) or "main" not in [var.name_hint for var in mod.get_global_vars()]:
+    if not has_main(mod):
         return Model(mod)
     params = {str(param.name): param for param in mod["main"].params}
     sizes = {

@@ -63,12 +63,11 @@ class ModelTimer:
         self._machine.set_instrument(catch)
         turns = max(map(len, mains.values()))
         with timing_turn(deadline), kernel_thread(threads) as thread:
-            for done in range(-1, rounds):  # the first round only warms up
+            for turn in range(turns * (1 + rounds)):
                 if time.monotonic() > deadline:
                     break
-                for turn in range(turns):
-                    calls.clear()
-                    thread.submit(self._machine["main"], *tensors).result()
-                    for kernel, times in calls.items() if done >= 0 else ():
-                        samples[kernel][turn % len(mains[kernel])].append(sum(times) / len(times))
+                calls.clear()
+                thread.submit(self._machine["main"], *tensors).result()
+                for kernel, times in calls.items() if turn >= turns else ():  # once all are warm
+                    samples[kernel][turn % len(mains[kernel])].append(sum(times) / len(times))
         return samples

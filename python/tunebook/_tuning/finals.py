@@ -7,15 +7,15 @@ below the winner has to race it too.
 """
 
 import time
-from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from tunebook._errors import TunebookError
-from tunebook._kernels.graph import is_graph
+from tunebook._kernels.graph import has_main
 from tunebook._kernels.preparing import Prepared
 from tunebook._measure.bench import Bench
 from tunebook._measure.in_model import ModelTimer
-from tunebook._measure.jobs import Failure, Race, Timing
+from tunebook._measure.jobs import Failure, Race
 from tunebook._tuning.task import Candidate, Task
 from tunebook._tuning.trials import Trials
 
@@ -24,25 +24,29 @@ _FINALISTS, _ROUNDS, _FEWEST_ROUNDS, _HEATS = 5, 15, 3, 4
 Field = dict[Task, list[Candidate]]
 
 
-def expected_s(tasks: Sequence[Task], prepared: Prepared, timing: Timing) -> float:
-    """Estimate how long the finals will take, so that the search can stop in time."""
-    costs = [(task.kernel.weight, task.best.cost) for task in tasks if task.best]
-    if any(is_graph(model.mod) for model in prepared.models):
-        model_s = sum(weight * (cost + 1e-4) for weight, cost in costs)
-        return 1 + 0.05 * len(tasks) + 2 * _FINALISTS * _ROUNDS * model_s
-    samples = (timing.min_repeat_ms / 1e3 + (1 + timing.number) * cost for _, cost in costs)
-    return 0.1 + 1.5 * _FINALISTS * _ROUNDS * sum(samples)
-
-
 class Finals:
     def __init__(self, tasks: list[Task], prepared: Prepared, bench: Bench, trials: Trials) -> None:
-        self._tasks = [task for task in tasks if task.best]
+        self._tasks = tasks
         self._prepared, self._bench, self._trials = prepared, bench, trials
-        self._timers: dict[int, ModelTimer | None] = {}
+        self._timers: dict[tuple[int, tuple[str, ...]], ModelTimer | None] = {}
         self.warnings: list[str] = []
 
+    def expected_s(self) -> float:
+        """Estimate how long the finals will take, so that the search can stop in time."""
+        costs = [(task.kernel.weight, task.best.cost) for task in self._tasks if task.best]
+        if any(has_main(model.mod) for model in self._prepared.models):
+            model_s = sum(weight * (cost + 1e-4) for weight, cost in costs)
+            return self._building_s() * (not self._timers) + 2 * _FINALISTS * _ROUNDS * model_s
+        timing = self._bench.timing
+        samples = (timing.min_repeat_ms / 1e3 + (1 + timing.number) * cost for _, cost in costs)
+        return 0.1 + 1.5 * _FINALISTS * _ROUNDS * sum(samples)
+
+    def _building_s(self) -> float:
+        """A model to race in has an empty kernel for each that we tune, and a real one for others."""
+        return 0.5 + 0.2 * len(self._prepared.kernels) - 0.16 * len(self._tasks)
+
     def run(self, deadline: float) -> None:
-        field = {task: _finalists(task) for task in self._tasks}
+        field = {task: _finalists(task) for task in self._tasks if task.best}
         for heat in range(_HEATS):
             if all(len(rivals) == 1 for rivals in field.values()) or time.monotonic() > deadline:
                 break
@@ -55,8 +59,8 @@ class Finals:
             for task, samples in self._race(field, deadline).items():
                 if heat == 0 or len(field[task]) > 1:
                     _settle(task, field[task], samples)
-            field = {task: _undercutting(task) for task in self._tasks}
-        for task in self._tasks:
+            field = {task: _undercutting(task) for task in field}
+        for task in field:
             self._warn_of_foreign_leader(task)
 
     def _race(self, field: Field, deadline: float) -> dict[Task, list[list[float]]]:
@@ -65,12 +69,12 @@ class Finals:
         for number in range(len(self._prepared.models)):
             tasks = {t.kernel.name: t for t in field if number in t.kernel.functions}
             if any(len(field[task]) > 1 for task in tasks.values() if task not in results) and (
-                timer := self._timer(number, list(tasks))
+                timer := self._timer(number, tuple(tasks), deadline)
             ):
                 entered = {name: libraries[task] for name, task in tasks.items()}
                 samples = timer.race(entered, _ROUNDS, self._bench.threads, deadline)
                 results = {tasks[name]: own for name, own in samples.items() if own[0]} | results
-        timing = Timing(**vars(self._bench.timing) | {"repeat": _ROUNDS})
+        timing = replace(self._bench.timing, repeat=_ROUNDS)
         for task in field:
             if task not in results and len(field[task]) > 1:
                 outcome = self._bench.race(
@@ -80,16 +84,17 @@ class Finals:
                     results[task] = outcome.value
         return {task: own for task, own in results.items() if min(map(len, own)) >= _FEWEST_ROUNDS}
 
-    def _timer(self, number: int, tuned: list[str]) -> ModelTimer | None:
-        if number not in self._timers:
-            self._timers[number] = None
-            mod = self._prepared.models[number].mod
-            if is_graph(mod) and "main" in [var.name_hint for var in mod.get_global_vars()]:
-                try:
-                    self._timers[number] = ModelTimer(self._prepared, number, tuned)
-                except TunebookError as error:
-                    self.warnings.append(f"the winners were not timed inside the model: {error}")
-        return self._timers[number]
+    def _timer(self, number: int, tuned: tuple[str, ...], deadline: float) -> ModelTimer | None:
+        key = number, tuned
+        if key not in self._timers and has_main(self._prepared.models[number].mod):
+            self._timers[key] = None
+            try:
+                if time.monotonic() + self._building_s() > deadline:
+                    raise TunebookError("too little time was left")
+                self._timers[key] = ModelTimer(self._prepared, number, tuned)
+            except TunebookError as error:
+                self.warnings.append(f"the winners were not timed inside the model: {error}")
+        return self._timers.get(key)
 
     def _warn_of_foreign_leader(self, task: Task) -> None:
         assert task.best is not None

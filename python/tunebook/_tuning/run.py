@@ -14,7 +14,7 @@ from tunebook._kernels.preparing import prepare_all
 from tunebook._kernels.tasks import Kernel, select
 from tunebook._measure.bench import Bench
 from tunebook._measure.pool import Forkserver
-from tunebook._tuning import finals
+from tunebook._tuning.finals import Finals
 from tunebook._tuning.lanes import Proposal
 from tunebook._tuning.results import KernelResult, TuneResult
 from tunebook._tuning.settings import Settings
@@ -25,6 +25,8 @@ from tunebook._tuning.trials import Trials
 _NEGLIGIBLE = 0.002
 # Left at the end for storing new times and for exiting.
 _CLOSING_S = 0.4
+# The share of the time limit that may go unused.
+_SPARE = 0.05
 
 
 class Run:
@@ -60,6 +62,7 @@ class Run:
             Task(kernel, self._prepared, history, settings, self._bench.new_path(".case"))
             for kernel in kernels
         ]
+        self._finals = Finals(self._tasks, self._prepared, self._bench, self._trials)
 
     def _check_for_stock_records(self, history: History, kernels: list[Kernel]) -> list[str]:
         database, is_rewritten = self._database, self._settings.rewrite
@@ -74,18 +77,24 @@ class Run:
     def tune(self) -> TuneResult:
         try:
             self._report()
-            self._search()
-            if self._trials.count:
-                last = finals.Finals(self._tasks, self._prepared, self._bench, self._trials)
-                last.run(self._deadline)
-                self._warnings += last.warnings
+            # The finals' length is an estimate. If they end well before the limit, search on.
+            while self._search():
+                self._finals.run(self._deadline)
+                if self._deadline - time.monotonic() < _SPARE * self._settings.limit_s:
+                    break
         finally:
             self._database.retime([change for task in self._tasks for change in task.retimings()])
+            self._report()
         self._check_outcome()
         return self._result()
 
-    def _search(self) -> None:
-        while self._trials_left() > 0 and time.monotonic() < (end := self._search_end()):
+    def _search(self) -> bool:
+        """Try candidates until it is time for the finals, and return whether any was tried."""
+        before, most_s = self._trials.count, (self._deadline - time.monotonic()) / 3
+        while self._trials_left() > 0:
+            end = self._deadline - min(self._finals.expected_s(), most_s)
+            if time.monotonic() >= end:
+                break
             stored = [(task, candidate) for task in self._tasks for candidate in task.to_revive]
             if stored:
                 self._revive(stored[: self._bench.batch_size], end)
@@ -94,6 +103,7 @@ class Run:
             else:
                 break
             self._report()
+        return self._trials.count > before
 
     def _revive(self, entries: list[Any], end: float) -> None:
         self._warnings += self._trials.revive(entries, end)
@@ -104,10 +114,6 @@ class Run:
 
     def _trials_left(self) -> float:
         return (self._settings.trials or math.inf) - sum(task.trials for task in self._tasks)
-
-    def _search_end(self) -> float:
-        expected = finals.expected_s(self._tasks, self._prepared, self._settings.timing)
-        return self._deadline - min(expected, self._settings.limit_s / 4)
 
     def _next_batch(self) -> list[tuple[Task, Proposal]]:
         batch: list[tuple[Task, Proposal]] = []
@@ -165,7 +171,7 @@ class Run:
             wall_s=time.monotonic() - self._started,
             threads=self._bench.threads,
             failures=tuple(self._trials.failures.most_common(5)),
-            warnings=tuple(self._warnings),
+            warnings=tuple(dict.fromkeys(self._warnings + self._finals.warnings)),
         )
 
     def _report(self) -> None:

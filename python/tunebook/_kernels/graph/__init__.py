@@ -8,6 +8,7 @@ from tvm import relax, tirx
 from tvm.target import Target
 
 from tunebook._errors import TunebookError
+from tunebook._kernels.graph.calls import graphs
 from tunebook._kernels.graph.constants import fold_constants
 from tunebook._kernels.graph.folding import fold_into_weights
 from tunebook._kernels.graph.packing import has_packable_convolution, pack_weights
@@ -19,7 +20,12 @@ _PREPARED = "tunebook.prepared"
 
 
 def is_graph(mod: tvm.IRModule) -> bool:
-    return any(isinstance(func, relax.Function) for func in mod.functions.values())
+    return any(graphs(mod))
+
+
+def has_main(mod: tvm.IRModule) -> bool:
+    """Tell whether the module is a model that can be run, and not just kernels or parts."""
+    return any(var.name_hint == "main" for var, _ in graphs(mod))
 
 
 def prepare(mod: tvm.IRModule, target: Target, rewrite: bool) -> tvm.IRModule:

@@ -5,8 +5,8 @@ from tvm import te
 
 from tunebook._kernels.graph.calls import Array
 
-# Values of TVM's OpPatternKind: one that takes element-wise operators after it, and one that
-# stays alone.
+# Values of TVM's OpPatternKind. The first two fuse with the element-wise operators after them.
+INJECTIVE = {"op_pattern": 2}
 ANCHOR = {"op_pattern": 4}
 ALONE = {"op_pattern": 8}
 

@@ -43,18 +43,18 @@ def pack_weights(mod: tvm.IRModule, cpu: Cpu) -> tvm.IRModule:
     def rule(builder: relax.BlockBuilder, _: Any, call: Any) -> Any:
         if not _is_packable(call):
             return None
-        return (_dense if op_name(call) == "matmul" else _convolution)(builder, call, lanes)
+        return (_matmul if op_name(call) == "matmul" else _convolution)(builder, call, lanes)
 
     return rewrite(mod, rule)
 
 
-def _dense(builder: relax.BlockBuilder, call: Any, lanes: int) -> Any:
+def _matmul(builder: relax.BlockBuilder, call: Any, lanes: int) -> Any:
     weights = array_of(call.args[1])
     if weights is None or weights.ndim != 2:
         return None
     columns = weights.shape[1]
 
-    def dense(data: te.Tensor, packed: te.Tensor) -> te.Tensor:
+    def matmul(data: te.Tensor, packed: te.Tensor) -> te.Tensor:
         k = te.reduce_axis((0, data.shape[-1]), "k")
 
         def element(*index: Any) -> Any:
@@ -62,10 +62,10 @@ def _dense(builder: relax.BlockBuilder, call: Any, lanes: int) -> Any:
             return te.sum(data[(*rows, k)] * packed[j // lanes, k, j % lanes], k)
 
         shape = (*data.shape[:-1], packed.shape[0] * lanes)
-        return cropped(te.compute(shape, element, "dense"), columns)
+        return cropped(te.compute(shape, element, "matmul"), columns)
 
     packed = relax.const(blocked(weights.T, lanes))
-    return builder.call_te(dense, call.args[0], packed, primfunc_attrs=ANCHOR)
+    return builder.call_te(matmul, call.args[0], packed, primfunc_attrs=ANCHOR)
 
 
 def _convolution(builder: relax.BlockBuilder, call: Any, lanes: int) -> Any:
@@ -111,7 +111,7 @@ def _convolution(builder: relax.BlockBuilder, call: Any, lanes: int) -> Any:
         packed = np.ascontiguousarray(weights[:, 0].transpose(1, 2, 0))
     else:
         packed = blocked(weights.transpose(0, 2, 3, 1), lanes)
-    name = "depthwise" if is_depthwise else "conv2d"
+    name = "depthwise_conv2d" if is_depthwise else "conv2d"
     return builder.call_te(
         convolve, call.args[0], relax.const(packed), primfunc_name_hint=name, primfunc_attrs=ANCHOR
     )

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
-from tunebook._kernels.graph.blocks import ALONE, blocked
+from tunebook._kernels.graph.blocks import ALONE, INJECTIVE, blocked
 from tunebook._kernels.graph.calls import Array
 
 # Small points keep the rounding errors small. One more lies at infinity.
@@ -90,7 +90,7 @@ def convolve(
     batch, height, width, filters = (int(size) for size in call.ty.shape.values)
     down, across, size = -(-height // tile), -(-width // tile), tile + 2
 
-    def winograd_in(image: te.Tensor) -> te.Tensor:
+    def conv2d_winograd_in(image: te.Tensor) -> te.Tensor:
         def pixel(p: Any, i: Any, j: Any, c: Any) -> Any:
             y, x = p // across % down * tile + i - padding[0], p % across * tile + j - padding[1]
             inside = tirx.all(y >= 0, y < image.shape[1], x >= 0, x < image.shape[2])
@@ -100,7 +100,7 @@ def convolve(
         patches = te.compute((batch * down * across, size, size, image.shape[3]), pixel, "patches")
         return _sandwich(np.linalg.inv(_evaluation(tile, size)).T, patches, "evaluated")
 
-    def winograd_multiply(data: te.Tensor, packed: te.Tensor) -> te.Tensor:
+    def conv2d_winograd(data: te.Tensor, packed: te.Tensor) -> te.Tensor:
         c = te.reduce_axis((0, data.shape[3]), "c")
         return te.compute(
             (*data.shape[:3], filters),
@@ -108,10 +108,10 @@ def convolve(
             "products",
         )
 
-    def winograd_out(products: te.Tensor) -> te.Tensor:
+    def conv2d_winograd_out(products: te.Tensor) -> te.Tensor:
         return _sandwich(_evaluation(tile, tile).T, products, "tiles")
 
-    def untile(tiles: te.Tensor) -> te.Tensor:
+    def conv2d_untile(tiles: te.Tensor) -> te.Tensor:
         def pixel(n: Any, y: Any, x: Any, o: Any) -> Any:
             return tiles[(n * down + y // tile) * across + x // tile, y % tile, x % tile, o]
 
@@ -126,7 +126,7 @@ def convolve(
         )
     packed = relax.const(np.ascontiguousarray(taps, "float32"))
 
-    data = builder.emit_te(winograd_in, call.args[0], primfunc_attrs=ALONE)
-    products = builder.emit_te(winograd_multiply, data, packed, primfunc_attrs=ALONE)
-    tiles = builder.emit_te(winograd_out, products, primfunc_attrs=ALONE)
-    return builder.call_te(untile, tiles, primfunc_attrs={"op_pattern": 2})
+    data = builder.emit_te(conv2d_winograd_in, call.args[0], primfunc_attrs=ALONE)
+    products = builder.emit_te(conv2d_winograd, data, packed, primfunc_attrs=ALONE)
+    tiles = builder.emit_te(conv2d_winograd_out, products, primfunc_attrs=ALONE)
+    return builder.call_te(conv2d_untile, tiles, primfunc_attrs=INJECTIVE)

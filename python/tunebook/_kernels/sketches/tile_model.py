@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunebook._kernels.sketches.base import Point, at_most, divisors
-from tunebook._kernels.sketches.tile_shape import TileShape
+from tunebook._kernels.sketches.tile_shape import LARGEST_WINDOW, TileShape
 from tunebook._kernels.targets import Cpu
 
 # Where the vector operand is packed: nowhere, in each job, or all of it beforehand.
@@ -20,6 +20,10 @@ PAD_FIRST, PAD_JOB, PAD_INLINE = range(3)
 _GROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _MULTIPLY_ADDS_PER_CYCLE = 2
 _MULTIPLY_ADD_LATENCY = 4
+# Cycles for a multiply-add whose vector is shuffled out of a strided load.
+_SHUFFLED_PRODUCT = 3
+# Rows of a matrix that the prefetcher follows at once.
+_STREAMS = 16
 # Cycles that a byte costs after prefetching has hidden what it can.
 _L2_BYTE, _FAR_BYTE = 0.0015, 0.03
 # More unrolled vector operations than this cost compile time and gain nothing.
@@ -56,11 +60,14 @@ class TileModel:
             "chunk": sorted(chunks | {self._span}),
             "group": [size for size in _GROUPS if size <= vectors],
             "rows_first": [0, 1],
-            "depth": [d for d in divisors(shape.depth) if d >= min(16, shape.depth)],
-            "unroll": [1, 2, 4, 9, 25],
+            "depth": [d for d in divisors(shape.depth) if d >= min(8, shape.depth)],
+            "unroll": [1, 2, 4, 9, 25, LARGEST_WINDOW],
             "pack": [PACK_NONE, PACK_JOB, PACK_FIRST] if shape.can_pack else [PACK_NONE],
             "pad": [PAD_FIRST, PAD_JOB, PAD_INLINE] if shape.padding else [PAD_FIRST],
         }
+        if shape.lanes == 1:
+            knobs |= {"rows": knobs["rows"][:2], "vectors": [1], "group": [shape.columns]}
+            knobs |= {"depth": [shape.depth], "unroll": [LARGEST_WINDOW]}
         return knobs
 
     def fitted(self, point: Point) -> Point:
@@ -109,6 +116,7 @@ class TileModel:
             "pack": PACK_JOB if shape.can_pack else PACK_NONE,
             "pad": PAD_FIRST if shape.is_contraction or not shape.padding else PAD_JOB,
         }
+        base |= {name: values[0] for name, values in knobs.items() if len(values) == 1}
         tiles = [
             base | {"rows": rows, "vectors": vectors}
             for rows, vectors in itertools.product(knobs["rows"], knobs["vectors"])
@@ -118,7 +126,7 @@ class TileModel:
 
     def _blocked(self, point: Point) -> Point:
         """Choose the knobs outside the register tile, a few that interact at a time."""
-        for names in (("chunk", "rows_first", "pack"), ("group", "depth"), ("chunk", "rows_first")):
+        for names in (("chunk", "rows_first", "pack"), ("group", "depth", "pack"), ("chunk", "rows_first")):
             trials = (
                 self.fitted(point | dict(zip(names, values, strict=True)))
                 for values in itertools.product(*(self.knobs[name] for name in names))
@@ -151,8 +159,9 @@ class TileModel:
             # The last chunk is not known when compiling, so its spare tiles test every row.
             step += (_ceil(self._span, chunk) * chunk // rows - whole) * self._step(rows, vectors)
         panels = _ceil(shape.columns, shape.lanes * vectors)
-        gather = 1 if shape.can_pack or shape.operand.strides[shape.vector] == 1 else 3
-        return float(self._batch * runs * panels * step * self._sum * gather)
+        if shape.lanes == 1:
+            step = shape.rows * _SHUFFLED_PRODUCT / self._cpu.lanes(self._item)
+        return float(self._batch * runs * panels * step * self._sum)
 
     def cycles(self, point: Point) -> float:
         shape, cpu, item = self._shape, self._cpu, self._item
@@ -188,16 +197,21 @@ class TileModel:
         return float(total * _ceil(jobs, cpu.cores) / jobs)
 
     def _packing(self, point: Point, chunks: int) -> float:
+        """Return the cycles for packing the vector operand, or lost by reading it where it is."""
         shape = self._shape
-        if not shape.can_pack:
-            return 0
         elements = self._batch * self._sum * shape.columns
-        if point["pack"] == PACK_NONE:
-            # Rows of a wide matrix fall into the same few cache sets, and each needs its own page.
-            is_wide = elements * self._item / self._batch > self._cpu.l1_bytes
-            is_reused = shape.around or shape.rows > point["rows"]
-            return 0.8 * self._arithmetic(point) if is_wide and is_reused else 0
-        is_along = shape.operand.strides[shape.vector] == 1
         run = shape.lanes * point["vectors"] * point["group"] * self._item
+        if point["pack"] == PACK_NONE:
+            is_matrix = shape.vector in shape.operand.plain and shape.cut in shape.operand.plain
+            is_wide = elements * self._item / self._batch > self._cpu.l1_bytes
+            if not (shape.is_contraction and is_matrix and is_wide):
+                return 0
+            # Rows of a wide matrix fall into the same few cache sets, and each needs its own page.
+            is_streamed = point["depth"] <= _STREAMS
+            is_reused = shape.around or shape.rows > point["rows"]
+            line = 2 + 8 / math.sqrt(run / 64) if is_streamed else 10
+            again = 0.8 * self._arithmetic(point) if is_reused and not is_streamed else 0
+            return float(elements * self._item / 64 * line + again)
+        is_along = shape.operand.strides[shape.vector] == 1
         each = (2 + 2 / math.sqrt(run / 64)) / shape.lanes if is_along else 1.2
         return float(elements * each * (chunks if point["pack"] == PACK_JOB else 1.5))

@@ -6,6 +6,9 @@ from tunebook._kernels.sketches.base import divisors
 from tunebook._kernels.stages import Access, Stage
 from tunebook._kernels.targets import Cpu
 
+#: The most steps of a sum that are ever unrolled.
+LARGEST_WINDOW = 49
+
 
 @dataclass(frozen=True)
 class TileShape:
@@ -107,11 +110,16 @@ def _shape(stages: list[Stage], anchor: Stage, vector: int, cpu: Cpu) -> TileSha
     )
     is_contiguous = all(read.strides[vector] == 1 for read in loaded)
     is_last = anchor.write.strides[vector] == 1
-    # Gathered vectors are slow, so they are worth a try only along the result's own last axis.
-    if not (can_pack or is_last) or not (is_contiguous or can_pack or not shared):
+    is_strided = not (is_contiguous or can_pack)
+    is_window = len(anchor.reduced) > 1 and anchor.size(anchor.reduced) <= LARGEST_WINDOW
+    if not (can_pack or is_last) or (is_strided and not is_window):
         return None
     can_pad = can_pack and all(None not in read.plain for read in anchor.reads)
     lanes = _lanes(anchor.size([vector]), cpu.lanes(anchor.write.item_bytes), can_pad)
+    if is_strided:
+        # TVM gathers a strided vector element by element. Given a plain loop over an unrolled
+        # window, LLVM loads whole vectors and shuffles them.
+        lanes = 1
     if lanes is None:
         return None
     rows = shared or long[-1:]

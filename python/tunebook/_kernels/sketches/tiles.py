@@ -178,7 +178,7 @@ class _Tiler:
     def place_tail(self, tail: Any) -> None:
         sch, shape = self.sch, self.shape
         sch.reverse_compute_at(tail, self.jobs[-1] if self.is_cut else self.panel, True)
-        if shape.is_transposed:
+        if shape.is_transposed or shape.lanes == 1:
             return
         loops = self.own_loops(tail)
         steps, lanes = sch.split(loops[shape.vector], [None, shape.lanes])
@@ -225,14 +225,16 @@ class _Tiler:
             blocks.append(sch.decompose_padding(block, outer))
         for part in blocks:
             *loops, innermost = self.own_loops(part)
-            if (extent(sch, innermost) or 0) % self.shape.lanes == 0:
-                vectorize(sch, innermost, self.shape.lanes)
+            lanes = self.cpu.lanes(stage.write.item_bytes)
+            if (extent(sch, innermost) or 0) % lanes == 0:
+                vectorize(sch, innermost, lanes)
             if loops and not in_job:
                 sch.parallel(fuse(sch, loops[:2]))
 
     def finish_tile(self) -> None:
         sch = self.sch
-        sch.vectorize(self.lanes)
+        if self.shape.lanes > 1:
+            sch.vectorize(self.lanes)
         sch.unroll(self.vectors)
         sch.unroll(self.rows)
         first, budget = self.sums[0], self.point["unroll"]
