@@ -15,12 +15,20 @@ from tvm.target import Target
 
 from tunebook._errors import TunebookError
 from tunebook._kernels import stock
-from tunebook._kernels.targets import as_json
+from tunebook._kernels.targets import as_json, from_record
 from tunebook._kernels.tasks import workload_line, workload_module
 from tunebook._records import files
 from tunebook._records.database import Database, Trial, workload_key
 
 PathLike = str | os.PathLike[str]
+
+
+def stored_module(line: str) -> tvm.IRModule | None:
+    """Return a stored workload, or None if this TVM cannot read it."""
+    try:
+        return workload_module(line)
+    except (RuntimeError, ValueError, TypeError):
+        return None
 
 
 class History:
@@ -36,12 +44,8 @@ class History:
         self._modules: dict[str, tvm.IRModule | None] = {}
 
     def module(self, line: str) -> tvm.IRModule | None:
-        """Return a stored workload, or None if it is of a TVM that this one cannot read."""
         if line not in self._modules:
-            try:
-                self._modules[line] = workload_module(line)
-            except (RuntimeError, ValueError, TypeError):
-                self._modules[line] = None
+            self._modules[line] = stored_module(line)
         return self._modules[line]
 
     def _is_same(self, line: str, mod: tvm.IRModule) -> bool:
@@ -76,7 +80,7 @@ class History:
             for _, line in found:
                 stored = self.module(line)
                 try:
-                    sch = stock.replay(trial.trace, stored, target or Target(trial.target))
+                    sch = stock.replay(trial.trace, stored, target or from_record(trial.target) or Target("llvm"))
                 except (RuntimeError, ValueError, TypeError):
                     continue
                 yield trial, stored, sch
@@ -84,10 +88,7 @@ class History:
 
 
 def _record(trial: Trial, mod: tvm.IRModule, sch: Schedule) -> Any:
-    try:
-        target = None if trial.target is None else Target(trial.target)
-    except ValueError:
-        target = None  # it has options that this TVM has dropped
+    target = from_record(trial.target)
     args_info = ms.arg_info.ArgInfo.from_prim_func(sch.mod["main"])
     workload = ms.database.Workload(mod)
     return ms.database.TuningRecord(sch.trace, workload, list(trial.run_secs), target, args_info)
@@ -133,7 +134,7 @@ class ApplyHistoryBest(ms.database.PyDatabase):  # type: ignore[misc]
                 mod = self._history.module(line)
                 for trial in database.trials(number) if mod is not None else []:
                     if trial.trace is not None:
-                        sch = stock.replay(trial.trace, mod, Target(trial.target or "llvm"))
+                        sch = stock.replay(trial.trace, mod, from_record(trial.target) or Target("llvm"))
                         records.append(_record(trial, mod, sch))
         return records
 

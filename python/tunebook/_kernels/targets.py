@@ -15,6 +15,9 @@ from tunebook._kernels.messages import reason
 
 TargetLike = Any  # a Target, a dict, its JSON, an option string, or None for this machine
 
+# Options that old releases stored as 0 or 1.
+_FLAGS = ("system-lib", "fast-math", "fast-math-nnan", "fast-math-ninf", "fast-math-nsz")
+
 
 def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
@@ -52,6 +55,23 @@ def resolve(target: TargetLike = None, threads: int | None = None) -> Target:
     if is_cpu(resolved) and cpu and not codegen.llvm_is_valid_cpu(cpu, _triple(resolved)):
         raise TunebookError(f"LLVM knows no processor {cpu!r} for {_triple(resolved)}")
     return resolved
+
+
+def from_record(config: Any) -> Target | None:
+    """Return a record's target, less the options that this TVM has dropped; None if it has none."""
+    if not isinstance(config, dict):
+        return None
+    config = dict(config)
+    if (host := from_record(config.pop("host", None))) is not None:
+        config["host"] = as_json(host)
+    try:
+        options = tvm.target.TargetKind.options_from_name(config["kind"])
+        known = {*map(str, options), "kind", "tag", "keys", "host"}
+        for name in config.keys() & _FLAGS:
+            config[name] = bool(config[name])
+        return Target({name: value for name, value in config.items() if name in known})
+    except (LookupError, ValueError, TypeError, RuntimeError):
+        return None
 
 
 def _from_options(text: str) -> dict[str, Any]:

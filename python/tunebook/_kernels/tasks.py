@@ -23,10 +23,13 @@ class Kernel:
     name: str
     #: The kernel alone, in the form that MetaSchedule keys its records by.
     mod: tvm.IRModule
-    #: Calls in one run of each model.
-    weight: int = 0
-    #: For each model by its place in the list, the functions there that are this kernel.
+    #: For each model by its place in the list: its calls in one run, and the functions that it is.
+    calls: Counter[int] = field(default_factory=Counter)
     functions: dict[int, list[str]] = field(default_factory=dict)
+
+    @property
+    def weight(self) -> int:
+        return self.calls.total()
 
     @property
     def shapes(self) -> list[list[int | None]]:
@@ -72,7 +75,7 @@ def kernels_of(prepared: Sequence[tvm.IRModule], names: Sequence[str]) -> list[K
                 if any(kernel.name == name for kernel in kernels.values()):
                     name = f"{name}@{number + 1}"
                 kernels[key] = Kernel(name, alone)
-            kernels[key].weight += count
+            kernels[key].calls[number] += count
             kernels[key].functions.setdefault(number, []).append(function)
     return list(kernels.values())
 

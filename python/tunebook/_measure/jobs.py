@@ -21,6 +21,8 @@ class Timing:
     build_timeout_s: float = 15.0
     #: For one sample, not for all of a candidate's.
     run_timeout_s: float = 10.0
+    #: Whether to stop timing a candidate that clearly loses.
+    drops_losers: bool = True
 
     def __post_init__(self) -> None:
         for name in ("number", "repeat", "build_timeout_s", "run_timeout_s"):
@@ -91,8 +93,12 @@ class Race:
     subject: Subject
     libraries: tuple[str, ...]
     timing: Timing
-    #: Whether the first is a new candidate: check its outputs, and stop if it clearly loses.
+    #: Whether the first is a new candidate, whose outputs must be checked.
     is_challenge: bool
+
+    @property
+    def drops_losers(self) -> bool:
+        return self.is_challenge and self.timing.drops_losers
 
 
 @dataclass

@@ -53,14 +53,19 @@ def race(job: Race, report: Callable[[Any], None]) -> list[list[float]] | Failur
         if again > _HOPELESS * pilot:
             return [[again], [pilot]]
 
-    number = max(job.timing.number, math.ceil(job.timing.min_repeat_ms / 1e3 / pilot))
-    timers = [lib.time_evaluator("main", tvm.cpu(), number=number, repeat=1) for lib in libraries]
+    def runs(library: Any) -> int:
+        # A slow challenger would take long over the count of runs that suits its rival.
+        is_slow = library is libraries[0] and first > 2 * pilot
+        once = _once(library, tensors) if is_slow else pilot
+        return max(job.timing.number, math.ceil(job.timing.min_repeat_ms / 1e3 / once))
+
+    timers = [lib.time_evaluator("main", tvm.cpu(), runs(lib), repeat=1) for lib in libraries]
     samples: list[list[float]] = [[] for _ in libraries]
     for count in range(1, job.timing.repeat + 1):
         for timer, own in list(zip(timers, samples, strict=True))[:: 1 if count % 2 else -1]:
             report(None)
             own.append(float(timer(*tensors).mean))
-        limit = _CLEAR_LOSS.get(count, math.inf) if job.is_challenge else math.inf
+        limit = _CLEAR_LOSS.get(count, math.inf) if job.drops_losers else math.inf
         if len(samples) == 2 and all(a > limit * b for a, b in zip(*samples, strict=True)):
             break
     return samples

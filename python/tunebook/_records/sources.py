@@ -35,6 +35,10 @@ class Source(NamedTuple):
     was_named: bool = True  # False for what a folder happens to hold
 
     @property
+    def files(self) -> list[Path]:
+        return [path for path in (self.workloads, self.path, self.notes) if path]
+
+    @property
     def notes(self) -> Path | None:
         path = self.path.with_name(files.NOTES_FILE) if self.workloads else None
         return path if path and path.exists() else None

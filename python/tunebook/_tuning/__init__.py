@@ -6,11 +6,13 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from tunebook._errors import TunebookError
 from tunebook._measure.jobs import Timing
 from tunebook._measure.pool import Forkserver
 from tunebook._tuning.results import TuneResult
 from tunebook._tuning.settings import Settings
 from tunebook._versions import require_compatible_tvm
+from tunebook.search import RankModel, Scheduler
 
 
 def tune(
@@ -20,6 +22,10 @@ def tune(
     time_s: float | None = None,
     trials: int | None = None,
     tuner: str = "auto",
+    tuner_options: Mapping[str, Any] | None = None,
+    rank_model: RankModel | str | os.PathLike[str] | None = None,
+    early_stopping: int | None = None,
+    scheduler: Scheduler | str = "default",
     target: Any = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     rewrite: bool = True,
@@ -40,13 +46,25 @@ def tune(
     A model is an ``IRModule``, a ``PrimFunc``, an ONNX model, the path of a file that holds one, or
     a name such as ``"matmul:128x768x768"``. Tuning ends after ``time_s`` seconds, or once the
     database holds ``trials`` of our trials for these kernels; with neither, after two minutes.
-    ``progress`` is called with the result so far. If every trial fails, the error says why.
+    ``progress`` is called with the result so far, and may raise ``StopIteration`` to end the
+    search. If every trial fails, the error says why.
     """
+    if isinstance(rank_model, str | os.PathLike):
+        rank_model = RankModel.load(rank_model)
+    if isinstance(scheduler, str):
+        try:
+            scheduler = Scheduler(scheduler)
+        except ValueError as error:
+            raise TunebookError(str(error)) from None
     settings = Settings(
         db=db,
         time_s=time_s,
         trials=trials,
         tuner=tuner,
+        tuner_options=tuner_options or {},
+        rank_model=rank_model,
+        early_stopping=early_stopping,
+        scheduler=scheduler,
         target=target,
         shapes=shapes,
         rewrite=rewrite,

@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
@@ -14,7 +14,7 @@ from tunebook._tuning.settings import Settings
 # A lane is taken for used up after this many points in a row that were programs already tried.
 _MOST_REPEATS = 40
 # Trials without a gain that double a lane's rank, and the rank of one that has not been tried.
-_PATIENCE, _UNTRIED = 8, 4.0
+_PATIENCE, _UNTRIED = 12, 4.0
 # Droplet treats somebody's best record as the leader for this many trials without a gain.
 _POLISHING = 32
 
@@ -22,15 +22,19 @@ _POLISHING = 32
 class Lane:
     """One sketch and its tuner."""
 
-    def __init__(self, sketch: Sketch, settings: Settings, seed: int) -> None:
+    def __init__(self, sketch: Sketch, settings: Settings, seed: int, horizon: int) -> None:
         self.sketch = sketch
         #: Guesses that have not been handed out.
-        self.guesses = list(sketch.guesses()) if settings.descends else []
-        options: dict[str, Any] = {}
-        if settings.descends:
-            options = {"pvalue": settings.pvalue, "start": self.guesses}
+        self.guesses = list(sketch.guesses()) if settings.is_guided else []
+        # A rank model works across sketches, and leaves those that it does not cover to auto.
+        self.method = "auto" if settings.tuner == "round" else settings.tuner
+        options: dict[str, Any] = {"start": self.guesses, "horizon": horizon}
+        if self.method in ("auto", "droplet"):
+            options["pvalue"] = settings.pvalue
+        if self.method == settings.tuner:
+            options |= settings.tuner_options
         self.tuner = search.create(
-            settings.tuner, sketch.knobs, seed=seed, allowed=sketch.allowed, **options
+            self.method, sketch.knobs, seed=seed, allowed=sketch.allowed, **options
         )
         self.best = math.inf
         self.stale = self.repeats = self.pending = 0
@@ -59,6 +63,8 @@ class Proposal:
     point: Point
     #: default, guess, or the tuner's name.
     origin: str
+    #: More to store with the trial.
+    notes: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Lanes:
@@ -68,8 +74,9 @@ class Lanes:
         make_stock: Callable[[], list[Sketch]],
         settings: Settings,
         seed: int,
+        horizon: int,
     ) -> None:
-        self._settings, self._seed = settings, seed
+        self._settings, self._seed, self._horizon = settings, seed, horizon
         self._make_stock: Callable[[], list[Sketch]] | None = make_stock
         self._lanes: list[Lane] = []
         self._history: list[tuple[str, Any, Sequence[float]]] = []
@@ -81,7 +88,7 @@ class Lanes:
     def add(self, sketch: Sketch) -> Lane:
         lane = next((lane for lane in self._lanes if lane.sketch.name == sketch.name), None)
         if lane is None:
-            lane = Lane(sketch, self._settings, self._seed + len(self._lanes))
+            lane = Lane(sketch, self._settings, self._seed + len(self._lanes), self._horizon)
             self._lanes.append(lane)
             for entry in self._history:
                 self._recall(lane, *entry)
@@ -100,6 +107,11 @@ class Lanes:
                 lane.tell(
                     {k: tuple(v) if isinstance(v, list) else v for k, v in point.items()}, samples
                 )
+
+    @property
+    def leading(self) -> list[Sketch]:
+        """The sketches that are made for this kind of kernel."""
+        return [lane.sketch for lane in self._opening]
 
     def default(self) -> Proposal:
         """Return the schedule that ``compile`` would use with no record."""
@@ -126,7 +138,7 @@ class Lanes:
                 is_guess = point in lane.guesses
                 lane.guesses = lane.guesses[lane.guesses.index(point) + 1 :] if is_guess else []
                 lane.pending += 1
-                return Proposal(lane, point, "guess" if is_guess else self._settings.tuner)
+                return Proposal(lane, point, "guess" if is_guess else lane.method)
             lane.is_used_up = not lane.pending
             if lane.pending and lane.rank(leader) < _UNTRIED:
                 return None  # better to wait for this lane than to spend a trial on a worse one

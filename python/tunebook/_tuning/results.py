@@ -1,6 +1,6 @@
 """What a tuning run reports, while it goes and when it ends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,9 @@ class KernelResult:
     default_s: float | None
     #: Why it has no time, if it has none.
     note: str = ""
+    #: From ``round``: the best one's place in the model's ranking, and each group's best time.
+    rank: int | None = None
+    groups: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class TuneResult:
     #: The commonest reasons for this run's failures, with their counts.
     failures: tuple[tuple[str, int], ...] = ()
     warnings: tuple[str, ...] = ()
+    #: The part of ``wall_s`` in which the tuners and the scheduler chose candidates.
+    search_s: float = 0.0
 
     @property
     def trials(self) -> int:

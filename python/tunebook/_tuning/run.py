@@ -15,14 +15,12 @@ from tunebook._kernels.tasks import Kernel, select
 from tunebook._measure.bench import Bench
 from tunebook._measure.pool import Forkserver
 from tunebook._tuning.finals import Finals
-from tunebook._tuning.lanes import Proposal
 from tunebook._tuning.results import KernelResult, TuneResult
+from tunebook._tuning.rounds import Batch, Rounds
 from tunebook._tuning.settings import Settings
 from tunebook._tuning.task import Task
 from tunebook._tuning.trials import Trials
 
-# A kernel with less than this share of the time waits until the others are used up.
-_NEGLIGIBLE = 0.002
 # Left at the end for storing new times and for exiting.
 _CLOSING_S = 0.4
 # The share of the time limit that may go unused.
@@ -63,6 +61,12 @@ class Run:
             for kernel in kernels
         ]
         self._finals = Finals(self._tasks, self._prepared, self._bench, self._trials)
+        self._rounds = Rounds(self._tasks, settings.scheduler, self._bench.batch_size)
+        self._search_s, self._has_run_out, self._is_stopped = 0.0, False, False
+        uncovered = [task.kernel.name for task in self._tasks if task.ranked is None]
+        if settings.rank_model and uncovered:
+            names = ", ".join(uncovered)
+            self._warnings.append(f"the rank model does not cover {names}; auto tunes them instead")
 
     def _check_for_stock_records(self, history: History, kernels: list[Kernel]) -> list[str]:
         database, is_rewritten = self._database, self._settings.rewrite
@@ -91,7 +95,7 @@ class Run:
     def _search(self) -> bool:
         """Try candidates until it is time for the finals, and return whether any was tried."""
         before, most_s = self._trials.count, (self._deadline - time.monotonic()) / 3
-        while self._trials_left() > 0:
+        while self._trials_left() > 0 and not self._is_stopped:
             end = self._deadline - min(self._finals.expected_s(), most_s)
             if time.monotonic() >= end:
                 break
@@ -109,39 +113,18 @@ class Run:
         self._warnings += self._trials.revive(entries, end)
         for task, candidate in entries:
             task.to_revive.remove(candidate)
-            if candidate.library and not candidate.is_ours and self._settings.descends:
+            if candidate.library and not candidate.is_ours and self._settings.is_guided:
                 task.polish(candidate)
 
     def _trials_left(self) -> float:
         return (self._settings.trials or math.inf) - sum(task.trials for task in self._tasks)
 
-    def _next_batch(self) -> list[tuple[Task, Proposal]]:
-        batch: list[tuple[Task, Proposal]] = []
-        size = min(self._bench.batch_size, self._trials_left())
-        tasks = [task for task in self._tasks if task.is_open]
-        # Defaults come first, heaviest first: they show each kernel's share of the time.
-        for task in sorted(tasks, key=lambda task: -task.flops * task.kernel.weight):
-            if len(batch) < size and not task.has_tried_default:
-                task.has_tried_default = True
-                task.pending += 1
-                batch.append((task, task.lanes.default()))
-        total = sum(task.kernel.weight * task.best.cost for task in tasks if task.best)
-
-        def priority(task: Task) -> tuple[bool, float]:
-            if task.best is None:  # unknown until its pending trial is in
-                return not task.pending, 0.0 if task.pending else math.inf
-            return task.kernel.weight * task.best.cost >= _NEGLIGIBLE * total, task.promise()
-
-        while tasks and len(batch) < size:
-            task = max(tasks, key=priority)
-            if batch and not priority(task)[0] and len(self._tasks) > 1:
-                break
-            if (proposal := task.lanes.propose()) is None:
-                task.is_used_up = not task.pending
-                tasks.remove(task)
-            else:
-                task.pending += 1
-                batch.append((task, proposal))
+    def _next_batch(self) -> Batch:
+        started = time.monotonic()
+        batch = self._rounds.next_batch(int(min(self._bench.batch_size, self._trials_left())))
+        self._trials.round = self._rounds.number
+        self._search_s += time.monotonic() - started
+        self._has_run_out = not batch
         return batch
 
     def _check_outcome(self) -> None:
@@ -157,8 +140,11 @@ class Run:
         if missed := [task for task in self._tasks if not task.candidates and not task.trials]:
             count = f"{len(missed)} of {len(self._tasks)} kernels"
             self._warnings.append(f"{count} got no trial, and will compile with their defaults")
-        if 0 < self._trials_left() < math.inf and not any(task.is_open for task in self._tasks):
-            self._warnings.append("the trials ended early, as no candidate is left to try")
+        is_short = 0 < self._trials_left() < math.inf and self._has_run_out
+        if is_short and self._settings.early_stopping is None:
+            is_open = any(task.is_open for task in self._tasks)
+            cause = "the scheduler picks no kernel" if is_open else "no candidate is left to try"
+            self._warnings.append(f"the trials ended early, as {cause}")
 
     def _result(self) -> TuneResult:
         symbolic = (
@@ -172,8 +158,12 @@ class Run:
             threads=self._bench.threads,
             failures=tuple(self._trials.failures.most_common(5)),
             warnings=tuple(dict.fromkeys(self._warnings + self._finals.warnings)),
+            search_s=self._search_s,
         )
 
     def _report(self) -> None:
         if self._progress is not None:
-            self._progress(self._result())
+            try:
+                self._progress(self._result())
+            except StopIteration:
+                self._is_stopped = True

@@ -3,15 +3,20 @@
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tunebook import search
 from tunebook._errors import TunebookError
 from tunebook._measure.jobs import Timing
+from tunebook.search._round import Shortlisting
 
 DEFAULT_TIME_S = 120.0
 TUNERS = tuple(search._TUNERS)
+
+_TRIALS_A_SECOND = 8
+# What every tuner takes in ``search``, but a run decides for all its tuners at once.
+_OF_THE_RUN = ("trials", "seed", "allowed", "start", "time_s", "early_stopping", "callbacks")
 
 
 @dataclass(frozen=True)
@@ -19,27 +24,47 @@ class Settings:
     """The arguments of ``tunebook.tune``."""
 
     db: str | os.PathLike[str]
-    time_s: float | None
-    trials: int | None
-    tuner: str
-    target: Any
-    shapes: Mapping[str, Sequence[int]] | None
-    rewrite: bool
-    only: Iterable[str]
-    skip: Iterable[str]
-    seed: int
-    threads: int | None
-    pvalue: float
-    timing: Timing
+    time_s: float | None = None
+    trials: int | None = None
+    tuner: str = "auto"
+    tuner_options: Mapping[str, Any] = field(default_factory=dict)
+    rank_model: search.RankModel | None = None
+    early_stopping: int | None = None
+    scheduler: search.Scheduler = field(default_factory=search.Scheduler)
+    target: Any = None
+    shapes: Mapping[str, Sequence[int]] | None = None
+    rewrite: bool = True
+    only: Iterable[str] = ()
+    skip: Iterable[str] = ()
+    seed: int = 0
+    threads: int | None = None
+    pvalue: float = 0.05
+    timing: Timing = field(default_factory=Timing)
 
     def __post_init__(self) -> None:
         if self.tuner not in TUNERS:
             raise TunebookError(f"there is no tuner {self.tuner!r}; choose {', '.join(TUNERS)}")
-        for name in ("time_s", "trials"):
+        for name in ("time_s", "trials", "early_stopping"):
             if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise TunebookError(f"{name} must be positive, not {getattr(self, name)}")
         if not 0 < self.pvalue <= 1:
             raise TunebookError(f"pvalue must be above 0 and at most 1, not {self.pvalue}")
+        if (self.tuner == "round") != (self.rank_model is not None):
+            raise TunebookError(
+                "the tuner round and a rank model go together; `tunebook train` makes a model"
+            )
+        own = [f.name for f in fields(Shortlisting)] if self.rank_model else None
+        for name in self.tuner_options:
+            if name in _OF_THE_RUN or (own and name not in own):
+                known = f"; it has {', '.join(own)}" if own else ""
+                raise TunebookError(f"on kernels, {self.tuner} has no option {name!r}{known}")
+        try:
+            if own:
+                Shortlisting(**self.tuner_options)
+            else:
+                search.create(self.tuner, {}, **self.tuner_options)
+        except (ValueError, TypeError) as error:
+            raise TunebookError(f"cannot set up {self.tuner}: {error}") from error
 
     @property
     def limit_s(self) -> float:
@@ -48,6 +73,12 @@ class Settings:
         return self.time_s
 
     @property
-    def descends(self) -> bool:
+    def is_guided(self) -> bool:
         """Whether the tuner starts from good guesses, or looks at the space with no bias."""
-        return self.tuner in ("auto", "droplet")
+        return self.tuner not in ("random", "grid")
+
+    def horizon(self, kernels: int) -> int:
+        """Guess the trials that one kernel's leading sketch will get."""
+        trials = min(self.trials or math.inf, _TRIALS_A_SECOND * self.limit_s)
+        # Most of a model's time is in about a third of its kernels.
+        return max(16, math.ceil(trials / math.ceil(kernels / 3)))

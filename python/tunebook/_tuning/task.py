@@ -1,11 +1,13 @@
 """The state of one kernel's tuning: what was tried, what is best, and what to try next."""
 
+import functools
 import json
 import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
+from typing import Any
 
 from tunebook._kernels import sketches, stock
 from tunebook._kernels.history import History
@@ -15,7 +17,8 @@ from tunebook._kernels.tasks import Kernel
 from tunebook._measure.jobs import Subject
 from tunebook._measure.worker import trace_digest
 from tunebook._records.database import Trial
-from tunebook._tuning.lanes import Lanes
+from tunebook._tuning.lanes import Lanes, Proposal
+from tunebook._tuning.ranked import Ranked, covered
 from tunebook._tuning.results import KernelResult
 from tunebook._tuning.settings import Settings
 from tunebook.search._significance import is_faster
@@ -42,6 +45,10 @@ class Candidate:
         self.times = list(self.trial.run_secs)
 
     @property
+    def notes(self) -> dict[str, Any]:
+        return self.trial.notes or {}
+
+    @property
     def cost(self) -> float:
         return fmean(self.scaled)
 
@@ -61,14 +68,19 @@ class Task:
         self.number, line = history.add(kernel.mod)
         mod = history.module(line)
         self.subject = Subject(line, json.dumps(self.target), prepared.rewrite, case)
-        self.lanes = Lanes(
-            sketches.own_sketches(mod, target),
-            lambda: sketches.stock_sketches(mod, target),
-            settings,
-            zlib.crc32(f"{settings.seed} {kernel.name}".encode()),
-        )
+        seed = zlib.crc32(f"{settings.seed} {kernel.name}".encode())
+        make_stock = functools.cache(lambda: sketches.stock_sketches(mod, target))
+        horizon = settings.horizon(len(prepared.kernels))
+        self.lanes = Lanes(sketches.own_sketches(mod, target), make_stock, settings, seed, horizon)
+        #: None unless a rank model covers the kernel.
+        self.ranked: Ranked | None = None
+        if model := settings.rank_model:
+            known = covered(self.lanes.leading, model) or covered(make_stock(), model)
+            self.ranked = Ranked(self.lanes, known, settings, seed) if known else None
+        #: The best time after each round that it took part in, by the round's number.
+        self.rounds: dict[int, float | None] = {}
         self.trials = self.failed = self.pending = 0
-        #: Trials since the best last changed.
+        #: This run's trials since the best last changed.
         self.stale = 0
         self.trial_s = 0.3
         self.has_case = self.has_tried_default = self.is_used_up = False
@@ -89,10 +101,12 @@ class Task:
             notes, times = trial.notes or {}, list(trial.run_secs)
             if trial.target != self.target:
                 continue
-            if trial.notes is not None:
+            if trial.notes is not None and notes.get("origin") != "replay":
                 self.trials += 1
                 self.failed += not times
-                self.stale += 1
+            if isinstance(number := notes.get("round"), int):
+                known = filter(None, (self.rounds.get(number), times and fmean(times)))
+                self.rounds[number] = min(known, default=None)
             # A default that failed gets another try, since the cause was probably not the kernel.
             if not times and notes.get("origin") == "default":
                 continue
@@ -114,6 +128,25 @@ class Task:
                 return [*leaders, foreign]
         return leaders
 
+    def propose_default(self) -> Proposal:
+        self.has_tried_default = True
+        self.pending += 1
+        return self.lanes.default()
+
+    def propose(self) -> Proposal | None:
+        """Return None if nothing can be proposed until pending trials are in, or ever."""
+        if self.stale + self.pending >= (self._settings.early_stopping or math.inf):
+            return None
+        proposal = (self.ranked or self.lanes).propose()
+        self.pending += proposal is not None
+        return proposal
+
+    def credit(self, digest: str, proposal: Proposal) -> None:
+        """Give a program that was measured already the rank that a model has now given it."""
+        for candidate in self.candidates:
+            if "rank" in proposal.notes and candidate.notes.get("program") == digest:
+                candidate.trial = replace(candidate.trial, notes={**proposal.notes, **candidate.notes})
+
     def polish(self, foreign: Candidate) -> None:
         """Search on from a record that we did not make, now that it has been timed here."""
         sketch = sketches.Traced(foreign.trial.trace)
@@ -129,7 +162,7 @@ class Task:
             candidate.scaled = [time * best.cost / fmean(samples[1]) for time in samples[0]]
             best.keep_if_lower(samples[1])
         if best is None or is_faster(samples[0], samples[1], self._settings.pvalue):
-            if best is not None and candidate.cost < 0.99 * best.cost:
+            if best is None or candidate.cost < 0.99 * best.cost:
                 self.stale = 0
             self.best = candidate
 
@@ -137,13 +170,6 @@ class Task:
     def is_open(self) -> bool:
         is_hopeless = self.best is None and self.failed >= _MOST_FAILURES and self.has_tried_default
         return not (self.note or self.is_used_up or is_hopeless)
-
-    def promise(self) -> float:
-        """Estimate the seconds that the model gains for a second spent on this kernel."""
-        if self.best is None:
-            return math.inf
-        gain = self.kernel.weight * self.best.cost / (1 + (self.stale + self.pending) / 6) ** 2
-        return gain / self.trial_s
 
     def retimings(self) -> list[tuple[int, Trial, list[float]]]:
         changed = [c for c in self.candidates if c.is_ours and tuple(c.times) != c.trial.run_secs]
@@ -160,4 +186,10 @@ class Task:
         note = self.note or ("" if best else "every trial failed" if self.failed else "not reached")
         name, weight = self.kernel.name, self.kernel.weight
         times = seconds(best), seconds(self.default)
-        return KernelResult(name, weight, self.flops, self.trials, self.failed, *times, note)
+        groups: dict[str, float] = {}
+        for candidate in sorted(self.candidates, key=lambda c: seconds(c) or 0):
+            if "group" in candidate.notes:
+                groups.setdefault(str(candidate.notes["group"]), seconds(candidate) or 0)
+        rank = best.notes.get("rank") if best else None
+        counts = self.trials, self.failed
+        return KernelResult(name, weight, self.flops, *counts, *times, note, rank, groups)

@@ -20,6 +20,8 @@ class Trials:
         self._bench, self._database = bench, database
         self.count = 0
         self.failures: Counter[str] = Counter()
+        #: The scheduler's round that trials now belong to.
+        self.round: int | None = None
 
     def make_cases(self, tasks: Sequence[Task], deadline: float) -> None:
         tasks = [task for task in dict.fromkeys(tasks) if not task.has_case]
@@ -60,6 +62,7 @@ class Trials:
         digest = built.value.digest if isinstance(built.value, Duplicate) else None
         if (digest := digest or (scheduled and scheduled.program)) in task.known:
             proposal.lane.tell(proposal.point, task.known[digest], is_repeat=True)
+            task.credit(digest, proposal)
             Path(library).unlink(missing_ok=True)
             return
         timed = (
@@ -76,6 +79,8 @@ class Trials:
             "vector_math": task.subject.vector_math,
             "build_s": round(built.wall_s, 4),
             "timing_s": 0 if timed is built else round(timed.wall_s, 4),
+            "round": self.round,
+            **proposal.notes,
         }
         has_failed = isinstance(timed.value, Failure)
         if has_failed:
@@ -97,6 +102,8 @@ class Trials:
             task.judge(candidate, timed.value)
             if proposal.origin == "default":
                 task.default = candidate
+        if self.round is not None:
+            task.rounds[self.round] = task.best.cost if task.best else None
         if digest:
             task.known[digest] = candidate.scaled
         proposal.lane.tell(proposal.point, candidate.scaled)

@@ -5,10 +5,18 @@ knob whose values are tuples with one product is a tiling: a step then moves one
 one level to another.
 """
 
+import inspect as _inspect
 from collections.abc import Callable as _Callable
 from typing import Any as _Any
 
+from tunebook.search._auto import Auto as _Auto
+from tunebook.search._boosted import Boosted as _Boosted
 from tunebook.search._droplet import Droplet as _Droplet
+from tunebook.search._ga_dqn import GaDqn as _GaDqn
+from tunebook.search._genetic import Genetic as _Genetic
+from tunebook.search._rank_model import RankModel
+from tunebook.search._round import Round as _Round
+from tunebook.search._scheduler import Scheduler, TaskHistory
 from tunebook.search._space import Knobs as _Knobs
 from tunebook.search._space import Point as _Point
 from tunebook.search._tuner import Cost as _Cost
@@ -16,11 +24,15 @@ from tunebook.search._tuner import Found, Tuner
 from tunebook.search._tuner import Grid as _Grid
 from tunebook.search._tuner import Random as _Random
 
-__all__ = ["Found", "Tuner", "create", "minimize"]
+__all__ = ["Found", "RankModel", "Scheduler", "TaskHistory", "Tuner", "create", "minimize"]
 
 _TUNERS: dict[str, type[Tuner]] = {
-    "auto": _Droplet,
+    "auto": _Auto,
     "droplet": _Droplet,
+    "ga-dqn": _GaDqn,
+    "round": _Round,
+    "xgb": _Boosted,
+    "ga": _Genetic,
     "random": _Random,
     "grid": _Grid,
 }
@@ -37,8 +49,9 @@ def create(
 ) -> Tuner:
     """Return a tuner to drive by hand.
 
-    ``allowed`` rules points out at no cost in trials. Every tuner takes the option ``start``, a
-    list of points to try first; ``droplet`` also takes ``pvalue`` and ``restarts``.
+    ``allowed`` rules points out at no cost in trials. Every tuner takes the options ``start``
+    (points to try first), ``time_s``, ``early_stopping`` (trials without a gain) and ``callbacks``,
+    each called as ``callback(tuner, points, costs)`` and free to raise ``StopIteration``.
 
     >>> tuner = create("droplet", {"x": range(100)}, trials=60)
     >>> while points := tuner.ask(4):
@@ -48,6 +61,14 @@ def create(
     """
     if name not in _TUNERS:
         raise ValueError(f"there is no tuner {name!r}; choose one of {', '.join(_TUNERS)}")
+    known = {
+        option
+        for kind in _TUNERS[name].__mro__[:-2]
+        for option, parameter in _inspect.signature(kind).parameters.items()
+        if parameter.kind is parameter.KEYWORD_ONLY
+    }
+    if unknown := sorted(options.keys() - known):
+        raise ValueError(f"{name} has no option {unknown[0]!r}; it has {', '.join(sorted(known))}")
     return _TUNERS[name](knobs, trials=trials, seed=seed, allowed=allowed, **options)
 
 

@@ -1,8 +1,9 @@
-"""Decides whether one set of timings is really lower than another."""
+"""Compares timings: whether one set is really lower, and whether two orders agree."""
 
+import bisect
 import math
-from collections.abc import Sequence
-from statistics import fmean
+from collections.abc import Iterable, Sequence
+from statistics import correlation, fmean
 
 
 def p_value(a: Sequence[float], b: Sequence[float]) -> float:
@@ -28,3 +29,15 @@ def is_faster(challenger: Sequence[float], incumbent: Sequence[float], pvalue: f
     if fmean(challenger) >= fmean(incumbent):
         return False
     return min(len(challenger), len(incumbent)) < 2 or p_value(challenger, incumbent) <= pvalue
+
+
+def rank_correlation(a: Iterable[float], b: Iterable[float]) -> float | None:
+    """Return Spearman's coefficient, or None if a side has no two values that differ."""
+    sides = [_ranks(list(side)) for side in (a, b)]
+    return correlation(*sides) if all(len(set(side)) > 1 for side in sides) else None
+
+
+def _ranks(values: list[float]) -> list[float]:
+    """Equal values share the mean of their places."""
+    ordered = sorted(values)
+    return [bisect.bisect_left(ordered, x) + bisect.bisect_right(ordered, x) for x in values]

@@ -14,25 +14,25 @@ Indices = tuple[int, ...]
 
 class Space:
     def __init__(self, knobs: Knobs) -> None:
-        self._values: dict[str, list[Any]] = {}
+        self.values: dict[str, list[Any]] = {}
         for name, given in knobs.items():
-            values = self._values[name] = list(given)
+            values = self.values[name] = list(given)
             if not values or isinstance(given, str):
                 raise ValueError(f"the knob {name!r} needs a list of values, not {given!r}")
             if len({_spelling(value) for value in values}) < len(values):
                 raise ValueError(f"the knob {name!r} has the same value twice")
         self._places = {
             name: {_spelling(value): place for place, value in enumerate(values)}
-            for name, values in self._values.items()
+            for name, values in self.values.items()
         }
-        self.lengths = [len(values) for values in self._values.values()]
+        self.lengths = [len(values) for values in self.values.values()]
         self.size = math.prod(self.lengths)
 
     def walk(self) -> _core.Walk:
-        return _core.Walk([v if _are_tilings(v) else len(v) for v in self._values.values()])
+        return _core.Walk([v if are_tilings(v) else len(v) for v in self.values.values()])
 
     def point(self, indices: Sequence[int]) -> Point:
-        return {name: v[i] for (name, v), i in zip(self._values.items(), indices, strict=True)}
+        return {name: v[i] for (name, v), i in zip(self.values.items(), indices, strict=True)}
 
     def indices(self, point: Mapping[str, Any]) -> Indices:
         try:
@@ -57,7 +57,7 @@ def _spelling(value: Any) -> Any:
     return value
 
 
-def _are_tilings(values: list[Any]) -> bool:
+def are_tilings(values: list[Any]) -> bool:
     """Tell whether the values are ways to cut one extent into the same number of factors."""
     return (
         all(isinstance(tiling, list | tuple) for tiling in values)

@@ -5,17 +5,21 @@ import itertools
 import math
 import numbers
 import random
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
 from tunebook.search._space import Indices, Knobs, Point, Space
 
 Cost = float | Iterable[float] | None
+Callback = Callable[["Tuner", Sequence[Mapping[str, Any]], Sequence[Cost]], object]
 
 # Random draws before turning to a sweep, and points swept before giving up on finding a new one.
 _DRAWS, _SWEEP = 200, 100_000
+# The trials that a tuner plans for when it is told of no budget.
+_HORIZON = 200
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,9 @@ class Found:
     cost: float | None
     trials: int
     failed: int
+    #: From ``round`` only: the point's place in the model's ranking, from 1, and each group's best.
+    rank: int | None = None
+    groups: Mapping[Any, "Found"] = field(default_factory=dict)
 
 
 class Tuner(abc.ABC):
@@ -39,9 +46,19 @@ class Tuner(abc.ABC):
         seed: int = 0,
         allowed: Callable[[Point], bool] | None = None,
         start: Iterable[Mapping[str, Any]] = (),
+        time_s: float | None = None,
+        early_stopping: int | None = None,
+        callbacks: Iterable[Callback] = (),
+        horizon: int | None = None,
     ) -> None:
-        if trials is not None and trials < 0:
-            raise ValueError(f"trials must not be negative, but is {trials}")
+        require(0, trials=trials, time_s=time_s)
+        require(1, early_stopping=early_stopping, horizon=horizon)
+        self._deadline = math.inf if time_s is None else time.monotonic() + time_s
+        self._patience = math.inf if early_stopping is None else early_stopping
+        self._callbacks = list(callbacks)
+        #: The trials that settings are scaled to.
+        self._horizon = horizon or trials or _HORIZON
+        self._lowest, self._since_gain, self._is_stopped = math.inf, 0, False
         self._space = Space(knobs)
         self._walk = self._space.walk()
         self._rng = random.Random(seed)
@@ -58,8 +75,11 @@ class Tuner(abc.ABC):
 
         Once every earlier point has been told, an empty list means that the search is over.
         """
+        if self._is_stopped or time.monotonic() >= self._deadline:
+            return []
         if self._trials is not None:
             count = min(count, self._trials - self._asked)
+        count = int(min(count, self._patience - self._since_gain - len(self._pending)))
         points: list[Point] = []
         while len(points) < count and (indices := self._next()) is not None:
             self._pending.add(indices)
@@ -74,17 +94,28 @@ class Tuner(abc.ABC):
         """
         if len(points) != len(costs):
             raise ValueError(f"{len(points)} points were told with {len(costs)} costs")
-        told = {self._space.indices(p): _samples(c) for p, c in zip(points, costs, strict=True)}
-        for indices in told:
+        told = {self._space.indices(p): samples_of(c) for p, c in zip(points, costs, strict=True)}
+        for indices, samples in told.items():
             self._walk.visit(indices)
+            self._since_gain += indices in self._pending
+            if samples and fmean(samples) < self._lowest:
+                self._lowest, self._since_gain = fmean(samples), 0
         self._results |= told
         self._pending -= told.keys()
         self._learn([indices for indices, samples in told.items() if samples])
+        for callback in self._callbacks:
+            try:
+                callback(self, points, costs)
+            except StopIteration:
+                self._is_stopped = True
 
     @property
     def best(self) -> Found:
-        succeeded = [indices for indices, samples in self._results.items() if samples]
-        counts = len(self._results), len(self._results) - len(succeeded)
+        return self._best_of(list(self._results))
+
+    def _best_of(self, told: Sequence[Indices]) -> Found:
+        succeeded = [indices for indices in told if self._results[indices]]
+        counts = len(told), len(told) - len(succeeded)
         if not succeeded:
             return Found(None, None, *counts)
         indices = min(succeeded, key=self._mean)
@@ -108,8 +139,9 @@ class Tuner(abc.ABC):
 
     def _claim(self, indices: Indices) -> bool:
         """Mark a point as visited, and tell whether it was new and is allowed."""
-        if not self._walk.visit(indices):
-            return False
+        return self._walk.visit(indices) and self._permits(indices)
+
+    def _permits(self, indices: Indices) -> bool:
         return self._allowed is None or bool(self._allowed(self._space.point(indices)))
 
     def _in_order(self) -> Indices | None:
@@ -133,7 +165,15 @@ class Grid(Tuner):
         return self._in_order()
 
 
-def _samples(cost: Cost) -> list[float]:
+def require(least: float, most: float = math.inf, **settings: float | None) -> None:
+    """Raise unless each setting that is given lies within the bounds."""
+    for name, value in settings.items():
+        if value is not None and not (isinstance(value, numbers.Real) and least <= value <= most):
+            bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise ValueError(f"{name} must be a number {bounds}, not {value!r}")
+
+
+def samples_of(cost: Cost) -> list[float]:
     if cost is None:
         return []
     if isinstance(cost, str | bytes):

@@ -20,6 +20,8 @@ class Sketch(abc.ABC):
     """
 
     name: str
+    #: What kind of schedule it makes for what kind of kernel, whatever the sizes.
+    family: str
     #: Each knob's values, in an order that puts similar programs side by side.
     knobs: dict[str, Sequence[Any]]
 
@@ -29,6 +31,21 @@ class Sketch(abc.ABC):
 
     def allowed(self, point: Point) -> bool:
         """Tell, without building it, whether a point is worth a trial."""
+        return True
+
+    def settled(self, point: Point) -> Point:
+        """Return the one point that stands for all those with the same program."""
+        return point
+
+    def features(self, point: Point) -> dict[str, Any]:
+        """Describe a point to a rank model, by its decisions and the kernel's sizes.
+
+        Stored models know features by name, so a name must keep its meaning.
+        """
+        return {"family": self.family, **point}
+
+    def made(self, instructions: list[Any]) -> bool:
+        """Tell this sketch's trace from that of another sketch which has the same knobs."""
         return True
 
     @abc.abstractmethod

@@ -32,6 +32,7 @@ class Rows(Sketch):
 
     def __init__(self, stages: list[Stage], cpu: Cpu) -> None:
         self._stages, self._cpu = stages, cpu
+        self.family = "rows/reduction" if any(s.reduced for s in stages) else "rows/element-wise"
         self.knobs = {"vectors": [1, 2, 4, 8], "parallel": [0, 1]}
         if any(_vector_axis(stage) in stage.reduced for stage in stages):
             self.knobs["partials"] = [1, 2, 4, 8]
@@ -44,6 +45,15 @@ class Rows(Sketch):
         partials = 1 if longest < 256 else 2 if longest < 2048 else 4
         guess = {"vectors": 2, "parallel": 1, "partials": partials, "by_row": 1}
         return [{knob: guess[knob] for knob in self.knobs}]
+
+    def features(self, point: Point) -> dict[str, Any]:
+        stages = self._stages
+        return {f"rows.{knob}": value for knob, value in point.items()} | {
+            "family": self.family,
+            "steps": sum(stage.size() for stage in stages),
+            "sum": max(stage.size(stage.reduced) for stage in stages),
+            "cores": self._cpu.cores,
+        }
 
     def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
         sch, blocks, _ = self._begin(mod, point)
@@ -79,7 +89,7 @@ class Rows(Sketch):
 class OuterLoops(Sketch):
     """For kernels of any other form: run each outermost loop in parallel, where TVM agrees."""
 
-    name = "outer-loops"
+    name = family = "outer-loops"
 
     def __init__(self) -> None:
         self.knobs = {"parallel": [0, 1]}

@@ -196,6 +196,36 @@ class TileModel:
         total = self._arithmetic(point) + memory + stores + self._packing(point, chunks) + 50 * jobs
         return float(total * _ceil(jobs, cpu.cores) / jobs)
 
+    def features(self, point: Point) -> dict[str, float]:
+        """Return sizes and ratios that mean the same for every shape."""
+        shape, cpu, item = self._shape, self._cpu, self._item
+        width, chunk = shape.lanes * point["vectors"], self._chunk(point)
+        chunks = self._images * _ceil(self._span, chunk)
+        jobs = self._batch * _ceil(shape.columns, width * point["group"]) * chunks
+        ideal = shape.anchor.size() / cpu.lanes(item) / _MULTIPLY_ADDS_PER_CYCLE
+        slice_steps = self._sum * point["depth"] / shape.depth
+        return {
+            "all_rows": shape.rows,
+            "all_columns": shape.columns,
+            "sum": self._sum,
+            "steps": shape.anchor.size(),
+            "lanes": shape.lanes,
+            "cores": cpu.cores,
+            "transposed": shape.is_transposed,
+            "registers": point["rows"] * point["vectors"] / cpu.registers,
+            "last_rows": shape.rows % point["rows"],
+            "padded_columns": _ceil(shape.columns, width) * width / shape.columns,
+            "jobs": jobs / cpu.cores,
+            "balance": jobs / (_ceil(jobs, cpu.cores) * cpu.cores),
+            "chunks": chunks,
+            "slices": shape.depth // point["depth"],
+            "panel_in_l1": slice_steps * width * item / cpu.l1_bytes,
+            "group_in_l2": slice_steps * width * point["group"] * item / cpu.l2_bytes,
+            "arithmetic": self._arithmetic(point) / ideal,
+            "packing": self._packing(point, chunks) / ideal,
+            "cycles": self.cycles(point) * cpu.cores / ideal,
+        }
+
     def _packing(self, point: Point, chunks: int) -> float:
         """Return the cycles for packing the vector operand, or lost by reading it where it is."""
         shape = self._shape

@@ -65,6 +65,14 @@ class TileShape:
         return self.anchor.write.strides[self.vector] != 1
 
     @property
+    def operation(self) -> str:
+        """matmul, convolution, or window (depthwise convolutions and pooling)."""
+        sums = len(self.anchor.reduced)
+        if sums == 1:
+            return "matmul"
+        return "convolution" if sums > 2 and len(self.anchor.reads) == 2 else "window"
+
+    @property
     def is_contraction(self) -> bool:
         """Whether a loaded vector meets a broadcast value in each row of the tile."""
         return any(read.strides.get(self.vector, 0) == 0 for read in self.anchor.reads) and (

@@ -39,6 +39,7 @@ class Tiles(Sketch):
     def __init__(self, shape: TileShape, cpu: Cpu) -> None:
         self._shape, self._cpu, self._model = shape, cpu, TileModel(shape, cpu)
         self.name = f"tiles-{shape.vector}"
+        self.family = f"tiles/{shape.operation}"
         self.knobs = self._model.knobs
         self._guesses = self._model.guesses()
         #: Compares this sketch with the others of its kind for the same kernel.
@@ -51,6 +52,19 @@ class Tiles(Sketch):
         # The count is too rough to pick the best, but good enough to rule out the hopeless.
         model = self._model
         return model.allowed(point) and model.cycles(model.fitted(point)) <= _HOPELESS * self.cycles
+
+    def settled(self, point: Point) -> Point:
+        return self._model.fitted(point)
+
+    def features(self, point: Point) -> dict[str, Any]:
+        return {"family": self.family, **point, **self._model.features(point)}
+
+    def made(self, instructions: list[Any]) -> bool:
+        # The vector axis is the loop that is split in four, by the knobs group and vectors.
+        loops = {name: at for i in instructions if i[0] == "GetLoops" for at, name in enumerate(i[3])}
+        knobs = dict(zip(self.knobs, (i[3][0] for i in instructions if i[3]), strict=False))
+        splits = (i[1] for i in instructions if i[0] == "Split" and knobs["group"] in i[1])
+        return any(loops.get(inputs[0]) == self._shape.vector for inputs in splits)
 
     def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
         point = self._model.fitted(point)

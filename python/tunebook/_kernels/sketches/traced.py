@@ -56,10 +56,11 @@ class Traced(Sketch):
                 self._hints[knob] = index
                 self._add(knob, sorted({*_EXTENTS[attributes[0]], inputs[1]}), inputs[1])
         outline = [
-            (kind, [name for name in inputs if isinstance(name, str)])
+            (kind.replace("GetBlock", "GetSBlock"), [x for x in inputs if isinstance(x, str)])
             for kind, inputs, _, _ in self._instructions
         ]
         self.name = f"trace-{hashlib.sha256(json.dumps(outline).encode()).hexdigest()[:8]}"
+        self.family = f"stock/{self.name.removeprefix('trace-')}"
         self._guesses = [self._start] if lanes is None else self._suited(lanes)
 
     def _add(self, knob: str, values: Any, start: Any) -> None:
@@ -103,6 +104,10 @@ class Traced(Sketch):
 
     def guesses(self) -> list[Point]:
         return self._guesses
+
+    def features(self, point: Point) -> dict[str, Any]:
+        sizes = {f"{k}.size": math.prod(v) for k, v in point.items() if isinstance(v, tuple)}
+        return {"family": self.family, **point, **sizes}
 
     def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
         instructions, decisions = copy.deepcopy(self._instructions), []

@@ -1,0 +1,63 @@
+"""The best recipe: given starts, then a Gaussian process, and Droplet to finish."""
+
+from typing import Any
+
+import numpy as np
+
+from tunebook.search._droplet import Droplet
+from tunebook.search._fitness import fitness
+from tunebook.search._gaussian import GaussianProcess
+from tunebook.search._pool import Array, Encoder, Pool
+from tunebook.search._space import Indices, Knobs
+
+# The share of the horizon that the model leads. A run that goes beyond the horizon repeats both.
+_EXPLORING = 0.85
+# The model's cost grows with the cube of its points, so it sees the best and a sample of the rest.
+_BEST, _OTHERS = 64, 64
+_LEADERS, _NEAREST = 4, 24
+
+
+class Auto(Droplet):
+    def __init__(self, knobs: Knobs, **common: Any) -> None:
+        super().__init__(knobs, **common)
+        self._encoder = Encoder(self._space)
+        self._pool = Pool(self._space, self._walk, self._permits, self._rng.getrandbits(32))
+        self._model = GaussianProcess(self._encoder.aspects, self._encoder.is_category)
+        self._fitted = 0
+        wanted = max(4, min(len(self._space.lengths) + 2, self._horizon // 6))
+        self._opening = 2 if self._starts else wanted
+
+    def _propose(self) -> Indices | None:
+        told = list(self._results)
+        speeds = fitness(list(self._results.values()))
+        if len(told) + len(self._pending) < self._opening:
+            return self._at_random()
+        if len(told) < 2 or not np.ptp(speeds):
+            return None if self._pending and not told else self._at_random()
+        order = np.argsort(-speeds, kind="stable")
+        rest = np.sort(order[_BEST:])
+        seen = [*order[:_BEST], *rest[:: -(-len(rest) // _OTHERS) or 1]]
+        self._x = self._encoder.encode([*(told[row] for row in seen), *sorted(self._pending)])
+        self._y = (speeds[seen] - speeds[seen].mean()) / speeds[seen].std()
+        if len(told) >= self._fitted * 1.15 + 1:
+            self._model.fit(self._x[: len(seen)], self._y)
+            self._fitted = len(told)
+
+        if self._asked % self._horizon >= _EXPLORING * self._horizon:
+            self._centre = self._centre or self._best_unexhausted()
+            return super()._propose()
+        self._centre = None
+        self._pool.grow([told[row] for row in order[:_LEADERS]])
+        found = self._pool.take_best(self._scores(self._pool.points))
+        return self._at_random() if found is None else found
+
+    def _scores(self, points: Any) -> Array:
+        return self._model.expected_gain(self._x, self._y, self._encoder.encode(points))
+
+    def _neighbour(self, centre: Indices) -> Indices | None:
+        """Of the nearest neighbours, take the one that the model likes best."""
+        while nearest := self._walk.neighbours(centre, _NEAREST, self._turn):
+            for row in np.argsort(-self._scores(nearest), kind="stable"):
+                if self._claim(neighbour := tuple(nearest[row])):
+                    return neighbour
+        return None
