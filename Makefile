@@ -21,11 +21,15 @@ lint: .venv/dev.stamp
 	cargo fmt --all --check
 	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --all-targets -- -D warnings
 
-# Needs ../shared/bench, an idle machine and, the first time, over an hour.
+# Needs ../shared/bench, an idle machine and about three hours.
 bench: .venv/bench.stamp
 	$(BIN)/python benches/kernel_speed.py
 	$(BIN)/python benches/trial_rate.py
 	$(BIN)/python benches/model_speed.py
+	$(BIN)/python benches/tuner_regret.py
+	$(BIN)/python benches/tuner_live.py
+	$(BIN)/python benches/scheduling.py
+	$(BIN)/python benches/sharing.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -33,6 +33,18 @@ def script(name, *arguments):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def fresh(name):
+    """Return the place for a new database."""
+    shutil.rmtree(WORK / name, ignore_errors=True)
+    return WORK / name
+
+
+def judge(spec, *databases):
+    """Return the time in ms of each database's best, and its speed over the first's."""
+    verdict = json.loads(script("judge.py", spec, *databases).splitlines()[-1])
+    return [(verdict[str(db)]["ms"], verdict[str(db)]["speed"]) for db in databases]
+
+
 def stock_database(spec):
     """Return the folder of stock's 512 trials on a kernel, and their wall time. It is made once."""
     folder = WORK / "stock" / spec.replace(":", "_")

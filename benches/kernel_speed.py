@@ -7,13 +7,12 @@ checks and times each database's best with stock TVM alone. Stock's databases ar
 takes several minutes each, and kept in benches/work/.
 """
 
-import json
 import os
 import shutil
 import statistics
 import sys
 
-from common import THREADS, WORK, alternate, row, script, stock_database, tunebook
+from common import THREADS, WORK, alternate, judge, row, stock_database, tunebook
 
 KERNELS = [
     "matmul:512x512x512",
@@ -32,7 +31,9 @@ def database(kind, spec):
 
 
 def against_stock(specs):
-    row("Kernel", "Stock's time", "Ours", "Trials", "Stock's best", "Speed, default", "Speed, tuned")
+    row(
+        "Kernel", "Stock's time", "Ours", "Trials", "Stock's best", "Speed, default", "Speed, tuned"
+    )
     speeds = []
     for spec in specs:
         stock, stock_s = stock_database(spec)
@@ -42,11 +43,13 @@ def against_stock(specs):
         # The first trial is the default schedule, so this only writes it down for the judge.
         tunebook("tune", spec, "--db", default, "--trials", 1)
         # The limit is kept to within a tenth, and we must not be over.
-        result, ours_s = tunebook("tune", spec, "--db", tuned, "--time", f"{stock_s / 20 - 0.3:.1f}")
-        verdict = json.loads(script("judge.py", spec, stock, default, tuned).splitlines()[-1])
-        speeds.append([verdict[str(folder)]["speed"] for folder in (default, tuned)])
+        result, ours_s = tunebook(
+            "tune", spec, "--db", tuned, "--time", f"{stock_s / 20 - 0.3:.1f}"
+        )
+        (stock_ms, _), *ours = judge(spec, stock, default, tuned)
+        speeds.append([speed for _, speed in ours])
         walls = f"{stock_s:.0f} s", f"{ours_s:.1f} s"
-        best = f"{verdict[str(stock)]['ms']:.3f} ms"
+        best = f"{stock_ms:.3f} ms"
         row(f"`{spec}`", *walls, result["trials"], best, *(f"{s:.2f}" for s in speeds[-1]))
     means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*speeds, strict=True))
     row("Geometric mean", "", "", "", "", *means)

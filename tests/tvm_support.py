@@ -10,12 +10,17 @@ import numpy as np
 import onnx
 import onnxruntime
 import tvm
+from click.testing import CliRunner
 from onnx import TensorProto, helper, numpy_helper
 from tvm import relax
 from tvm.s_tir import meta_schedule as ms
 
-from tunebook._kernels import targets
+from tunebook._cli import main
+from tunebook._kernels import sketches, stock, targets
+from tunebook._kernels.history import History
+from tunebook._kernels.named import named_kernel
 from tunebook._measure.threads import kernel_thread
+from tunebook._records.database import Trial
 
 HOST = targets.resolve(threads=2)
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -83,8 +88,8 @@ def on_two_threads(function, *arguments):
 
 
 def run_executable(executable, *arrays):
-    main = relax.VirtualMachine(executable, tvm.cpu())["main"]
-    result = on_two_threads(main, *map(tvm.runtime.tensor, arrays))
+    run = relax.VirtualMachine(executable, tvm.cpu())["main"]
+    result = on_two_threads(run, *map(tvm.runtime.tensor, arrays))
     return [t.numpy() for t in ([result] if isinstance(result, tvm.runtime.Tensor) else result)]
 
 
@@ -99,6 +104,12 @@ def cli(*arguments, env=None, status=0):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def invoke(*arguments, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
 
 
 def records(db):
@@ -117,8 +128,6 @@ def stock_database(db):
 
 def commit_stock_record(db, mod, seconds, target=HOST, seed=1):
     """Sample one of stock's own sketches and store it with stock's own writer."""
-    from tunebook._kernels import stock
-
     Path(db).mkdir(exist_ok=True)
     generator = stock._generator(mod, HOST)
     sch = tvm.s_tir.Schedule(mod, seed=seed)
@@ -133,3 +142,22 @@ def commit_stock_record(db, mod, seconds, target=HOST, seed=1):
     )
     database.commit_tuning_record(record)
     return sch
+
+
+def commit_tiles(db, mod, seconds, target=HOST, rng=None, **tile):
+    """Store our leading sketch's default, with this tile or with any that is allowed."""
+    sketch = sketches.own_sketches(mod, target)[0]
+    point = sketch.model.around(tile) if tile else sketch.guesses()[0]
+    for _ in range(50 if rng else 0):
+        drawn = {knob: rng.choice(values) for knob, values in sketch.knobs.items()}
+        point = drawn if getattr(sketch, "model", sketch).allowed(drawn) else point
+    history = History(db, must_exist=False)
+    trace = stock.trace_json(sketch.apply(mod, target, point).trace)
+    trial = Trial(trace, (seconds,) if seconds else (), targets.as_json(target), None, None)
+    history.database.append(history.add(mod)[0], trial)
+
+
+def tvm_module(specs):
+    """Several kernels as one model."""
+    functions = (named_kernel(spec)["main"].without_attr("global_symbol") for spec in specs)
+    return tvm.IRModule({f"k{at}": func for at, func in enumerate(functions)})

@@ -9,7 +9,7 @@ from tunebook._errors import RecordError, TunebookError
 if TYPE_CHECKING:
     from tunebook import search
     from tunebook._kernels.compiling import compile
-    from tunebook._kernels.history import ApplyHistoryBest
+    from tunebook._kernels.dispatch import ApplyHistoryBest
     from tunebook._kernels.preparing import prepare
     from tunebook._records.counting import stats
     from tunebook._records.exporting import export
@@ -17,16 +17,24 @@ if TYPE_CHECKING:
     from tunebook._records.repairing import repair
     from tunebook._records.rewriting import distill, merge, split
     from tunebook._tuning import tune
+    from tunebook._tuning.migrating import migrate
+    from tunebook._tuning.planning import plan
+    from tunebook._tuning.replaying import replay
     from tunebook._tuning.results import KernelResult, TuneResult
+    from tunebook._tuning.training import train
 
 # Names load on first use: TVM takes seconds to import, and a log command must start at once.
 _HOMES: dict[str, str] = {
-    "ApplyHistoryBest": "tunebook._kernels.history",
+    "ApplyHistoryBest": "tunebook._kernels.dispatch",
     "KernelResult": "tunebook._tuning.results",
     "TuneResult": "tunebook._tuning.results",
     "compile": "tunebook._kernels.compiling",
     "prepare": "tunebook._kernels.preparing",
     "tune": "tunebook._tuning",
+    "migrate": "tunebook._tuning.migrating",
+    "plan": "tunebook._tuning.planning",
+    "replay": "tunebook._tuning.replaying",
+    "train": "tunebook._tuning.training",
     "stats": "tunebook._records.counting",
     "distill": "tunebook._records.rewriting",
     "merge": "tunebook._records.rewriting",
@@ -51,12 +59,16 @@ __all__ = [
     "distill",
     "export",
     "merge",
+    "migrate",
+    "plan",
     "prepare",
     "read",
     "repair",
+    "replay",
     "search",
     "split",
     "stats",
+    "train",
     "tune",
 ]
 

@@ -11,6 +11,7 @@ from tvm_support import HOST, Net, commit_stock_record, onnx_outputs, run_execut
 import tunebook
 from tunebook._kernels import stock, targets
 from tunebook._kernels.compiling import compile_model
+from tunebook._kernels.dispatch import Dispatch
 from tunebook._kernels.named import named_kernel
 from tunebook._kernels.tasks import kernels_of
 
@@ -49,7 +50,10 @@ def test_a_committed_record_reaches_the_folder(tmp_path):
 def test_a_record_serves_an_equal_kernel_whose_blocks_have_other_names(tmp_path):
     renamed = tvm.script.from_source(MATMUL.script().replace('sblock("C")', 'sblock("product")'))
     commit_stock_record(tmp_path, renamed, 0.002)
-    assert compile_model(MATMUL, tmp_path, HOST, None, True).kernels[0].source == "exact"
+    assert (
+        compile_model(MATMUL, Dispatch(tmp_path, (), False), HOST, None, True).kernels[0].source
+        == "exact"
+    )
     tunebook.tune(MATMUL, db=tmp_path, trials=2, threads=2)
     assert len(stock_database(tmp_path)) == 3
 
@@ -66,7 +70,7 @@ def tuned_by_stock(tmp_path):
 
 def test_we_compile_with_stocks_records(tmp_path, tuned_by_stock):
     model, _, x = tuned_by_stock
-    compiled = compile_model(model, tmp_path, HOST, None, rewrite=False)
+    compiled = compile_model(model, Dispatch(tmp_path, (), False), HOST, None, rewrite=False)
     assert [(k.source, k.cost_s) for k in compiled.kernels] == [("exact", 0.001), ("default", None)]
     expected = onnx_outputs(model, {"x": x})
     np.testing.assert_allclose(run_executable(compiled.executable, x), expected, atol=1e-6)

@@ -50,7 +50,7 @@ def test_any_point_is_right_and_its_trace_rebuilds_it(spec, rng, seed):
     sketch = rng.choice(sketches.own_sketches(mod, HOST))
     draws = np.random.default_rng(seed)
     points = ({k: v[draws.integers(len(v))] for k, v in sketch.knobs.items()} for _ in range(300))
-    point = next(filter(getattr(sketch, "_model", sketch).allowed, points), None)
+    point = next(filter(getattr(sketch, "model", sketch).allowed, points), None)
     assume(point is not None)
 
     sch = sketch.apply(mod, HOST, point)

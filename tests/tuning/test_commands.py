@@ -12,10 +12,16 @@ import time
 import numpy as np
 import psutil
 import pytest
-from click.testing import CliRunner
-from tvm_support import SHARED, cli, notes, onnx_outputs, records, small_model, stock_database
-
-from tunebook._cli import main
+from tvm_support import (
+    SHARED,
+    cli,
+    invoke,
+    notes,
+    onnx_outputs,
+    records,
+    small_model,
+    stock_database,
+)
 
 SHAPES = ["--shape", "image/0=1x3x8x8", "--shape", "ids=1x6"]
 STOCK_ONLY = """
@@ -26,12 +32,6 @@ tensors = [tvm.runtime.tensor(inputs[name]) for name in ("image/0", "ids")]
 print(machine["main"](*tensors)[1].numpy().sum())
 assert "tunebook" not in sys.modules
 """
-
-
-def invoke(*arguments, status=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 @pytest.fixture(scope="module")

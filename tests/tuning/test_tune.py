@@ -2,11 +2,20 @@
 
 import json
 from statistics import fmean
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
 import tvm_ffi
-from tvm_support import HOST, commit_stock_record, notes, records, run_executable, stock_database
+from tvm_support import (
+    HOST,
+    commit_stock_record,
+    notes,
+    records,
+    run_executable,
+    stock_database,
+    tvm_module,
+)
 
 import tunebook
 from tunebook._kernels import sketches, stock
@@ -42,10 +51,12 @@ def test_a_second_run_goes_on_and_tries_nothing_twice(tmp_path):
     assert len(traces) == len(set(traces)) == 15
 
 
-@pytest.mark.parametrize("tuner", ["auto", "random", "grid"])
+@pytest.mark.parametrize("tuner", ["auto", "droplet", "ga-dqn", "xgb", "ga", "random", "grid"])
 def test_stock_and_we_pick_the_same_record_and_it_is_right(tmp_path, tuner):
-    result = tune(tmp_path, trials=6, tuner=tuner)
+    result = tune(tmp_path, trials=11, tuner=tuner)
 
+    assert (result.trials, result.failed) == (11, 0)
+    assert tuner in {note["origin"] for note in notes(tmp_path)}
     assert result.kernels[0].best_s <= result.kernels[0].default_s
     theirs = stock_database(tmp_path).query_ir_module(MOD, HOST, "main")
     ours = tunebook.ApplyHistoryBest(tmp_path).query_ir_module(MOD, HOST, "main")
@@ -53,6 +64,30 @@ def test_stock_and_we_pick_the_same_record_and_it_is_right(tmp_path, tuner):
     a, b = (np.random.default_rng(0).random(shape, "float32") for shape in ((24, 32), (32, 48)))
     found = run_executable(tunebook.compile(SPEC, db=tmp_path), a, b)
     np.testing.assert_allclose(found[0], a @ b, rtol=1e-5)
+
+
+def test_early_stopping_and_a_callback_each_end_a_run(tmp_path):
+    def stop(result):
+        if result.trials:
+            raise StopIteration
+
+    assert tune(tmp_path / "a", trials=500, progress=stop).trials < 100
+    assert tune(tmp_path / "b", trials=500, early_stopping=2).trials < 100
+
+
+@pytest.mark.parametrize("rule", ["default", "published", "round-robin"])
+def test_a_run_follows_the_scheduler_and_plan_goes_on_from_its_rounds(tmp_path, rule):
+    specs = ["softmax:4x16", "matmul:128x256x256", "softmax:4x32"]
+    scheduler = tunebook.search.Scheduler(rule, round_trials=2)
+    result = tune(tmp_path, tvm_module(specs), trials=9, scheduler=scheduler)
+
+    assert [note["round"] for note in notes(tmp_path)] == [1, 1, 1, 2, 2, 3, 3, 4, 4]
+    expected = {"default": [1, 7, 1], "round-robin": [3, 3, 3]}.get(rule)
+    assert [kernel.trials for kernel in result.kernels] == (expected or [ANY] * 3)
+    assert result.kernels[1].trials >= 3
+    if expected:
+        (task,) = tunebook.plan(tmp_path, models=[tvm_module(specs)], scheduler=scheduler).tasks
+        assert (task.name, task.trials) == (("k1", 7) if rule == "default" else ("k0", 3))
 
 
 def test_droplet_polishes_stocks_best_record(tmp_path):
@@ -115,6 +150,10 @@ def test_every_kernel_gets_a_trial_before_any_gets_two_or_the_shortfall_is_state
     ("options", "message"),
     [
         ({"tuner": "best"}, "no tuner 'best'"),
+        ({"tuner": "round"}, "a rank model go together"),
+        ({"tuner_options": {"restart": False}}, "auto has no option 'restart'"),
+        ({"tuner_options": {"trials": 3}}, "on kernels, auto has no option"),
+        ({"scheduler": "fair"}, "no rule 'fair'"),
         ({"trials": 0}, "trials must be positive"),
         ({"repeat": 0}, "repeat must be positive"),
         ({"target": "cuda -arch=sm_80"}, "this machine's CPU"),

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from tunebook import __version__
-from tunebook._cli import logs, models
+from tunebook._cli import logs, models, reuse, tuning
 from tunebook._errors import TunebookError
 
 
@@ -23,7 +23,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*models.COMMANDS, *logs.COMMANDS],
+    commands=[*models.COMMANDS, *tuning.COMMANDS, *reuse.COMMANDS, *logs.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="tunebook")

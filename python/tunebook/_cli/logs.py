@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 import click
 
 from tunebook import _core
-from tunebook._cli import log_output
+from tunebook._cli import log_output, options
 from tunebook._cli.log_output import counted, print_written, progress_bar, warn_of_damage
 from tunebook._cli.output import duration, json_option, plain, print_json, print_table, warn
 from tunebook._errors import TunebookError
@@ -19,16 +19,10 @@ _PATH_HELP = (
     "PATH is an AutoTVM, Ansor or MetaSchedule log, a database folder, a folder tree of them, "
     "or - for standard input. It may be compressed with gzip, xz or zstd."
 )
-_paths = click.argument("paths", nargs=-1, required=True, type=click.Path(), metavar="PATH...")
-_strict = click.option("--strict", is_flag=True, help="Fail at a damaged line, do not skip it.")
 
 
 def _reads_logs(command: _Command) -> _Command:
-    return _paths(_strict(json_option(command)))
-
-
-def _output(meaning: str) -> Callable[[_Command], _Command]:
-    return click.option("-o", "--output", required=True, type=click.Path(), help=meaning)
+    return options.paths(options.strict(json_option(command)))
 
 
 def _top(meaning: str) -> Callable[[_Command], _Command]:
@@ -112,7 +106,7 @@ def best(
 
 
 @click.command(epilog=_PATH_HELP)
-@_output("A log, or a folder for MetaSchedule. Its own records compete too.")
+@options.output("A log, or a folder for MetaSchedule. Its own records compete too.")
 @_top("Keep the K best records of each workload and target.")
 @_reads_logs
 def distill(paths: Paths, output: str, top: int, strict: bool, as_json: bool) -> None:
@@ -125,7 +119,7 @@ def distill(paths: Paths, output: str, top: int, strict: bool, as_json: bool) ->
 
 
 @click.command(epilog=_PATH_HELP)
-@_output("A log, or a folder for MetaSchedule. It keeps its own records.")
+@options.output("A log, or a folder for MetaSchedule. It keeps its own records.")
 @_reads_logs
 def merge(paths: Paths, output: str, strict: bool, as_json: bool) -> None:
     """Join logs, dropping repeated records."""
@@ -137,7 +131,7 @@ def merge(paths: Paths, output: str, strict: bool, as_json: bool) -> None:
 
 
 @click.command(epilog=_PATH_HELP)
-@_output("The folder for the new logs.")
+@options.output("The folder for the new logs.")
 @click.option(
     "--by",
     type=click.Choice(["workload", "target"]),
@@ -184,7 +178,7 @@ def export(
 
 
 @click.command()
-@_paths
+@options.paths
 @click.option("--dry-run", is_flag=True, help="Say what would be done, and change nothing.")
 @json_option
 def repair(paths: Paths, dry_run: bool, as_json: bool) -> None:

@@ -1,10 +1,9 @@
-"""The commands that need TVM. Each imports it only when it runs."""
+"""The commands that list, compile and run a model. Each imports TVM only when it runs."""
 
 import dataclasses
 import statistics
-import time
+from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -13,7 +12,6 @@ from tunebook._cli.output import duration, json_option, print_json, print_table,
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
-_POSITIVE = click.IntRange(1)
 
 
 def _require_folder(path: Path) -> None:
@@ -67,70 +65,15 @@ def tasks(
     print_table(("kernel", "calls", "MFLOP", "share", "result"), rows, "<>>><")
 
 
-@click.command()
-@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
-@click.option("--db", required=True, metavar="DIR", help="The database to start or go on with.")
-@click.option("--time", "time_s", type=options.Seconds(), help="For this command.  [default: 2m]")
-@click.option("--trials", type=_POSITIVE, metavar="N", help="In all, earlier runs included.")
-@click.option("--tuner", default="auto", metavar="NAME", help="auto, droplet, random or grid.")
-@options.model
-@options.selection
-@options.threads
-@click.option("--seed", default=0, help="Seeds the search.")
-@click.option(
-    "--pvalue",
-    type=click.FloatRange(0, 1, min_open=True),
-    default=0.05,
-    metavar="P",
-    help="How significant a gain must be.  [default: 0.05]",
-)
-@click.option("--number", type=_POSITIVE, metavar="N", help="Fewest runs in a sample.")
-@click.option("--repeat", type=_POSITIVE, metavar="N", help="Most samples of a candidate.")
-@click.option("--min-repeat-ms", type=click.FloatRange(0), metavar="MS", help="Shortest sample.")
-@click.option("--build-timeout", "build_timeout_s", type=options.Seconds(), help="For one build.")
-@click.option("--run-timeout", "run_timeout_s", type=options.Seconds(), help="For one sample.")
-@json_option
-def tune(models: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
-    """Search for fast schedules, and log them.
-
-    \b
-    Example:
-      tunebook tune resnet18.onnx --shape input=1x3x224x224 --db db --time 2m
-    """
-    started = time.monotonic() - time.process_time()  # starting Python counts too
-    from tunebook._cli.progress import Progress, print_summary
-    from tunebook._measure.jobs import Timing
-    from tunebook._tuning import tune_models
-    from tunebook._tuning.settings import TUNERS, Settings
-
-    if chosen["tuner"] not in TUNERS:
-        raise click.BadParameter(f"choose one of {', '.join(TUNERS)}", param_hint="--tuner")
-    timing = {field.name: chosen.pop(field.name) for field in dataclasses.fields(Timing)}
-    given = {name: value for name, value in timing.items() if value is not None}
-    settings = Settings(timing=Timing(**given), **chosen)
-    progress, is_interrupted = Progress(settings.limit_s, settings.trials), False
-    try:
-        with progress:
-            result = tune_models(list(models), settings, started, progress)
-    except KeyboardInterrupt:
-        if progress.latest is None:
-            raise
-        result, is_interrupted = progress.latest, True
-    for message in result.warnings:
-        warn(message)
-    if as_json:
-        print_json({"trials": result.trials, "failed": result.failed, **dataclasses.asdict(result)})
-    else:
-        print_summary(result)
-    if is_interrupted:
-        raise click.ClickException(
-            f"interrupted. The trials are kept in {settings.db}; run this again to go on."
-        )
-
-
 @click.command("compile")
 @click.argument("model")
 @click.option("--db", metavar="DIR", help="The database.  [default: none, so default schedules]")
+@options.sources
+@click.option(
+    "--compatible/--no-compatible",
+    default=True,
+    help="Let a kernel with no record borrow a schedule.  [default: yes]",
+)
 @click.option("-o", "--output", required=True, type=_NEW_FILE, help="The library to write.")
 @options.model
 @options.threads
@@ -138,6 +81,8 @@ def tune(models: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
 def compile_command(
     model: str,
     db: str | None,
+    sources: tuple[str, ...],
+    compatible: bool,
     output: Path,
     shapes: dict[str, list[int]],
     target: str | None,
@@ -153,10 +98,12 @@ def compile_command(
     """
     from tunebook._kernels import linking, targets
     from tunebook._kernels.compiling import compile_model
+    from tunebook._kernels.dispatch import Dispatch
 
     _require_folder(output)
     linking.linker()
-    compiled = compile_model(model, db, targets.resolve(target, threads), shapes, rewrite)
+    dispatch = Dispatch(db, sources, compatible)
+    compiled = compile_model(model, dispatch, targets.resolve(target, threads), shapes, rewrite)
     linking.export(compiled.executable, output)
     if as_json:
         kernels = [dataclasses.asdict(kernel) for kernel in compiled.kernels]
@@ -164,8 +111,9 @@ def compile_command(
     else:
         rows = ((k.name, k.source, duration(k.cost_s), k.note) for k in compiled.kernels)
         print_table(("kernel", "source", "time", ""), rows, "<<><")
-        tuned = sum(kernel.source != "default" for kernel in compiled.kernels)
-        click.echo(f"\nWrote {output}: {tuned} of {len(compiled.kernels)} kernels are tuned.")
+        counts = Counter(kernel.source for kernel in compiled.kernels)
+        parts = (f"{counts[source]} {source}" for source in ("exact", "borrowed", "default"))
+        click.echo(f"\nWrote {output}. Its kernels' schedules: {', '.join(parts)}.")
     for message in compiled.warnings:
         warn(message)
 
@@ -174,7 +122,9 @@ def compile_command(
 @click.argument("library", type=_FILE)
 @click.option("--inputs", type=_FILE, help="An .npz file, by input name.  [default: random]")
 @click.option("--outputs", type=_NEW_FILE, help="An .npz file to write, by output name.")
-@click.option("--repeat", type=_POSITIVE, metavar="N", help="Timed runs.  [default: for a second]")
+@click.option(
+    "--repeat", type=options.POSITIVE, metavar="N", help="Timed runs.  [default: for a second]"
+)
 @options.threads
 @json_option
 def run(
@@ -215,4 +165,4 @@ def run(
         )
 
 
-COMMANDS: list[click.Command] = [tasks, tune, compile_command, run]
+COMMANDS: list[click.Command] = [tasks, compile_command, run]

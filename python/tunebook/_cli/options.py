@@ -1,7 +1,8 @@
-"""Options that the model commands share."""
+"""Options that several commands share."""
 
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
@@ -9,6 +10,7 @@ import click
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
+POSITIVE = click.IntRange(1)
 
 
 class Seconds(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -33,6 +35,22 @@ def _shapes(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> di
             raise click.BadParameter(f"{name!r} is given twice")
         shapes[name] = [int(size) for size in re.split("[x,]", sizes)]
     return shapes
+
+
+def settings(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    """Read NAME=VALUE pairs. A value is JSON, a list with commas, or else plain text."""
+
+    def value(text: str) -> Any:
+        try:
+            return json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            return list(map(value, text.split(","))) if "," in text else text
+
+    for text in given:
+        if "=" not in text:
+            raise click.BadParameter(f"{text!r} is not NAME=VALUE")
+    pairs = (text.partition("=") for text in given)
+    return {name.replace("-", "_"): value(text) for name, _equals, text in pairs}
 
 
 def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -76,3 +94,67 @@ selection = _together(
         "--skip", multiple=True, metavar="GLOB", help="Leave out kernels named like this."
     ),
 )
+
+sources = click.option(
+    "--from",
+    "sources",
+    multiple=True,
+    type=click.Path(),
+    metavar="PATH",
+    help="Logs or databases of any format and release to take schedules from.",
+)
+
+timing = _together(
+    click.option("--number", type=POSITIVE, metavar="N", help="Fewest runs in a sample."),
+    click.option("--repeat", type=POSITIVE, metavar="N", help="Most samples of a candidate."),
+    click.option(
+        "--min-repeat-ms", type=click.FloatRange(0), metavar="MS", help="Shortest sample."
+    ),
+    click.option("--build-timeout", "build_timeout_s", type=Seconds(), help="For one build."),
+    click.option("--run-timeout", "run_timeout_s", type=Seconds(), help="For one sample."),
+)
+TIMING = ("number", "repeat", "min_repeat_ms", "build_timeout_s", "run_timeout_s")
+
+scheduler = _together(
+    click.option(
+        "--scheduler",
+        "rule",
+        type=click.Choice(["default", "published", "round-robin"]),
+        help="The rule that picks each round's kernels.",
+    ),
+    click.option(
+        "--fraction",
+        type=click.FloatRange(0, 1, min_open=True),
+        metavar="F",
+        help="The share of the kernels in a round.  [default: 0.25]",
+    ),
+    click.option(
+        "--window", type=click.IntRange(2), metavar="N", help="Rounds to count gains over."
+    ),
+    click.option("--widest-window", type=click.IntRange(2), metavar="N", help="And at most."),
+    click.option("--budget", type=click.IntRange(0), metavar="N", help="Trials for each model."),
+    click.option("--round-trials", type=POSITIVE, metavar="N", help="Trials for a picked kernel."),
+    click.option(
+        "--reserve", type=click.IntRange(0), metavar="N", help="Trials held back for each."
+    ),
+    click.option("--patience", type=POSITIVE, metavar="N", help="Rounds with no gain to retire."),
+    click.option("--longest-wait", type=POSITIVE, metavar="N", help="Rounds before a sure turn."),
+)
+
+
+def take(chosen: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Remove options from ``chosen``, and return those of them that the user gave."""
+    taken = {name: chosen.pop(name) for name in names}
+    return {name: value for name, value in taken.items() if value is not None}
+
+
+paths = click.argument("paths", nargs=-1, required=True, type=click.Path(), metavar="PATH...")
+strict = click.option("--strict", is_flag=True, help="Fail at a damaged line, do not skip it.")
+
+
+def output(meaning: str) -> Callable[[Command], Command]:
+    return click.option("-o", "--output", required=True, type=click.Path(), help=meaning)
+
+
+def models(meaning: str) -> Callable[[Command], Command]:
+    return click.option("--model", "models", multiple=True, metavar="MODEL", help=meaning)

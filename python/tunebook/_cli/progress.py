@@ -1,6 +1,9 @@
 """Shows a tuning run: live on a terminal, in plain lines elsewhere, and as a closing summary."""
 
+import contextlib
 import sys
+import time
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import click
@@ -96,12 +99,40 @@ class Progress:
         return Group(table, Text(_status(result)), ProgressBar(1.0, min(done, 1.0)))
 
 
+@contextlib.contextmanager
+def counting() -> Iterator[Callable[[int, int], None]]:
+    """Show how many records are done: in place on a terminal, in a line now and then elsewhere."""
+    is_live, due = sys.stderr.isatty(), time.monotonic() + _LINE_EVERY_S
+
+    def show(done: int, total: int) -> None:
+        nonlocal due
+        if is_live:
+            click.echo(f"\r{done} of {total} records", nl=False, err=True)
+        elif time.monotonic() >= due:
+            due = time.monotonic() + _LINE_EVERY_S
+            click.echo(f"{done} of {total} records", err=True)
+
+    try:
+        yield show
+    finally:
+        if is_live:
+            click.echo("\r\x1b[K", nl=False, err=True)
+
+
 def print_summary(result: TuneResult) -> None:
     print_table(_HEADER, _rows(result), _ALIGN)
     click.echo()
     for kernel in result.kernels:
         if kernel.note and kernel.note != "not reached":
             click.echo(plain(f"{kernel.name}: {kernel.note}"))
+        if kernel.rank is not None:
+            click.echo(
+                plain(f"{kernel.name}: the best was at rank {kernel.rank} of the model's order")
+            )
+        for group, seconds in kernel.groups.items():
+            click.echo(
+                plain(f"{kernel.name}: the best of the group {group} takes {duration(seconds)}")
+            )
     for reason, count in result.failures:
         click.echo(plain(f"{count} x {reason}"))
     click.echo(

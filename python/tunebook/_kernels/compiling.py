@@ -1,6 +1,7 @@
-"""Gives each kernel its best record or a default, and builds the model."""
+"""Gives each kernel its best record, a borrowed schedule or a default, and builds the model."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -10,8 +11,8 @@ from tvm import relax, tirx
 
 from tunebook._errors import TunebookError
 from tunebook._kernels import targets
+from tunebook._kernels.dispatch import Dispatch
 from tunebook._kernels.graph import has_main, is_graph
-from tunebook._kernels.history import History, PathLike
 from tunebook._kernels.inputs import written_params
 from tunebook._kernels.messages import quiet, reason
 from tunebook._kernels.models import Model, ModelLike, Shapes
@@ -21,6 +22,7 @@ from tunebook._kernels.sketches import default_schedule
 from tunebook._kernels.tasks import Kernel
 from tunebook._kernels.vector_math import with_vector_math
 from tunebook._records.database import target_rank
+from tunebook._records.sources import PathLike, damage
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,12 @@ class Choice:
     name: str
     source: str
     weight: int
-    #: The record's mean time. A default has none, as nothing was measured.
+    #: The record's mean time. The others have none, as nothing was measured.
     cost_s: float | None = None
     note: str = ""
+    #: How many times larger the kernel is than the record's, where the sizes divide.
+    factor: float | None = None
+    donor: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -46,31 +51,34 @@ def compile(
     mod: ModelLike,
     *,
     db: PathLike | None = None,
+    sources: Iterable[PathLike] = (),
+    include_compatible: bool = True,
     target: targets.TargetLike = None,
     shapes: Shapes | None = None,
     rewrite: bool = True,
     threads: int | None = None,
 ) -> Any:
-    """Compile a model with the best records in ``db``, and with defaults where it has none.
+    """Compile a model with the best records in ``db`` and in the further logs ``sources``.
 
+    A kernel with no record borrows a schedule, if ``include_compatible``, or else gets its default.
     Nothing is measured. The result is an executable for ``relax.VirtualMachine``, whose ``main``
     takes the model's inputs in order; a lone kernel is wrapped to be called in the same way.
     """
-    compiled = compile_model(mod, db, targets.resolve(target, threads), shapes, rewrite)
+    dispatch = Dispatch(db, sources, include_compatible)
+    compiled = compile_model(mod, dispatch, targets.resolve(target, threads), shapes, rewrite)
     for message in compiled.warnings:
         warnings.warn(message, stacklevel=2)
     return compiled.executable
 
 
 def compile_model(
-    source: ModelLike, db: PathLike | None, target: Any, shapes: Shapes | None, rewrite: bool
+    source: ModelLike, dispatch: Dispatch, target: Any, shapes: Shapes | None, rewrite: bool
 ) -> Compiled:
-    history = None if db is None else History(db)
     prepared = prepare_all([source], target, shapes, rewrite)
     model = prepared.models[0]
     mod, choices = model.mod.clone(), []
     for kernel in prepared.kernels:
-        choice, func = _choose(kernel, history, prepared)
+        choice, func = _choose(kernel, dispatch, target)
         choices.append(choice)
         if func is not None:
             substitute(mod, kernel.functions[0], finished(func, prepared))
@@ -79,7 +87,7 @@ def compile_model(
         model = _as_graph(model)
     if has_main(model.mod):
         Signature.of(model, target).attach(model.mod)
-    return Compiled(build(model.mod, target), choices, _warnings(history, choices, prepared))
+    return Compiled(build(model.mod, target), choices, _warnings(dispatch, choices, rewrite))
 
 
 def build(mod: tvm.IRModule, target: Any) -> Any:
@@ -101,22 +109,23 @@ def substitute(mod: tvm.IRModule, names: list[str], func: tirx.PrimFunc) -> None
         mod[name] = replacement.with_attr("tirx.is_scheduled", True)
 
 
-def _choose(kernel: Kernel, history: History | None, prepared: Prepared) -> tuple[Choice, Any]:
-    target, note = prepared.target, ""
-    if history is not None:
-        for trial, _, sch in history.ranked(kernel.mod, target):
-            if target_rank(trial.target, targets.as_json(target)):
-                device = (trial.target or {}).get("mcpu") or (trial.target or {}).get("arch")
-                note = f"tuned on another device ({device or 'unnamed'})"
-            cost_s = fmean(trial.run_secs)
-            return Choice(kernel.name, "exact", kernel.weight, cost_s, note), sch.mod["main"]
-        is_known = any(history.database.trials(number) for number, _ in history.find(kernel.mod))
-        note = "its records failed or are for other targets" if is_known else "no record"
-    if not kernel.is_tunable:
-        note = "its shapes are symbolic"
-    # On a GPU, TVM's own pipeline gives a schedule to whatever has none.
-    func = default_schedule(kernel.mod, target).mod["main"] if targets.is_cpu(target) else None
-    return Choice(kernel.name, "default", kernel.weight, None, note), func
+def _choose(kernel: Kernel, dispatch: Dispatch, target: Any) -> tuple[Choice, Any]:
+    answer, name, weight = dispatch.answer(kernel.mod, target), kernel.name, kernel.weight
+    if isinstance(answer, str):
+        # On a GPU, TVM's own pipeline gives a schedule to whatever has none.
+        func = default_schedule(kernel.mod, target).mod["main"] if targets.is_cpu(target) else None
+        return Choice(name, "default", weight, note=answer), func
+    func = answer.schedule.mod["main"]
+    if loan := answer.loan:
+        donor = loan.donor
+        origin = {"file": donor.file, "line": donor.line, "workload": donor.key}
+        origin |= {"device": donor.device, "relation": donor.relation}
+        return Choice(name, "borrowed", weight, None, str(loan), donor.factor, origin), func
+    assert answer.trial is not None
+    device, note = answer.trial.target, ""
+    if target_rank(device, targets.as_json(target)):
+        note = f"tuned on another device ({targets.device_name(device)})"
+    return Choice(name, "exact", weight, fmean(answer.trial.run_secs), note, 1.0), func
 
 
 def _as_graph(model: Model) -> Model:
@@ -139,21 +148,22 @@ def _as_graph(model: Model) -> Model:
     return Model(builder.get(), model.name, names[:count], names[count:])
 
 
-def _warnings(history: History | None, choices: list[Choice], prepared: Prepared) -> list[str]:
-    if history is None:
+def _warnings(dispatch: Dispatch, choices: list[Choice], rewrite: bool) -> list[str]:
+    if not dispatch.logs:
         return []
-    database, messages = history.database, []
-    if bad := database.bad_lines:
-        messages.append(
-            f"{len(bad)} damaged lines were skipped, the first at {bad[0].file}:{bad[0].line} "
-            f"({bad[0].reason})"
-        )
+    if dispatch.history and len(dispatch.logs) == 1:
+        database = dispatch.history.database
+        count, messages = len(database), damage(len(database.bad_lines), database.bad_lines)
+    else:
+        loaded = dispatch.library().loaded
+        count, messages = sum(loaded.log.statuses()), damage(*loaded.bad_lines())
     if choices and all(choice.source == "default" for choice in choices):
-        other = "--no-rewrite if stock TVM tuned it" if prepared.rewrite else "no --no-rewrite"
+        names = ", ".join(map(str, dispatch.logs))
+        other = "--no-rewrite if stock TVM tuned it" if rewrite else "no --no-rewrite"
         messages.append(
-            f"NONE of the {len(database)} records in {database.folder} fits this model, so every "
-            f"kernel has a default schedule. Check the shapes and the target, or try {other}."
-            if len(database)
-            else f"{database.folder} holds no records, so every kernel has a default schedule."
+            f"NONE of the {count} records in {names} fits this model, so every kernel has a "
+            f"default schedule. Check the shapes and the target, or try {other}."
+            if count
+            else f"{names} holds no records, so every kernel has a default schedule."
         )
     return messages

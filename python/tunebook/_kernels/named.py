@@ -17,6 +17,11 @@ def _matmul(m: int, n: int, k: int) -> list[te.Tensor]:
     return [left, right, product]
 
 
+def _batch_matmul(batch: int, m: int, n: int, k: int) -> list[te.Tensor]:
+    operands = te.placeholder((batch, m, k), name="A"), te.placeholder((batch, k, n), name="B")
+    return [*operands, topi.nn.batch_matmul(*operands, transpose_b=False)]
+
+
 def _conv2d(
     batch: int, channels: int, size: int, filters: int, window: int, stride: int
 ) -> list[te.Tensor]:
@@ -43,6 +48,7 @@ def _softmax(rows: int, columns: int) -> list[te.Tensor]:
 
 KERNELS: dict[str, Callable[..., list[te.Tensor]]] = {
     "matmul": _matmul,
+    "batch_matmul": _batch_matmul,
     "conv2d": _conv2d,
     "depthwise": _depthwise,
     "softmax": _softmax,

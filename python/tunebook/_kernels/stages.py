@@ -89,6 +89,14 @@ def call_name(call: Any) -> str:
     return str(getattr(call.op, "name", "")).rpartition(".")[2]
 
 
+def calls_outside(func: tirx.PrimFunc) -> bool:
+    """Tell whether a kernel could run anything but its own arithmetic."""
+    names = [call_name(call) for call in find(func.body, tvm.ir.Call)]
+    names += [str(key) for loop in find(func.body, tirx.For) for key in loop.annotations]
+    names += [str(statement.attr_key) for statement in find(func.body, tirx.AttrStmt)]
+    return any(word in name for name in names for word in ("call_", "pragma_import", "ptx"))
+
+
 def position(items: Sequence[Any], wanted: Any) -> int | None:
     """Find an IR node by identity; ``==`` on expressions builds a comparison instead."""
     return next((i for i, item in enumerate(items) if item.same_as(wanted)), None)

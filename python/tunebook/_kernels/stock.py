@@ -17,6 +17,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from tunebook._kernels.targets import has_feature, is_cpu
+from tunebook._kernels.upgrade import upgrade_trace
 
 _PACKAGE = "tvm.s_tir.tensor_intrin"
 # The instructions behind a tensor intrinsic, by a word in its name. Any one of them will do.
@@ -107,12 +108,12 @@ def can_serve(trace: Any, target: Target) -> bool:
 
 
 def replay(trace: Any, mod: tvm.IRModule, target: Target) -> Schedule:
-    """Apply a stored trace as it stands, post-processing included."""
+    """Apply a stored trace of any release as it stands, post-processing included."""
     # These annotations link code, or the file that they name, into the kernel. A log is only data.
     if any(kind == "Annotate" and "pragma_import" in str(key) for kind, _, key, _ in trace[0]):
         raise ValueError("the trace imports code of its own")
     if _intrinsics_of(trace):
         _load_intrinsics(target)
     sch = Schedule(mod, seed=1)
-    Trace.apply_json_to_schedule(trace, sch)
+    Trace.apply_json_to_schedule(upgrade_trace(trace), sch)
     return sch

@@ -92,6 +92,11 @@ def as_json(target: Target) -> dict[str, Any]:
     return config
 
 
+def device_name(config: dict[str, Any] | None) -> str:
+    names = ((config or {}).get(name) for name in ("mcpu", "arch", "model", "device", "kind"))
+    return str(next(filter(None, names), "an unnamed device"))
+
+
 def is_cpu(target: Target) -> bool:
     return bool(target.kind.name == "llvm")
 

@@ -47,7 +47,7 @@ class Kernel:
         return int(tvm.s_tir.analysis.estimate_tir_flops(self.mod)) if self.is_tunable else 0
 
 
-def normalize(func: tirx.PrimFunc) -> tvm.IRModule:
+def normalize(func: tirx.PrimFunc | tvm.IRModule) -> tvm.IRModule:
     return ms.tune_context._normalize_mod(func)
 
 

@@ -73,6 +73,15 @@ class Build:
 
 
 @dataclass(frozen=True)
+class Upgrade:
+    """Apply old traces to a workload. For each, report today's form of it or a Failure."""
+
+    workload: str
+    #: Each trace with its target, as JSON.
+    records: tuple[tuple[Any, str], ...]
+
+
+@dataclass(frozen=True)
 class Scheduled:
     """Sent ahead of building, so that the trace of a build that dies is still recorded."""
 

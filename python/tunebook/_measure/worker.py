@@ -16,9 +16,10 @@ from tunebook._kernels import stock
 from tunebook._kernels.linking import link_kernel
 from tunebook._kernels.messages import reason
 from tunebook._kernels.tasks import workload_module
+from tunebook._kernels.upgrade import upgrade_trace
 from tunebook._kernels.vector_math import with_vector_math
 from tunebook._measure import cases, timer
-from tunebook._measure.jobs import Build, Duplicate, Failure, MakeCase, Race, Scheduled
+from tunebook._measure.jobs import Build, Duplicate, Failure, MakeCase, Race, Scheduled, Upgrade
 
 _module = functools.lru_cache(maxsize=256)(workload_module)
 
@@ -37,7 +38,20 @@ def serve(connection: Connection) -> None:
         connection.send((True, value))
 
 
-def _do(job: MakeCase | Build | Race, report: Callable[[Any], None]) -> Any:
+def _upgrade(job: Upgrade, report: Callable[[Any], None]) -> None:
+    mod = workload_module(job.workload)
+    for trace, target in job.records:
+        try:
+            stock.replay(trace, mod, tvm.target.Target(target))
+            report(upgrade_trace(trace))
+        except Exception as error:
+            report(Failure("invalid", reason(error)))
+
+
+def _do(job: MakeCase | Build | Race | Upgrade, report: Callable[[Any], None]) -> Any:
+    if isinstance(job, Upgrade):
+        _upgrade(job, report)
+        return None
     if isinstance(job, Race):
         return timer.race(job, report)
     mod, target = _module(job.subject.workload), tvm.target.Target(job.subject.target)

@@ -49,6 +49,15 @@ class Trial:
     line: int = 0
 
 
+def trial_of(log: _core.Log, row: int) -> Trial:
+    """Return a MetaSchedule record, without its notes."""
+    file, line, _, _, _, _, status, _, _ = log.row(row)
+    trace, times, target, args_info = json.loads(log.text(row))[1]
+    is_timed = _core.STATUSES[status] in ("ok", "empty trace")
+    run_secs = tuple(map(float, times)) if is_timed else ()
+    return Trial(trace, run_secs, target, args_info, None, file, line)
+
+
 def _encode(number: int, trial: Trial) -> bytes:
     """Return a line of the record file, in the part of JSON that TVM's own tokenizer knows."""
     if not all(0 <= time < float("inf") for time in trial.run_secs):
@@ -108,6 +117,10 @@ class Database:
     def bad_lines(self) -> list[BadLine]:
         self._refresh()
         return [BadLine(*bad) for bad in self._log.bad_lines()[1]]
+
+    @property
+    def record_file(self) -> Path:
+        return self._paths[1]
 
     def keys(self) -> list[str]:
         self._refresh()
@@ -192,7 +205,8 @@ class Database:
             if not is_current(version):
                 raise TunebookError(
                     f"The database {self.folder} has workloads of TVM {version}, which today's "
-                    "TVM cannot open. Tune into a new folder."
+                    "TVM cannot open. Use a new folder and name this one with --from, or convert "
+                    "it with `tunebook migrate`."
                 )
 
     def add_workload(self, line: str, same: Callable[[str], bool]) -> int:
@@ -266,11 +280,7 @@ class Database:
         return self._rows_by_workload[workload]
 
     def _trial(self, row: int) -> Trial:
-        _, line, _, _, _, _, status, _, _ = self._log.row(row)
-        trace, times, target, args_info = json.loads(self._log.text(row))[1]
-        is_timed = _core.STATUSES[status] in ("ok", "empty trace")
-        run_secs = tuple(map(float, times)) if is_timed else ()
-        return Trial(trace, run_secs, target, args_info, None, str(self._paths[1]), line)
+        return replace(trial_of(self._log, row), file=str(self._paths[1]))
 
     def _noted_trial(self, row: int) -> Trial:
         trial, workload = self._trial(row), self._log.row(row)[-1]

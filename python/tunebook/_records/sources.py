@@ -27,6 +27,19 @@ class BadLine(NamedTuple):
     reason: str
 
 
+def damage(count: int, listed: Sequence[BadLine]) -> list[str]:
+    """Return a warning about damaged lines, if there were any."""
+    if not count:
+        return []
+    file, line, reason = listed[0]
+    return [f"{count} damaged lines were skipped, the first at {file}:{line} ({reason})"]
+
+
+def as_paths(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
+    """Take one path as well as many, since a string would iterate as its letters."""
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+
+
 class Source(NamedTuple):
     """A log, or the two files of a database."""
 
@@ -155,6 +168,15 @@ def load(
         raise TunebookError(f"Found no tuning log among {len(refusals)} file(s). {refusals[0]}")
     log.settle()
     return Loaded(log, logs, [refusal.file for refusal in refusals])
+
+
+def require_apart(output: PathLike, sources: Sequence[Source]) -> None:
+    """Raise if a database in the folder ``output`` would be one of the inputs."""
+    folder = Path(output).resolve()
+    for path in (path.resolve() for source in sources for path in source.files):
+        is_database = path.name.startswith((files.WORKLOAD_FILE, files.RECORD_FILE))
+        if path == folder or (is_database and path.parent == folder):
+            raise TunebookError(f"{output} is among the inputs, which are never written to")
 
 
 def column(log: _core.Log, name: str) -> Sequence[int]:

@@ -9,6 +9,7 @@ from typing import Any
 from tunebook._errors import TunebookError
 from tunebook._measure.jobs import Timing
 from tunebook._measure.pool import Forkserver
+from tunebook._records.sources import as_paths
 from tunebook._tuning.results import TuneResult
 from tunebook._tuning.settings import Settings
 from tunebook._versions import require_compatible_tvm
@@ -19,6 +20,7 @@ def tune(
     mod: Any,
     *,
     db: str | os.PathLike[str],
+    sources: Iterable[str | os.PathLike[str]] = (),
     time_s: float | None = None,
     trials: int | None = None,
     tuner: str = "auto",
@@ -46,8 +48,8 @@ def tune(
     A model is an ``IRModule``, a ``PrimFunc``, an ONNX model, the path of a file that holds one, or
     a name such as ``"matmul:128x768x768"``. Tuning ends after ``time_s`` seconds, or once the
     database holds ``trials`` of our trials for these kernels; with neither, after two minutes.
-    ``progress`` is called with the result so far, and may raise ``StopIteration`` to end the
-    search. If every trial fails, the error says why.
+    ``sources`` are logs of any format to start from. ``progress`` is called with the result so
+    far, and may raise ``StopIteration`` to end the search.
     """
     if isinstance(rank_model, str | os.PathLike):
         rank_model = RankModel.load(rank_model)
@@ -58,6 +60,7 @@ def tune(
             raise TunebookError(str(error)) from None
     settings = Settings(
         db=db,
+        sources=as_paths(sources),
         time_s=time_s,
         trials=trials,
         tuner=tuner,

@@ -42,7 +42,7 @@ class Finals:
         return 0.1 + 1.5 * _FINALISTS * _ROUNDS * sum(samples)
 
     def _building_s(self) -> float:
-        """A model to race in has an empty kernel for each that we tune, and a real one for others."""
+        """A model to race in has empty kernels for those that we tune, and real ones besides."""
         return 0.5 + 0.2 * len(self._prepared.kernels) - 0.16 * len(self._tasks)
 
     def run(self, deadline: float) -> None:

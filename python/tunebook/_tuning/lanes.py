@@ -47,6 +47,10 @@ class Lane:
             return 0
         return behind * (1 + (self.stale + self.pending) / _PATIENCE)
 
+    def proposal(self, point: Point, origin: str, notes: Mapping[str, Any] = {}) -> "Proposal":
+        self.pending += 1
+        return Proposal(self.sketch, point, origin, self, notes)
+
     def tell(self, point: Point, samples: Sequence[float], *, is_repeat: bool = False) -> None:
         self.tuner.tell([point], [samples])
         self.guesses = [guess for guess in self.guesses if guess != point]
@@ -59,12 +63,19 @@ class Lane:
 
 @dataclass(frozen=True)
 class Proposal:
-    lane: Lane
+    sketch: Sketch
     point: Point
-    #: default, guess, or the tuner's name.
+    #: default, guess, borrowed, translated, sibling, replay, or the tuner's name.
     origin: str
+    #: Who waits for the result.
+    lane: Lane | None = None
     #: More to store with the trial.
     notes: Mapping[str, Any] = field(default_factory=dict)
+
+    def tell(self, samples: Sequence[float], *, is_repeat: bool = False) -> None:
+        if self.lane is not None:
+            self.lane.pending -= 1
+            self.lane.tell(self.point, samples, is_repeat=is_repeat)
 
 
 class Lanes:
@@ -117,10 +128,9 @@ class Lanes:
         """Return the schedule that ``compile`` would use with no record."""
         lane = self._lanes[0]
         point = lane.sketch.guesses()[0]
-        lane.tuner.tell([point], [None])  # so that the tuner does not hand it out as well
+        lane.tuner._reserve(point)
         lane.guesses = lane.guesses[1:]
-        lane.pending += 1
-        return Proposal(lane, point, "default")
+        return lane.proposal(point, "default")
 
     def propose(self) -> Proposal | None:
         """Return None if nothing can be proposed until pending trials are told, or ever."""
@@ -137,8 +147,7 @@ class Lanes:
             for point in lane.tuner.ask(1):
                 is_guess = point in lane.guesses
                 lane.guesses = lane.guesses[lane.guesses.index(point) + 1 :] if is_guess else []
-                lane.pending += 1
-                return Proposal(lane, point, "guess" if is_guess else lane.method)
+                return lane.proposal(point, "guess" if is_guess else lane.method)
             lane.is_used_up = not lane.pending
             if lane.pending and lane.rank(leader) < _UNTRIED:
                 return None  # better to wait for this lane than to spend a trial on a worse one

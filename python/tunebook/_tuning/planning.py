@@ -8,7 +8,7 @@ from typing import Any
 
 from tunebook import _core
 from tunebook._records.rounds import Tally, read_rounds
-from tunebook._records.sources import BadLine, PathLike
+from tunebook._records.sources import PathLike, damage
 from tunebook.search import Scheduler, TaskHistory
 
 _ROUND_TRIALS = 64
@@ -34,7 +34,7 @@ class Plan:
     tasks: tuple[PlannedTask, ...]
     #: The tasks that were chosen among.
     considered: int
-    bad_lines: tuple[BadLine, ...]
+    warnings: tuple[str, ...]
 
 
 def plan(
@@ -81,7 +81,7 @@ def plan(
         )
         for pick in scheduler.plan(*histories)
     )
-    return Plan(tuple(planned), len(by_name), tuple(bad_lines))
+    return Plan(tuple(planned), len(by_name), tuple(damage(len(bad_lines), bad_lines)))
 
 
 def _named_apart(tallies: list[Tally]) -> list[Tally]:

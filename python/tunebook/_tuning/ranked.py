@@ -42,9 +42,8 @@ class Ranked:
             return None
         entry = self._queue.pop()
         lane, point = entry.item
-        lane.pending += 1
         group = {} if self._options.key is None else {"group": _label(entry.group)}
-        return Proposal(lane, point, "round", {"rank": entry.rank, **group})
+        return lane.proposal(point, "round", {"rank": entry.rank, **group})
 
     def _scored(self) -> list[Scored]:
         scored: list[Scored] = []

@@ -1,6 +1,7 @@
 """Turns the scheduler's picks into batches of candidates."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 from tunebook._tuning.lanes import Proposal
@@ -16,7 +17,10 @@ Batch = list[tuple[Task, Proposal]]
 
 
 class Rounds:
-    def __init__(self, tasks: list[Task], scheduler: Scheduler, batch_size: int) -> None:
+    def __init__(
+        self, tasks: list[Task], scheduler: Scheduler, batch_size: int, warm: Callable[[Task], None]
+    ) -> None:
+        self._warm = warm
         self._tasks = {task.kernel.name: task for task in tasks}
         usual = max(_ROUND_TRIALS, batch_size)
         self._round_trials = scheduler.round_trials or (
@@ -38,6 +42,7 @@ class Rounds:
             self.number, self._has_begun = self.number + 1, True
             if len(self._tasks) == 1:  # there is no share to wait for
                 self._owed[untimed[0]] = self._round_trials - 1
+                self._warm(untimed[0])
         self._fill(batch, size)
         while not batch and self._begin_round():
             self._fill(batch, size)
@@ -65,6 +70,8 @@ class Rounds:
                 models[number].append(replace(histories[name], weight=calls))
         picks = self._scheduler.plan(*models.values())
         self._owed = Counter({self._tasks[pick.name]: self._round_trials for pick in picks})
+        for task in self._owed:
+            self._warm(task)
         self.number, self._has_begun = self.number + 1, True
         return bool(picks)
 

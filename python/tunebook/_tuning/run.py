@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -11,15 +12,18 @@ from tunebook._kernels.graph import is_graph
 from tunebook._kernels.history import History
 from tunebook._kernels.linking import linker
 from tunebook._kernels.preparing import prepare_all
+from tunebook._kernels.sharing.library import Library
 from tunebook._kernels.tasks import Kernel, select
 from tunebook._measure.bench import Bench
 from tunebook._measure.pool import Forkserver
+from tunebook._records.sources import damage
 from tunebook._tuning.finals import Finals
 from tunebook._tuning.results import KernelResult, TuneResult
 from tunebook._tuning.rounds import Batch, Rounds
 from tunebook._tuning.settings import Settings
 from tunebook._tuning.task import Task
 from tunebook._tuning.trials import Trials
+from tunebook._tuning.warming import Warming
 
 # Left at the end for storing new times and for exiting.
 _CLOSING_S = 0.4
@@ -44,6 +48,8 @@ class Run:
         history = History(settings.db, must_exist=False)
         self._database = history.database
         self._database.check_writable()
+        own = [self._database.record_file] if len(self._database) else []
+        library = Library([*own, *settings.sources])
         self._prepared = prepare_all(models, target, settings.shapes, settings.rewrite)
         kernels = select(self._prepared.kernels, settings.only, settings.skip)
         self._symbolic = [kernel for kernel in kernels if not kernel.is_tunable]
@@ -52,6 +58,7 @@ class Run:
             advice = ": give the shapes of its inputs" if self._symbolic else ""
             raise TunebookError(f"the model has no kernel with fixed shapes to tune{advice}")
         self._warnings = self._check_for_stock_records(history, kernels)
+        self._warnings += damage(*library.loaded.bad_lines())
 
         threads = int(target.attrs["num-cores"])
         self._bench = Bench(server, settings.timing, targets.usable_cores(), threads)
@@ -61,7 +68,9 @@ class Run:
             for kernel in kernels
         ]
         self._finals = Finals(self._tasks, self._prepared, self._bench, self._trials)
-        self._rounds = Rounds(self._tasks, settings.scheduler, self._bench.batch_size)
+        warming = Warming(self._tasks, library, target)
+        warm = warming if settings.is_guided or settings.sources else lambda _: None
+        self._rounds = Rounds(self._tasks, settings.scheduler, self._bench.batch_size, warm)
         self._search_s, self._has_run_out, self._is_stopped = 0.0, False, False
         uncovered = [task.kernel.name for task in self._tasks if task.ranked is None]
         if settings.rank_model and uncovered:
@@ -140,6 +149,12 @@ class Run:
         if missed := [task for task in self._tasks if not task.candidates and not task.trials]:
             count = f"{len(missed)} of {len(self._tasks)} kernels"
             self._warnings.append(f"{count} got no trial, and will compile with their defaults")
+        origins = Counter(c.notes.get("origin") for task in self._tasks for c in task.candidates)
+        if origins["translated"]:
+            self._warnings.append(
+                f"{origins['translated']} trials are translations of Ansor or AutoTVM tile sizes, "
+                "not those tools' schedules; their times were measured here"
+            )
         is_short = 0 < self._trials_left() < math.inf and self._has_run_out
         if is_short and self._settings.early_stopping is None:
             is_open = any(task.is_open for task in self._tasks)

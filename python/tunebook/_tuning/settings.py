@@ -24,6 +24,7 @@ class Settings:
     """The arguments of ``tunebook.tune``."""
 
     db: str | os.PathLike[str]
+    sources: Sequence[str | os.PathLike[str]] = ()
     time_s: float | None = None
     trials: int | None = None
     tuner: str = "auto"

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import zlib
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -12,6 +13,7 @@ from typing import Any
 from tunebook._kernels import sketches, stock
 from tunebook._kernels.history import History
 from tunebook._kernels.preparing import Prepared
+from tunebook._kernels.sketches import Point, Sketch
 from tunebook._kernels.targets import as_json
 from tunebook._kernels.tasks import Kernel
 from tunebook._measure.jobs import Subject
@@ -40,6 +42,8 @@ class Candidate:
     #: The times that the record should have when the run ends.
     times: list[float] = field(default_factory=list)
     library: str | None = None
+    #: Its sketch and point, if it was tried in this run.
+    made: tuple[Sketch, Point] | None = None
 
     def __post_init__(self) -> None:
         self.times = list(self.trial.run_secs)
@@ -66,17 +70,21 @@ class Task:
         target = prepared.target
         self.target = as_json(target)
         self.number, line = history.add(kernel.mod)
-        mod = history.module(line)
+        self.mod = mod = history.module(line)
+        self.record_file = str(history.database.record_file)
         self.subject = Subject(line, json.dumps(self.target), prepared.rewrite, case)
         seed = zlib.crc32(f"{settings.seed} {kernel.name}".encode())
-        make_stock = functools.cache(lambda: sketches.stock_sketches(mod, target))
+        self.own = sketches.own_sketches(mod, target)
+        self.make_stock = functools.cache(lambda: sketches.stock_sketches(mod, target))
         horizon = settings.horizon(len(prepared.kernels))
-        self.lanes = Lanes(sketches.own_sketches(mod, target), make_stock, settings, seed, horizon)
+        self.lanes = Lanes(self.own, self.make_stock, settings, seed, horizon)
         #: None unless a rank model covers the kernel.
         self.ranked: Ranked | None = None
         if model := settings.rank_model:
-            known = covered(self.lanes.leading, model) or covered(make_stock(), model)
+            known = covered(self.lanes.leading, model) or covered(self.make_stock(), model)
             self.ranked = Ranked(self.lanes, known, settings, seed) if known else None
+        #: Proposals that go before the tuners': suggestions, and those that a deadline cut off.
+        self.queue: deque[Proposal] = deque()
         #: The best time after each round that it took part in, by the round's number.
         self.rounds: dict[int, float | None] = {}
         self.trials = self.failed = self.pending = 0
@@ -137,15 +145,28 @@ class Task:
         """Return None if nothing can be proposed until pending trials are in, or ever."""
         if self.stale + self.pending >= (self._settings.early_stopping or math.inf):
             return None
-        proposal = (self.ranked or self.lanes).propose()
+        proposal = self.queue.popleft() if self.queue else (self.ranked or self.lanes).propose()
         self.pending += proposal is not None
         return proposal
+
+    def suggest(self, sketch: Sketch, point: Point, origin: str, notes: dict[str, Any]) -> bool:
+        """Queue a point from elsewhere, and return whether it was new."""
+        lane = self.lanes.add(sketch)
+        try:
+            is_new = lane.tuner._reserve(point)
+        except ValueError:
+            return False  # a sketch of the same outline has the lane, with other values
+        if is_new:
+            self.queue.append(lane.proposal(point, origin, notes))
+        return is_new
 
     def credit(self, digest: str, proposal: Proposal) -> None:
         """Give a program that was measured already the rank that a model has now given it."""
         for candidate in self.candidates:
             if "rank" in proposal.notes and candidate.notes.get("program") == digest:
-                candidate.trial = replace(candidate.trial, notes={**proposal.notes, **candidate.notes})
+                candidate.trial = replace(
+                    candidate.trial, notes={**proposal.notes, **candidate.notes}
+                )
 
     def polish(self, foreign: Candidate) -> None:
         """Search on from a record that we did not make, now that it has been timed here."""

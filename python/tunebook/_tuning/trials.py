@@ -36,43 +36,47 @@ class Trials:
     def run(self, batch: Sequence[tuple[Task, Proposal]], deadline: float) -> None:
         """Build the whole batch, then time it. What the deadline cuts off is no trial."""
         self.make_cases([task for task, _ in batch], deadline)
+        for task, proposal in (entry for entry in batch if not entry[0].has_case):
+            task.pending -= 1
+            task.queue.append(proposal)
         batch = [(task, proposal) for task, proposal in batch if task.has_case]
         jobs = [
             Build(
                 task.subject,
                 self._bench.new_path(".so"),
-                sketch=proposal.lane.sketch,
+                sketch=proposal.sketch,
                 point=proposal.point,
-                known=frozenset(task.known),
+                known=frozenset(() if proposal.origin == "replay" else task.known),
             )
             for task, proposal in batch
         ]
         built = self._bench.build(jobs, deadline)
         for (task, proposal), job, outcome in zip(batch, jobs, built, strict=True):
             task.pending -= 1
-            proposal.lane.pending -= 1
-            if outcome is not None:
-                self._finish(task, proposal, job.library, outcome, deadline)
+            if outcome is None or not self._finish(task, proposal, job.library, outcome, deadline):
+                task.queue.append(proposal)
 
     def _finish(
         self, task: Task, proposal: Proposal, library: str, built: Outcome, deadline: float
-    ) -> None:
+    ) -> bool:
+        """Return False if the deadline came first."""
         scheduled = built.reports[0] if built.reports else None
         # Two points of one batch can turn out to be one program.
         digest = built.value.digest if isinstance(built.value, Duplicate) else None
-        if (digest := digest or (scheduled and scheduled.program)) in task.known:
-            proposal.lane.tell(proposal.point, task.known[digest], is_repeat=True)
+        digest = digest or (scheduled and scheduled.program)
+        if digest in task.known and proposal.origin != "replay":
+            proposal.tell(task.known[digest], is_repeat=True)
             task.credit(digest, proposal)
             Path(library).unlink(missing_ok=True)
-            return
+            return True
         timed = (
             built if isinstance(built.value, Failure) else self._challenge(task, library, deadline)
         )
         if timed is None:
-            return
+            return False
         notes: dict[str, Any] = {
             "origin": proposal.origin,
-            "sketch": proposal.lane.sketch.name,
+            "sketch": proposal.sketch.name,
             "point": proposal.point,
             "program": digest,
             "threads": self._bench.threads,
@@ -97,6 +101,7 @@ class Trials:
         task.trial_s += (built.wall_s / self._bench.builders + notes["timing_s"] - task.trial_s) / 3
 
         candidate = Candidate(trial, is_ours=True, scaled=[], library=library)
+        candidate.made = proposal.sketch, proposal.point
         if not has_failed:
             task.candidates.append(candidate)
             task.judge(candidate, timed.value)
@@ -106,13 +111,14 @@ class Trials:
             task.rounds[self.round] = task.best.cost if task.best else None
         if digest:
             task.known[digest] = candidate.scaled
-        proposal.lane.tell(proposal.point, candidate.scaled)
+        proposal.tell(candidate.scaled)
         is_contender = (
             task.best and candidate.scaled and candidate.cost < _CONTENDING * task.best.cost
         )
         if not is_contender and candidate is not task.default:
             Path(library).unlink(missing_ok=True)
             candidate.library = None
+        return True
 
     def _challenge(self, task: Task, library: str, deadline: float) -> Outcome | None:
         rival = (task.best.library,) if task.best and task.best.library else ()

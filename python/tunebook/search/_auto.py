@@ -1,5 +1,6 @@
 """The best recipe: given starts, then a Gaussian process, and Droplet to finish."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,15 @@ from tunebook.search._droplet import Droplet
 from tunebook.search._fitness import fitness
 from tunebook.search._gaussian import GaussianProcess
 from tunebook.search._pool import Array, Encoder, Pool
-from tunebook.search._space import Indices, Knobs
+from tunebook.search._space import Indices, Knobs, Point
 
 # The share of the horizon that the model leads. A run that goes beyond the horizon repeats both.
 _EXPLORING = 0.85
 # The model's cost grows with the cube of its points, so it sees the best and a sample of the rest.
 _BEST, _OTHERS = 64, 64
 _LEADERS, _NEAREST = 4, 24
+# The fewest results of other workloads to learn from, and how many of its own they count for.
+_FEWEST_PRIOR, _FAITH = 8, 3
 
 
 class Auto(Droplet):
@@ -24,8 +27,20 @@ class Auto(Droplet):
         self._pool = Pool(self._space, self._walk, self._permits, self._rng.getrandbits(32))
         self._model = GaussianProcess(self._encoder.aspects, self._encoder.is_category)
         self._fitted = 0
+        self._prior: Callable[[Array], Array] | None = None
+        self._trust = 0.0
         wanted = max(4, min(len(self._space.lengths) + 2, self._horizon // 6))
         self._opening = 2 if self._starts else wanted
+
+    def _set_prior(self, points: list[tuple[Point, float]]) -> None:
+        speeds = np.array([speed for _, speed in points])
+        if len(points) < _FEWEST_PRIOR or not np.ptp(speeds) or self._space.size == 1:
+            return
+        x = self._encoder.encode([self._space.indices(point) for point, _ in points])
+        y = (speeds - speeds.mean()) / speeds.std()
+        for _ in range(2):
+            self._model.fit(x, y)
+        self._prior = self._model.mean_of(x, y)
 
     def _propose(self) -> Indices | None:
         told = list(self._results)
@@ -39,6 +54,14 @@ class Auto(Droplet):
         seen = [*order[:_BEST], *rest[:: -(-len(rest) // _OTHERS) or 1]]
         self._x = self._encoder.encode([*(told[row] for row in seen), *sorted(self._pending)])
         self._y = (speeds[seen] - speeds[seen].mean()) / speeds[seen].std()
+        self._highest = self._y.max()
+        if self._prior is not None:
+            # The prior is the model's mean, as far as this kernel's results bear it out.
+            expected = self._prior(self._x[: len(seen)])
+            self._level = expected.mean()
+            expected -= self._level
+            self._trust = max(0, (expected @ self._y + _FAITH) / (expected @ expected + _FAITH))
+            self._y = self._y - self._trust * expected
         if len(told) >= self._fitted * 1.15 + 1:
             self._model.fit(self._x[: len(seen)], self._y)
             self._fitted = len(told)
@@ -52,7 +75,10 @@ class Auto(Droplet):
         return self._at_random() if found is None else found
 
     def _scores(self, points: Any) -> Array:
-        return self._model.expected_gain(self._x, self._y, self._encoder.encode(points))
+        rows, goal = self._encoder.encode(points), self._highest
+        if self._prior is not None:
+            goal = goal - self._trust * (self._prior(rows) - self._level)
+        return self._model.expected_gain(self._x, self._y, rows, goal)
 
     def _neighbour(self, centre: Indices) -> Indices | None:
         """Of the nearest neighbours, take the one that the model likes best."""

@@ -1,6 +1,8 @@
 """A small Gaussian process, which learns how much each aspect of a point matters."""
 
+import copy
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -57,8 +59,14 @@ class GaussianProcess:
             size = np.sqrt(power / (1 - 0.9**step)) + 0.1
             self._logs -= _RATE * momentum / (1 - 0.7**step) / size
 
-    def expected_gain(self, x: Array, y: Array, candidates: Array) -> Array:
-        """Score candidates by how far they may beat the highest ``y``.
+    def mean_of(self, x: Array, y: Array) -> Callable[[Array], Array]:
+        """Return the predictor that these results give, which later fitting leaves as it is."""
+        frozen, wide = copy.deepcopy(self), x.astype(float)
+        weights = np.linalg.solve(self._noisy(self._distances(wide, wide)), y)
+        return lambda rows: _matern(frozen._distances(rows, x)) @ weights
+
+    def expected_gain(self, x: Array, y: Array, candidates: Array, goal: Array | float) -> Array:
+        """Score candidates by how far they may beat the goal.
 
         Rows of ``x`` beyond ``y`` are being measured: they leave less to learn near them.
         """
@@ -69,7 +77,7 @@ class GaussianProcess:
         mean = cross[:, : len(y)] @ white
         spread = np.sqrt(np.maximum(1 - (cross * cross).sum(1), 1e-6) * (white @ white) / len(y))
         # A logistic curve stands in for the normal one, and has a closed form for the gain.
-        gain: Array = spread * np.logaddexp(0, 1.7 * (mean - y.max()) / spread)
+        gain: Array = spread * np.logaddexp(0, 1.7 * (mean - goal) / spread)
         return gain
 
 

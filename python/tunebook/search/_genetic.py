@@ -1,4 +1,4 @@
-"""A genetic algorithm. A gene is a whole knob, so a child's tilings are as legal as its parents'."""
+"""A genetic algorithm. A gene is a whole knob, so a child's tilings are always legal."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -41,7 +41,9 @@ class Evolving(Tuner):
             point = changed if attempt % 8 == 7 else point
         return self._at_random()
 
-    def _parents(self, members: Sequence[Indices], odds: Sequence[float]) -> tuple[Indices, Indices]:
+    def _parents(
+        self, members: Sequence[Indices], odds: Sequence[float]
+    ) -> tuple[Indices, Indices]:
         first = self._rng.choices(range(len(members)), odds)[0]
         others = [place for place in range(len(members)) if place != first]
         second = self._rng.choices(others, [odds[place] for place in others])[0]

@@ -49,7 +49,7 @@ class Quality:
     workloads: int
     #: Spearman's, between predicted and measured order.
     correlation: float | None
-    #: The best speed among the first 1 and the first 8 in rank order, as a share of the best of all.
+    #: The best speed among the first 1 and 8 in rank order, as a share of the best of all.
     top_1: float
     top_8: float
     #: The share of points whose failure or success was foreseen; None if none failed.

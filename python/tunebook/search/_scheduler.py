@@ -121,13 +121,15 @@ class Scheduler:
         yield from (Pick(task.name, 0.0, "new") for task in live if not task.history)
         for task in sorted(live, key=lambda task: -task.waited):
             is_negligible = 0 < _time(task) < _NEGLIGIBLE * total
-            if task.history and task.waited >= self.longest_wait * (_LONGER if is_negligible else 1):
+            if task.history and task.waited >= self.longest_wait * (
+                _LONGER if is_negligible else 1
+            ):
                 yield Pick(task.name, self._promise(task), "waited")
         picks = [Pick(t.name, self._promise(t), "gain", self.window) for t in live if t.history]
         yield from sorted(picks, key=lambda pick: -pick.score)
 
     def is_retired(self, task: TaskHistory) -> bool:
-        """Tell whether the default rule takes a task for converged, or for one that always fails."""
+        """Tell whether the default rule takes a task for converged, or for always failing."""
         return _stale(task) >= self.patience
 
     def _promise(self, task: TaskHistory) -> float:

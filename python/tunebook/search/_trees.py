@@ -16,7 +16,7 @@ _SPLITS = 2**DEPTH - 1
 
 @dataclass(frozen=True)
 class Trees:
-    """Complete binary trees in heap order. A row goes left if its feature is below the threshold."""
+    """Complete binary trees in heap order. A feature below the threshold goes left."""
 
     features: Array
     thresholds: Array
@@ -24,7 +24,9 @@ class Trees:
 
     @classmethod
     def from_booster(cls, booster: Any) -> "Trees":
-        trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"]
+        trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"][
+            "trees"
+        ]
         features, thresholds, leaves = [], [], []
         for tree in trees:
             left, right, values = (

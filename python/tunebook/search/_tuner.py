@@ -134,6 +134,16 @@ class Tuner(abc.ABC):
     def _propose(self) -> Indices | None:
         """Return a point that has just been claimed, or None if there is none for now."""
 
+    def _reserve(self, point: Point) -> bool:
+        """Take a point that the caller has chosen as asked for. Return whether it was new."""
+        if is_new := self._walk.visit(indices := self._space.indices(point)):
+            self._pending.add(indices)
+            self._asked += 1
+        return is_new
+
+    def _set_prior(self, points: list[tuple[Point, float]]) -> None:  # noqa: B027
+        """Take note of how fast points were on other workloads, as shares of the best there."""
+
     def _learn(self, succeeded: list[Indices]) -> None:  # noqa: B027 (some tuners learn nothing)
         """Take note of new results."""
 

@@ -36,6 +36,6 @@ class Decoder:
                     chosen = (values[choice] for values, choice in sampled)
                     if own.made(instructions):
                         return own, dict(zip(own.knobs, chosen, strict=True))
-        except (LookupError, TypeError, ValueError):
+        except (LookupError, TypeError, ValueError, RuntimeError):
             pass
         return None

@@ -32,6 +32,7 @@ class Rows(Sketch):
 
     def __init__(self, stages: list[Stage], cpu: Cpu) -> None:
         self._stages, self._cpu = stages, cpu
+        self.steps = sum(stage.size() for stage in stages)
         self.family = "rows/reduction" if any(s.reduced for s in stages) else "rows/element-wise"
         self.knobs = {"vectors": [1, 2, 4, 8], "parallel": [0, 1]}
         if any(_vector_axis(stage) in stage.reduced for stage in stages):
@@ -50,7 +51,7 @@ class Rows(Sketch):
         stages = self._stages
         return {f"rows.{knob}": value for knob, value in point.items()} | {
             "family": self.family,
-            "steps": sum(stage.size() for stage in stages),
+            "steps": self.steps,
             "sum": max(stage.size(stage.reduced) for stage in stages),
             "cores": self._cpu.cores,
         }

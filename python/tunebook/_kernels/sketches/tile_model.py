@@ -105,6 +105,20 @@ class TileModel:
 
     def guesses(self, count: int = 4) -> list[Point]:
         """Return the best blocking of each of the best few register tiles."""
+        base, knobs = self._base(), self.knobs
+        tiles = [
+            base | {"rows": rows, "vectors": vectors}
+            for rows, vectors in itertools.product(knobs["rows"], knobs["vectors"])
+        ]
+        tiles = sorted(filter(self.allowed, tiles), key=self._arithmetic)[: 2 * count]
+        return sorted(map(self._blocked, tiles), key=self.cycles)[:count]
+
+    def around(self, tile: Point) -> Point | None:
+        """Return the best point with these values, or None if they are not allowed."""
+        point = self._base() | tile
+        return self._blocked(point) if self.allowed(point) else None
+
+    def _base(self) -> Point:
         shape, knobs = self._shape, self.knobs
         innermost = shape.anchor.size(shape.anchor.reduced[-1:])
         base: Point = {
@@ -116,17 +130,15 @@ class TileModel:
             "pack": PACK_JOB if shape.can_pack else PACK_NONE,
             "pad": PAD_FIRST if shape.is_contraction or not shape.padding else PAD_JOB,
         }
-        base |= {name: values[0] for name, values in knobs.items() if len(values) == 1}
-        tiles = [
-            base | {"rows": rows, "vectors": vectors}
-            for rows, vectors in itertools.product(knobs["rows"], knobs["vectors"])
-        ]
-        tiles = sorted(filter(self.allowed, tiles), key=self._arithmetic)[: 2 * count]
-        return sorted(map(self._blocked, tiles), key=self.cycles)[:count]
+        return base | {name: values[0] for name, values in knobs.items() if len(values) == 1}
 
     def _blocked(self, point: Point) -> Point:
         """Choose the knobs outside the register tile, a few that interact at a time."""
-        for names in (("chunk", "rows_first", "pack"), ("group", "depth", "pack"), ("chunk", "rows_first")):
+        for names in (
+            ("chunk", "rows_first", "pack"),
+            ("group", "depth", "pack"),
+            ("chunk", "rows_first"),
+        ):
             trials = (
                 self.fitted(point | dict(zip(names, values, strict=True)))
                 for values in itertools.product(*(self.knobs[name] for name in names))

@@ -80,9 +80,22 @@ class TileShape:
         )
 
 
+def _anchor(stages: list[Stage]) -> Stage | None:
+    return max((stage for stage in stages if stage.reduced), key=Stage.size, default=None)
+
+
+def main_operation(stages: list[Stage] | None) -> tuple[object, list[int]] | None:
+    """Return the form of the heaviest reduction, whatever its sizes and its tail, and its sizes."""
+    anchor = _anchor(stages or [])
+    if anchor is None:
+        return None
+    form = anchor.spatial, anchor.reduced, [sorted(read.strides) for read in anchor.reads]
+    return (form, anchor.write.item_bytes), [anchor.size([a]) for a in range(len(anchor.extents))]
+
+
 def tile_shapes(stages: list[Stage], cpu: Cpu) -> list[TileShape]:
     """Return a shape for each axis that could be the vector."""
-    anchor = max((stage for stage in stages if stage.reduced), key=Stage.size, default=None)
+    anchor = _anchor(stages)
     if anchor is None or None in anchor.extents or anchor.write.plain != anchor.spatial:
         return []
     if anchor.spatial != tuple(range(len(anchor.spatial))) or not 1 <= len(anchor.reads) <= 2:

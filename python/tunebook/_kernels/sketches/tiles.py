@@ -37,39 +37,41 @@ _HOPELESS = 1.6
 
 class Tiles(Sketch):
     def __init__(self, shape: TileShape, cpu: Cpu) -> None:
-        self._shape, self._cpu, self._model = shape, cpu, TileModel(shape, cpu)
+        self.shape, self.cpu, self.model = shape, cpu, TileModel(shape, cpu)
         self.name = f"tiles-{shape.vector}"
         self.family = f"tiles/{shape.operation}"
-        self.knobs = self._model.knobs
-        self._guesses = self._model.guesses()
+        self.knobs = self.model.knobs
+        self._guesses = self.model.guesses()
         #: Compares this sketch with the others of its kind for the same kernel.
-        self.cycles = min(map(self._model.cycles, self._guesses), default=float("inf"))
+        self.cycles = min(map(self.model.cycles, self._guesses), default=float("inf"))
 
     def guesses(self) -> list[Point]:
         return self._guesses
 
     def allowed(self, point: Point) -> bool:
         # The count is too rough to pick the best, but good enough to rule out the hopeless.
-        model = self._model
+        model = self.model
         return model.allowed(point) and model.cycles(model.fitted(point)) <= _HOPELESS * self.cycles
 
     def settled(self, point: Point) -> Point:
-        return self._model.fitted(point)
+        return self.model.fitted(point)
 
     def features(self, point: Point) -> dict[str, Any]:
-        return {"family": self.family, **point, **self._model.features(point)}
+        return {"family": self.family, **point, **self.model.features(point)}
 
     def made(self, instructions: list[Any]) -> bool:
         # The vector axis is the loop that is split in four, by the knobs group and vectors.
-        loops = {name: at for i in instructions if i[0] == "GetLoops" for at, name in enumerate(i[3])}
+        loops = {
+            name: at for i in instructions if i[0] == "GetLoops" for at, name in enumerate(i[3])
+        }
         knobs = dict(zip(self.knobs, (i[3][0] for i in instructions if i[3]), strict=False))
         splits = (i[1] for i in instructions if i[0] == "Split" and knobs["group"] in i[1])
-        return any(loops.get(inputs[0]) == self._shape.vector for inputs in splits)
+        return any(loops.get(inputs[0]) == self.shape.vector for inputs in splits)
 
     def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
-        point = self._model.fitted(point)
+        point = self.model.fitted(point)
         sch, blocks, sampled = self._begin(mod, point)
-        _Tiler(sch, blocks, self._shape, self._cpu, point).run(sampled)
+        _Tiler(sch, blocks, self.shape, self.cpu, point).run(sampled)
         return sch
 
 

@@ -9,12 +9,13 @@ import re
 from typing import Any
 
 import tvm
-from tvm.s_tir import Schedule, Trace
+from tvm.s_tir import Schedule
 from tvm.target import Target
 
 from tunebook._errors import TunebookError
 from tunebook._kernels import stock
 from tunebook._kernels.sketches.base import Point, Sketch, at_most, divisors
+from tunebook._kernels.upgrade import upgrade_trace
 
 _EXTENTS = {
     "meta_schedule.parallel": (4, 8, 16, 32, 64, 128, 256, 512),
@@ -39,7 +40,7 @@ class Traced(Sketch):
 
     def __init__(self, trace: Any, *, lanes: int | None = None) -> None:
         """Start from the trace's own decisions or, given ``lanes``, from tiles that suit them."""
-        instructions, decisions = trace
+        instructions, decisions = upgrade_trace(trace)
         kinds = [instruction[0] for instruction in instructions]
         end = kinds.index("EnterPostproc") if "EnterPostproc" in kinds else len(kinds)
         # Post-processing depends on the decisions, so it is derived again for each point.
@@ -56,7 +57,7 @@ class Traced(Sketch):
                 self._hints[knob] = index
                 self._add(knob, sorted({*_EXTENTS[attributes[0]], inputs[1]}), inputs[1])
         outline = [
-            (kind.replace("GetBlock", "GetSBlock"), [x for x in inputs if isinstance(x, str)])
+            (kind, [x for x in inputs if isinstance(x, str)])
             for kind, inputs, _, _ in self._instructions
         ]
         self.name = f"trace-{hashlib.sha256(json.dumps(outline).encode()).hexdigest()[:8]}"
@@ -75,7 +76,7 @@ class Traced(Sketch):
         elif kind == "SampleCategorical":
             candidates = attributes[0]
             places = sorted(range(len(candidates)), key=candidates.__getitem__)
-            if any(outputs[0] in i[1] and "unroll" in str(i[2]) for i in self._instructions):
+            if self._unrolls(outputs[0]):
                 limit = max(_MOST_UNROLLING, candidates[decision] if is_measured else 0)
                 places = [place for place in places if candidates[place] <= limit] or places[:1]
                 decision = decision if is_measured else places[-1]
@@ -105,6 +106,16 @@ class Traced(Sketch):
     def guesses(self) -> list[Point]:
         return self._guesses
 
+    def unrolling(self, point: Point) -> int | None:
+        """Return the most statements that a point unrolls, if the trace limits them."""
+        for index, (kind, _, attributes, outputs) in enumerate(self._instructions):
+            if kind == "SampleCategorical" and self._unrolls(outputs[0]):
+                return int(attributes[0][point[f"choice{index}"]])
+        return None
+
+    def _unrolls(self, variable: str) -> bool:
+        return any(variable in i[1] and "unroll" in str(i[2]) for i in self._instructions)
+
     def features(self, point: Point) -> dict[str, Any]:
         sizes = {f"{k}.size": math.prod(v) for k, v in point.items() if isinstance(v, tuple)}
         return {"family": self.family, **point, **sizes}
@@ -117,11 +128,30 @@ class Traced(Sketch):
             else:
                 decision = json.loads(value) if isinstance(value, str) else value
                 decisions.append([int(re.sub(r"\D", "", knob)), decision])
-        sch = Schedule(mod, seed=1)
         postprocs = stock.postprocs(mod, target)
-        Trace.apply_json_to_schedule([instructions, sorted(decisions)], sch)
+        sch = stock.replay([instructions, sorted(decisions)], mod, target)
         sch.enter_postproc()
         for postproc in postprocs:
             if not postproc.apply(sch):
                 raise TunebookError(f"{type(postproc).__name__} rejects the schedule")
         return sch
+
+
+class Stored(Sketch):
+    """One record's schedule. For another target, stock's post-processing is derived again."""
+
+    name = family = "stored"
+
+    def __init__(self, trace: Any, *, is_retargeted: bool) -> None:
+        self.knobs, self._trace, self._is_retargeted = {}, trace, is_retargeted
+
+    def guesses(self) -> list[Point]:
+        return [{}]
+
+    def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
+        if not stock.can_serve(self._trace, target):
+            raise TunebookError("it uses instructions that the target lacks")
+        if self._is_retargeted and any(step[0] == "EnterPostproc" for step in self._trace[0]):
+            traced = Traced(self._trace)
+            return traced.apply(mod, target, traced.guesses()[0])
+        return stock.replay(self._trace, mod, target)

@@ -1,0 +1,135 @@
+"""Every tuner, and Optuna's TPE, on the recorded spaces in ../shared/spaces.
+
+    python benches/tuner_regret.py [TUNER...] [--trials 50 100 400] [--seeds 20] [--spaces all]
+
+Regret is 1 - optimum / best found, averaged over seeds and then over spaces. `auto` was chosen on
+the spaces called `chosen`, and never run on those called `held-out` until it was settled. `round`
+ranks each space with a model trained on 200 points of each other space that has the same knobs.
+"""
+
+import argparse
+import csv
+import functools
+import itertools
+import lzma
+import os
+import random
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from statistics import fmean
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+from common import SHARED, THREADS, row
+
+from tunebook import search
+
+TUNERS = ["random", "grid", "ga", "ga-dqn", "ga-random", "droplet", "xgb", "round", "tpe", "auto"]
+PATHS = sorted((SHARED / "spaces").glob("*/*.csv.xz"))
+
+
+def is_held_out(path):
+    """Whole kernels, so that no other machine's table of a held-out kernel was seen either."""
+    kernel = path.name.split("_")[0]
+    return kernel in ("convolution-v1", "dedispersion", "matmul") or kernel[-1] in "13579"
+
+
+@functools.cache
+def table(path):
+    with lzma.open(path, "rt") as file:
+        (*names, _), *rows = csv.reader(file)
+    times = {tuple(map(int, r[:-1])): float(r[-1]) if r[-1] else None for r in rows}
+    return {name: sorted({point[i] for point in times}) for i, name in enumerate(names)}, times
+
+
+@functools.cache
+def rank_model(path):
+    workloads = []
+    for other in PATHS:
+        knobs, times = table(other)
+        if other != path and list(knobs) == list(table(path)[0]):
+            points = random.Random(0).sample(list(times), 200)
+            workloads.append(
+                [(sizes(other) | dict(zip(knobs, p, strict=True)), times[p]) for p in points]
+            )
+    return search.RankModel.fit(workloads) if workloads else None
+
+
+def sizes(path):
+    """All that the tables tell of a workload is how far its knobs go."""
+    return {f"largest {name}": values[-1] for name, values in table(path)[0].items()}
+
+
+def tpe(knobs, times, trials, seed):
+    """TPE cannot be told the constraints, so a point ruled out or repeated costs no trial."""
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
+    seen, rng, misses = {}, random.Random(seed), 0
+    while len(seen) < min(trials, len(times)):
+        if misses >= 3:  # it is going round in circles
+            point = rng.choice([point for point in times if point not in seen])
+            study.enqueue_trial(
+                {k: v.index(x) for (k, v), x in zip(knobs.items(), point, strict=True)}
+            )
+        trial = study.ask()
+        point = tuple(v[trial.suggest_int(k, 0, len(v) - 1)] for k, v in knobs.items())
+        misses = misses + 1 if point in seen or point not in times else 0
+        if point in times:
+            seen[point] = times[point]
+        study.tell(trial, times.get(point) or float("inf"))
+    return list(seen.values())
+
+
+def costs(name, path, trials, seed):
+    knobs, times = table(path)
+    if name == "tpe":
+        return tpe(knobs, times, trials, seed)
+    options, found = {}, []
+    if name == "ga-random":
+        name, options = "ga-dqn", {"learn": False}
+    if name == "round":
+        options = {"rank_model": rank_model(path), "workload": sizes(path)}
+
+    def cost(point):
+        found.append(times[tuple(point.values())])
+        return found[-1]
+
+    with warnings.catch_warnings(action="ignore"):  # round says when it has no model
+        search.minimize(
+            cost, knobs, tuner=name, trials=trials, seed=seed, **options,
+            allowed=lambda point: tuple(point.values()) in times,
+        )  # fmt: skip
+    return found
+
+
+def regret(job):
+    name, path, trials, seeds = job
+    optimum = min(filter(None, table(path)[1].values()))
+    runs = (costs(name, path, trials, seed) for seed in range(seeds))
+    return fmean(1 - optimum / min(filter(None, run), default=float("inf")) for run in runs)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tuners", nargs="*", default=TUNERS)
+    parser.add_argument("--trials", type=int, nargs="+", default=[50, 100, 400])
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--spaces", choices=["all", "chosen", "held-out"], default="all")
+    chosen = parser.parse_args()
+    paths = [p for p in PATHS if chosen.spaces in ("all", ("chosen", "held-out")[is_held_out(p)])]
+    parts = [range(len(paths)), [at for at, path in enumerate(paths) if is_held_out(path)]]
+    row("Trials", "Tuner", "Regret", "Over random's", "The same, held out")
+    with ProcessPoolExecutor(THREADS) as pool:
+        baselines = {}
+        for trials, name in itertools.product(
+            chosen.trials, dict.fromkeys(["random", *chosen.tuners])
+        ):
+            seeds = 100 if name == "random" else 1 if name == "grid" else chosen.seeds
+            regrets = list(pool.map(regret, [(name, path, trials, seeds) for path in paths]))
+            base = baselines.setdefault(trials, regrets)
+            shares = (
+                sum(regrets[i] for i in part) / sum(base[i] for i in part) for part in parts if part
+            )
+            row(trials, name, f"{fmean(regrets):.4f}", *(f"{share:.2f}" for share in shares))

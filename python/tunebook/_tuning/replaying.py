@@ -1,0 +1,180 @@
+"""Measures logged records again, into another database."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from tunebook._errors import TunebookError
+from tunebook._measure.jobs import Timing
+from tunebook._measure.pool import Forkserver
+from tunebook._records.database import Trial
+from tunebook._records.records import check_top
+from tunebook._records.sources import PathLike, damage, find_sources, load, require_apart
+from tunebook._tuning.settings import Settings
+from tunebook._versions import require_compatible_tvm
+from tunebook.search._significance import rank_correlation
+
+if TYPE_CHECKING:
+    from tunebook._tuning.reruns import Rerun, Reruns
+
+
+@dataclass(frozen=True)
+class ReplayedKernel:
+    name: str
+    #: Records with a result in the new database, and how many of them failed there.
+    records: int
+    failed: int
+    #: Whether they are translations of Ansor or AutoTVM tiles, and not the logged schedules.
+    translated: bool
+    old_best_s: float | None
+    new_best_s: float | None
+    #: Spearman's, over the records that succeeded both times.
+    correlation: float | None
+    winner_changed: bool
+    #: The old and the new winner, each as FILE:LINE of the input.
+    old_winner: str | None
+    new_winner: str | None
+
+
+@dataclass(frozen=True)
+class ReplayResult:
+    kernels: tuple[ReplayedKernel, ...]
+    #: Measurements of this run alone; the rest were in the new database already.
+    measured: int
+    #: Records that were not measured, for each reason.
+    skipped: dict[str, int]
+    #: The mean of the kernels' correlations.
+    correlation: float | None
+    wall_s: float
+    warnings: tuple[str, ...]
+
+
+def replay(
+    *paths: PathLike,
+    output: PathLike,
+    target: Any = None,
+    top: int | None = None,
+    models: Sequence[Any] = (),
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    rewrite: bool = True,
+    threads: int | None = None,
+    number: int = Timing.number,
+    repeat: int = Timing.repeat,
+    min_repeat_ms: float = Timing.min_repeat_ms,
+    build_timeout_s: float = Timing.build_timeout_s,
+    run_timeout_s: float = Timing.run_timeout_s,
+    strict: bool = False,
+    progress: Callable[[int, int], object] | None = None,
+) -> ReplayResult:
+    """Build, check and time every record, or the ``top`` of each workload, into ``output``.
+
+    Ansor and AutoTVM records are translated for the kernels of ``models``, or else for their main
+    operation alone. Run again, it goes on. ``progress(done, total)`` is told the records.
+    """
+    started = time.monotonic()
+    require_compatible_tvm()
+    if top is not None:
+        check_top(top)
+    timing = Timing(number, repeat, min_repeat_ms, build_timeout_s, run_timeout_s, False)
+    settings = Settings(os.fspath(output), tuner="random", timing=timing, threads=threads)
+    settings = replace(settings, target=target, shapes=shapes, rewrite=rewrite)
+    sources = find_sources(paths)
+    require_apart(output, sources)
+    loaded = load(sources, strict=strict)
+    with Forkserver() as server:
+        from tunebook._tuning.reruns import Reruns
+
+        reruns = Reruns(loaded, top, list(models), settings)
+        if not reruns.kernels:
+            causes = "; ".join(f"{count} {cause}" for cause, count in reruns.skipped.items())
+            raise TunebookError(f"no record can be replayed here: {causes or 'there are none'}")
+        kernels, measured, warnings = _measure(reruns, settings, server, progress)
+    known = [kernel.correlation for kernel in kernels if kernel.correlation is not None]
+    return ReplayResult(
+        kernels=tuple(kernels),
+        measured=measured,
+        skipped=dict(reruns.skipped),
+        correlation=fmean(known) if known else None,
+        wall_s=time.monotonic() - started,
+        warnings=(*damage(*loaded.bad_lines()), *warnings),
+    )
+
+
+def _measure(
+    reruns: "Reruns",
+    settings: Settings,
+    server: Forkserver,
+    progress: Callable[[int, int], object] | None,
+) -> tuple[list[ReplayedKernel], int, list[str]]:
+    from tunebook._kernels import targets
+    from tunebook._kernels.history import History
+    from tunebook._kernels.preparing import Prepared
+    from tunebook._measure.bench import Bench
+    from tunebook._tuning.finals import Finals
+    from tunebook._tuning.task import Task
+    from tunebook._tuning.trials import Trials
+
+    history, target = History(settings.db, must_exist=False), reruns.target
+    bench = Bench(server, settings.timing, targets.usable_cores(), int(target.attrs["num-cores"]))
+    trials, reports, warnings = Trials(bench, history.database), [], []
+    done, total = 0, sum(len(own) for _, _, own in reruns.kernels)
+    for kernel, vector_math, own in reruns.kernels:
+        prepared = Prepared([], [kernel], target, vector_math)
+        task = Task(kernel, prepared, history, settings, bench.new_path(".case"))
+        stored = _results(history.database.trials(task.number), task.target)
+        left, before = [rerun for rerun in own if rerun.name not in stored], trials.count
+        done += len(own) - len(left)
+        try:
+            if left:
+                warnings += trials.revive([(task, c) for c in task.to_revive], math.inf)
+            for at in range(0, len(left), bench.batch_size):
+                batch = [(task, rerun.proposal) for rerun in left[at : at + bench.batch_size]]
+                trials.run(batch, math.inf)
+                done += len(batch)
+                if progress:
+                    progress(done, total)
+            if trials.count > before:
+                finals = Finals([task], prepared, bench, trials)
+                finals.run(math.inf)
+                warnings += finals.warnings
+        finally:
+            history.database.retime(task.retimings())
+        stored = _results(history.database.trials(task.number), task.target)
+        if task.note:
+            reruns.skipped[f"where {task.note}"] += len(left)
+        reports.append(_report(kernel.name, [(r, stored[r.name]) for r in own if r.name in stored]))
+    if not any(report.new_best_s for report in reports):
+        causes = (trials.failures + reruns.skipped).most_common(3)
+        raise TunebookError("every record failed:" + "".join(f"\n  {n} x {c}" for c, n in causes))
+    return reports, trials.count, warnings
+
+
+def _results(trials: list[Trial], target: dict[str, Any]) -> dict[str, float | None]:
+    """Return the new mean time of each record that has been replayed on this target."""
+    return {
+        str(trial.notes["replayed"]): fmean(trial.run_secs) if trial.run_secs else None
+        for trial in trials
+        if trial.target == target and trial.notes and "replayed" in trial.notes
+    }
+
+
+def _report(name: str, results: list[tuple["Rerun", float | None]]) -> ReplayedKernel:
+    old = min(((r.old_s, at) for at, (r, _) in enumerate(results) if r.old_s), default=None)
+    new = min(((new_s, at) for at, (_, new_s) in enumerate(results) if new_s), default=None)
+    both = [(rerun.old_s, new_s) for rerun, new_s in results if rerun.old_s and new_s]
+    return ReplayedKernel(
+        name=name,
+        records=len(results),
+        failed=sum(new_s is None for _, new_s in results),
+        translated=any(rerun.is_translated for rerun, _ in results),
+        old_best_s=old and old[0],
+        new_best_s=new and new[0],
+        correlation=rank_correlation((a for a, _ in both), (b for _, b in both)),
+        winner_changed=(old and old[1]) != (new and new[1]),
+        old_winner=old and results[old[1]][0].place,
+        new_winner=new and results[new[1]][0].place,
+    )
