@@ -146,7 +146,7 @@ def test_a_users_pipeline_borrows_only_if_asked_and_a_pin_comes_first(tmp_path):
 
 def test_further_logs_give_exact_records_and_donors(tmp_path):
     commit_tiles(tmp_path / "a", named_kernel("matmul:32x64x64"), 2e-3)
-    commit_tiles(tmp_path / "b", named_kernel("matmul:32x64x64"), 1e-3, rows=2)
+    commit_tiles(tmp_path / "b", named_kernel("matmul:32x64x64"), 1e-3, rows=2, vectors=1)
     dispatch = Dispatch(tmp_path / "a", [tmp_path / "b"], True)
     exact, borrowed = (
         compile_model(f"matmul:{m}x64x64", dispatch, HOST, None, True).kernels[0] for m in (32, 64)

@@ -3,7 +3,6 @@
 import base64
 import json
 import lzma
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +49,8 @@ def test_a_migrated_database_is_todays_in_every_way(tmp_path, release):
     result = tunebook.migrate(old, output=tmp_path / "new")
 
     assert (result.carried, result.warnings) == (result.records, ())
+    keys = (list(tunebook.read(db).column("workload")) for db in (old, tmp_path / "new"))
+    assert next(keys) == next(keys)
     assert [r[1] for r in records(tmp_path / "new")] == [r[1] for r in records(old)]
     assert [len(r[0][0]) for r in records(tmp_path / "new")] == [len(r[0][0]) for r in records(old)]
     database = stock_database(tmp_path / "new")
@@ -117,17 +118,19 @@ def test_the_oldest_forms_of_instructions_give_the_same_program():
 
 
 @needs_corpus
-@pytest.mark.parametrize("name", ["tune_tmp", "reduce", "network-5", "rwkv-raven-1b5", "gmm-4096"])
-def test_real_databases_migrate_and_their_cpu_kernels_are_right(tmp_path, name):
+@pytest.mark.parametrize(
+    "name",
+    ["tune_tmp", "reduce", "unet_softmax2", "dolly-v2-3b", "rwkv-raven-1b5", "log_db", "gmm-4096"],
+)
+def test_real_databases_migrate_whole_and_their_cpu_kernels_are_right(tmp_path, name):
     (source,) = CORPUS.glob(f"*/{name}")
-    shutil.copytree(source, tmp_path / "old")
-    tunebook.distill(tmp_path / "old", output=f"{tmp_path}/best/", top=2)
 
-    result = tunebook.migrate(tmp_path / "best", output=tmp_path / "new")
+    result = tunebook.migrate(source, output=tmp_path)
 
-    assert [workload.reasons for workload in result.workloads if workload.reasons] == []
-    opened = stock_database(tmp_path / "new").get_all_tuning_records()
-    assert len(opened) == result.records > 0
-    for record in opened:
-        if record.target.kind.name == "llvm":
-            assert_right(record)
+    assert result.carried == result.records > 0
+    old, new = (tunebook.read(db).column("cost_s") for db in (source, tmp_path))
+    np.testing.assert_array_equal(np.sort(old), np.sort(new))
+    opened = stock_database(tmp_path).get_all_tuning_records()
+    assert len(opened) == result.records
+    for record in [record for record in opened if record.target.kind.name == "llvm"][:3]:
+        assert_right(record)

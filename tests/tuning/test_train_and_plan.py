@@ -28,15 +28,16 @@ def test_a_model_trained_on_other_shapes_leads_the_search(trained, tmp_path):
 
     command = ["tune", "matmul:72x96x40", "softmax:4x16", "--db", tmp_path, "--trials", 8, "--json"]
     options = ["--tuner", "round", "--rank-model", folder / "rank.json", "--round-trials", 3]
+    options += ["--scheduler", "round-robin"]
     result = json.loads(invoke(*command, *options).stdout)
 
     ranked = [note for note in notes(tmp_path) if note["origin"] == "round"]
-    assert [note["point"]["rows"] for note in ranked] == [3] * 3
+    assert [note["point"]["rows"] for note in ranked] == [3] * 5
     assert [note["rank"] for note in ranked] == sorted(note["rank"] for note in ranked)
     assert result["warnings"] == [
         "the rank model does not cover softmax:4x16; auto tunes them instead"
     ]
-    assert [kernel["trials"] for kernel in result["kernels"]] == [4, 4]
+    assert [kernel["trials"] for kernel in result["kernels"]] == [6, 2]
 
 
 def test_round_keeps_the_best_of_each_group(trained, tmp_path):

@@ -90,9 +90,9 @@ def read_old_record(line: bytes) -> OldRecord | None:
     try:
         record = json.loads(line)
         if "input" in record:
-            found = _autotvm(*record["input"][1:3], record["config"]["entity"])
+            found = _autotvm(record["input"][1], record["input"][2], record["config"]["entity"])
         elif isinstance(record["i"][0], str):
-            found = _autotvm(*record["i"][1:3], record["i"][5]["e"])
+            found = _autotvm(record["i"][1], record["i"][2], record["i"][5]["e"])
         else:
             found = _ansor(record["i"][0][0], record["i"][1][1])
         if found is None:

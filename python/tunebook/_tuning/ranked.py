@@ -67,7 +67,8 @@ class Ranked:
         return scored
 
     def _score(self, lane: Lane, points: Iterable[Point], limit: int) -> list[Scored]:
-        new, sketch = [], lane.sketch
+        new: list[Point] = []
+        sketch = lane.sketch
         for point in map(sketch.settled, points):
             if len(new) >= limit:
                 break

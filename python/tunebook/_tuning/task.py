@@ -113,7 +113,7 @@ class Task:
                 self.trials += 1
                 self.failed += not times
             if isinstance(number := notes.get("round"), int):
-                known = filter(None, (self.rounds.get(number), times and fmean(times)))
+                known = filter(None, (self.rounds.get(number), fmean(times) if times else None))
                 self.rounds[number] = min(known, default=None)
             # A default that failed gets another try, since the cause was probably not the kernel.
             if not times and notes.get("origin") == "default":

@@ -37,11 +37,11 @@ def train(*paths: PathLike, output: PathLike, seed: int = 0, strict: bool = Fals
     log, skipped = loaded.log, Counter({"damaged lines": loaded.bad_lines()[0]})
     rows: dict[tuple[int, str], list[int]] = defaultdict(list)
     for row in range(len(log)):
-        _, _, format, _, target, _, _, _, module = log.row(row)
+        _, _, format, _, device, _, _, _, module = log.row(row)
         if module is None:
             skipped["no workload file" if format == "metaschedule" else f"{format} records"] += 1
         else:
-            rows[module, target].append(row)
+            rows[module, device].append(row)
 
     workloads, families = [], Counter[str]()
     for (module, _), own in rows.items():

@@ -52,7 +52,7 @@ class GaussianProcess:
 
     def fit(self, x: Array, y: Array) -> None:
         """Take a few steps from the weights that fitted the earlier results."""
-        x, momentum, power = x.astype(float), 0.0, 0.0
+        x, momentum, power = x.astype(float), np.zeros_like(self._logs), np.zeros_like(self._logs)
         for step in range(1, _STEPS + 1):
             gradient = self.gradient(x, y)
             momentum, power = 0.7 * momentum + 0.3 * gradient, 0.9 * power + 0.1 * gradient**2

@@ -86,9 +86,7 @@ impl Module {
     }
 
     fn from_graph(graph: &Value<'_>) -> Option<Self> {
-        let table = Table {
-            nodes: as_list(field(graph, "nodes")?)?,
-        };
+        let table = Table::new(as_list(field(graph, "nodes")?)?);
         let root = index(field(graph, "root_index").or(field(graph, "root"))?)?;
         let about = field(graph, "metadata").or(field(graph, "attrs"));
         let tvm_version = about.and_then(|about| as_str(field(about, "tvm_version")?));
@@ -140,9 +138,22 @@ fn last_part(name: &str) -> &str {
 #[derive(Clone, Copy)]
 struct Table<'a> {
     nodes: &'a [Value<'a>],
+    /// From 0.27, an integer constant's value is a node of its own.
+    boxes_integers: bool,
 }
 
 impl<'a> Table<'a> {
+    fn new(nodes: &'a [Value<'a>]) -> Self {
+        let mut table = Self {
+            nodes,
+            boxes_integers: false,
+        };
+        let boxed = |node| table.kind(index(table.field(node, "value")?)?);
+        let mut constants = (0..nodes.len()).filter(|&node| table.kind(node) == Some("IntImm"));
+        table.boxes_integers = constants.all(|node| boxed(node) == Some("int"));
+        table
+    }
+
     fn type_name(self, node: usize) -> Option<&'a str> {
         let node = self.nodes.get(node)?;
         as_str(field(node, "type").or(field(node, "type_key"))?)
@@ -225,9 +236,9 @@ impl<'a> Table<'a> {
         let value = self
             .field(node, "value")
             .filter(|_| self.kind(node) == Some("IntImm"))?;
-        match self.field(node, "ty") {
-            Some(_) => number(self.data(index(value)?)?),
-            None => number(value),
+        match self.boxes_integers {
+            true => number(self.data(index(value)?)?),
+            false => number(value),
         }
     }
 
@@ -382,7 +393,7 @@ impl<'a> Hasher<'a> {
                         continue;
                     }
                     let is_constant =
-                        kind == "FloatImm" || kind == "IntImm" && table.field(node, "ty").is_none();
+                        kind == "FloatImm" || kind == "IntImm" && !table.boxes_integers;
                     let is_inline =
                         INLINE_FIELDS.contains(&name.as_ref()) || is_constant && name == "value";
                     out.extend(name.bytes());

@@ -14,8 +14,9 @@ from tunebook._kernels.targets import Cpu
 
 # Where the vector operand is packed: nowhere, in each job, or all of it beforehand.
 PACK_NONE, PACK_JOB, PACK_FIRST = range(3)
-# Where the input is padded: all of it beforehand, in each job, or at each load.
-PAD_FIRST, PAD_JOB, PAD_INLINE = range(3)
+# Where the input is padded: all of it beforehand, in each job (by filling and copying, or by one
+# masked copy), or at each load.
+PAD_FIRST, PAD_JOB, PAD_MASKED, PAD_INLINE = range(4)
 
 _GROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _MULTIPLY_ADDS_PER_CYCLE = 2
@@ -40,10 +41,15 @@ class TileModel:
         anchor = shape.anchor
         self._item = anchor.write.item_bytes
         self._registers_per_vector = _ceil(shape.lanes, cpu.lanes(self._item))
+        self._is_avx512 = cpu.vector_bytes >= 64
         self._sum = anchor.size(anchor.reduced)
         self._span = 1 if shape.chunked is None else anchor.size([shape.chunked])
         self._images = anchor.size(shape.around[:-1])
         self._batch = anchor.size(shape.batch)
+        # Broadcasting down the columns of a wide matrix leaps to another page at every step.
+        strides = (read.strides.get(shape.cut) or 0 for read in anchor.reads if read is not shape.operand)
+        is_leaping = shape.operation == "matmul" and max(strides, default=0) * self._item >= 1024
+        self._leap = 4 * is_leaping
         self.knobs = self._knobs()
 
     def _knobs(self) -> dict[str, Sequence[Any]]:
@@ -63,7 +69,7 @@ class TileModel:
             "depth": [d for d in divisors(shape.depth) if d >= min(8, shape.depth)],
             "unroll": [1, 2, 4, 9, 25, LARGEST_WINDOW],
             "pack": [PACK_NONE, PACK_JOB, PACK_FIRST] if shape.can_pack else [PACK_NONE],
-            "pad": [PAD_FIRST, PAD_JOB, PAD_INLINE] if shape.padding else [PAD_FIRST],
+            "pad": [PAD_FIRST, PAD_JOB, PAD_MASKED, PAD_INLINE] if shape.padding else [PAD_FIRST],
         }
         if shape.lanes == 1:
             knobs |= {"rows": knobs["rows"][:2], "vectors": [1], "group": [shape.columns]}
@@ -91,9 +97,10 @@ class TileModel:
         # A test of the position in each lane would undo the vectors.
         if point["pad"] == PAD_INLINE and not self._pads_whole_vectors():
             return False
+        body = rows * vectors * min(point["unroll"], self._sum)
         return bool(
             rows * vectors + min(rows, vectors) + 1 <= self._cpu.registers
-            and rows * vectors * min(point["unroll"], self._sum) <= _LARGEST_BODY
+            and (body <= _LARGEST_BODY or rows * point["vectors"] == 1)
             and (bool(shape.around) or rows <= point["chunk"])
         )
 
@@ -121,14 +128,17 @@ class TileModel:
     def _base(self) -> Point:
         shape, knobs = self._shape, self.knobs
         innermost = shape.anchor.size(shape.anchor.reduced[-1:])
+        is_window = shape.operation == "window"
+        whole = min(n for n in knobs["unroll"] if n >= min(self._sum, LARGEST_WINDOW)) if is_window else 9
+        in_job = PAD_MASKED if self._is_avx512 else PAD_JOB
         base: Point = {
             "chunk": self._span,
             "group": 1,
             "rows_first": 0,
             "depth": shape.depth,
-            "unroll": 9 if self._sum <= 9 else 4 if innermost <= 4 else 1,
+            "unroll": whole if self._sum <= whole else 4 if innermost <= 4 else 1,
             "pack": PACK_JOB if shape.can_pack else PACK_NONE,
-            "pad": PAD_FIRST if shape.is_contraction or not shape.padding else PAD_JOB,
+            "pad": PAD_FIRST if shape.is_contraction or not shape.padding else in_job,
         }
         return base | {name: values[0] for name, values in knobs.items() if len(values) == 1}
 
@@ -156,8 +166,10 @@ class TileModel:
         vectors *= self._registers_per_vector
         products = rows * vectors / _MULTIPLY_ADDS_PER_CYCLE
         if self._shape.is_contraction:
-            # A broadcast takes a whole cycle; spare loads still get in the way a little.
-            return max(products, rows, _MULTIPLY_ADD_LATENCY) + 0.1 * (rows + vectors)
+            # A broadcast takes a whole cycle, except with AVX-512, where it is a plain load.
+            loads = (rows + vectors) / 2 if self._is_avx512 else rows
+            # Spare loads still get in the way a little.
+            return max(products, loads, _MULTIPLY_ADD_LATENCY) + 0.1 * (rows + vectors) + self._leap
         return max(products + vectors / 2, _MULTIPLY_ADD_LATENCY)
 
     def _arithmetic(self, point: Point) -> float:
@@ -173,6 +185,10 @@ class TileModel:
         panels = _ceil(shape.columns, shape.lanes * vectors)
         if shape.lanes == 1:
             step = shape.rows * _SHUFFLED_PRODUCT / self._cpu.lanes(self._item)
+        # LLVM keeps a sliding window's broadcasts for the next taps, and spills the tile for them.
+        is_crowded = rows * vectors + rows + vectors > self._cpu.registers
+        if self._is_avx512 and shape.is_contraction and shape.is_sliding and is_crowded:
+            step *= 1.3
         return float(self._batch * runs * panels * step * self._sum)
 
     def cycles(self, point: Point) -> float:
@@ -195,7 +211,7 @@ class TileModel:
                 groups if broadcast < room else 1
             )
         else:
-            far = broadcast * (broadcast * chunks > room) + loaded / chunks
+            far = broadcast * (broadcast * chunks > room) + loaded / (chunks if loaded <= room else 1)
         if loaded / slices > room:
             far += loaded * tiles
         if slices > 1 and written > room:
@@ -204,7 +220,8 @@ class TileModel:
         memory = jobs * (far * _FAR_BYTE + near * _L2_BYTE) if shape.is_contraction else 0
 
         # Each slice loads and stores the tile once more; a transposed tile is stored by element.
-        stores = results * ((1.5 if shape.is_transposed else 0) + 4 * slices / shape.lanes)
+        scattered = 1 + 5 / point["rows"] if shape.is_transposed else 0
+        stores = results * (scattered + 4 * slices / shape.lanes)
         total = self._arithmetic(point) + memory + stores + self._packing(point, chunks) + 50 * jobs
         return float(total * _ceil(jobs, cpu.cores) / jobs)
 

@@ -65,6 +65,14 @@ class TileShape:
         return self.anchor.write.strides[self.vector] != 1
 
     @property
+    def is_sliding(self) -> bool:
+        """Whether the next step of the sum broadcasts what the next row of the tile just did."""
+        tap = self.anchor.reduced[-1]
+        others = (read.strides for read in self.anchor.reads if read is not self.operand)
+        is_shifted = any(self.row in own and own.get(self.row or 0) == own.get(tap) for own in others)
+        return is_shifted and self.anchor.size([tap]) > 1
+
+    @property
     def operation(self) -> str:
         """matmul, convolution, or window (depthwise convolutions and pooling)."""
         sums = len(self.anchor.reduced)
@@ -136,7 +144,7 @@ def _shape(stages: list[Stage], anchor: Stage, vector: int, cpu: Cpu) -> TileSha
     if not (can_pack or is_last) or (is_strided and not is_window):
         return None
     can_pad = can_pack and all(None not in read.plain for read in anchor.reads)
-    lanes = _lanes(anchor.size([vector]), cpu.lanes(anchor.write.item_bytes), can_pad)
+    lanes = _lanes(anchor.size([vector]), cpu.lanes(anchor.write.item_bytes), can_pad, is_window and len(anchor.reduced) == 2)
     if is_strided:
         # TVM gathers a strided vector element by element. Given a plain loop over an unrolled
         # window, LLVM loads whole vectors and shuffles them.
@@ -162,14 +170,23 @@ def _shape(stages: list[Stage], anchor: Stage, vector: int, cpu: Cpu) -> TileSha
     )
 
 
-def _lanes(size: int, native: int, can_pad: bool) -> int | None:
+def _lanes(size: int, native: int, can_pad: bool, is_window: bool) -> int | None:
     if can_pad or size % native == 0:
         return native
     # LLVM cuts a vector of any length into registers, the last of them partly filled.
     fitting = [lanes for lanes in divisors(size) if native // 2 <= lanes <= 4 * native]
     if size < native:
         return size
-    return max(fitting, key=lambda n: (n / -(-n // native), -n), default=None)
+
+    if not is_window:
+        # Across a loop, LLVM keeps a vector of several registers in memory if it has an odd length.
+        fitting = [lanes for lanes in fitting if lanes < native] or fitting
+
+    def operations(lanes: int) -> float:
+        # A part that is no power of two is loaded in pieces, which must then be joined.
+        return -(-lanes // native) + max(0, (lanes % native).bit_count() - 1) / 4
+
+    return max(fitting, key=lambda n: (n / operations(n), -n), default=None)
 
 
 def _users(stages: list[Stage], stage: Stage) -> list[Stage]:

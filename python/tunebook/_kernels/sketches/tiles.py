@@ -28,7 +28,7 @@ from tunebook._kernels.sketches.base import (
     vectorize,
 )
 from tunebook._kernels.sketches.rows import vectorize_stage
-from tunebook._kernels.sketches.tile_model import PACK_JOB, PAD_INLINE, PAD_JOB, TileModel
+from tunebook._kernels.sketches.tile_model import PACK_JOB, PAD_INLINE, PAD_JOB, PAD_MASKED, TileModel
 from tunebook._kernels.sketches.tile_shape import TileShape
 from tunebook._kernels.targets import Cpu
 
@@ -195,6 +195,10 @@ class _Tiler:
         sch, shape = self.sch, self.shape
         sch.reverse_compute_at(tail, self.jobs[-1] if self.is_cut else self.panel, True)
         if shape.is_transposed or shape.lanes == 1:
+            # Left to itself LLVM scatters across the rows, where one store along them would do.
+            is_along = shape.row is not None and shape.anchor.write.strides[shape.row] == 1
+            if is_along and self.point["rows"] in (4, 8, 16) and not (self.is_ragged or self.is_cut):
+                sch.vectorize(self.own_loops(tail)[shape.row])
             return
         loops = self.own_loops(tail)
         steps, lanes = sch.split(loops[shape.vector], [None, shape.lanes])
@@ -230,14 +234,17 @@ class _Tiler:
     def place_padding(self, block: Any) -> None:
         sch, stage = self.sch, self.shape.padding
         assert stage is not None
-        in_job = self.point["pad"] == PAD_JOB
+        in_job = self.point["pad"] in (PAD_JOB, PAD_MASKED)
         if in_job:
             sch.compute_at(block, self.jobs[-1], True)
         blocks = [block]
         last = len(stage.extents) - 1
         outer = self.own_loops(block)[0]
-        # A test in each lane cannot be vectorised, so fill first and then copy the inside.
-        if stage.reads[0].plain[-1] != last and sch.can_decompose_padding(block, outer):
+        is_tested = stage.reads[0].plain[-1] != last
+        if is_tested and self.point["pad"] == PAD_MASKED:
+            return  # LLVM makes masked loads of the test
+        # TVM cannot vectorise a test in each lane, so fill first and then copy the inside.
+        if is_tested and sch.can_decompose_padding(block, outer):
             blocks.append(sch.decompose_padding(block, outer))
         for part in blocks:
             *loops, innermost = self.own_loops(part)

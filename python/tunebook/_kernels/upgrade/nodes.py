@@ -139,7 +139,7 @@ class _Table:
         indices = node.child("params").raw.get("data", [])
         params = [self.object(buffers.get(self.node(index), index)) for index in indices]
         func = tirx.PrimFunc(params, node["body"], ir.TupleType([]))
-        return func.with_attr(node["attrs"]) if node["attrs"] else func
+        return func.with_attr((node["attrs"] or {}) | {"s_tir": True})
 
 
 def _key(name: str) -> str:
@@ -154,23 +154,24 @@ def _plain(value: Any) -> Any:
 
 
 def _variable(node: _Node) -> Any:
+    if "ty" in node and node.child("ty").kind == "BufferType":  # how 0.26 saves a buffer
+        return _buffer(node["name"], node.child("ty"), node.child("ty"))
     return tirx.Var(node["name" if "name" in node else "name_hint"], node.dtype)
 
 
-def _buffer(node: _Node) -> Any:
-    data = node.child("data")
-    pointer = data.child("type_annotation" if "type_annotation" in data else "ty")
+def _buffer(name: str, node: _Node, pointer: _Node) -> Any:
     if node.get("axis_separators"):
         raise ValueError("today's IR has no axis separators")
     offset, factor = node["elem_offset"], int(node.inline("offset_factor"))
     return tirx.decl_buffer(
         node["shape"],
         node.dtype,
-        node["name"],
+        name,
         strides=node["strides"],
         elem_offset=None if isinstance(offset, tirx.IntImm) and not offset.value else offset,
         scope=(pointer.get("storage_scope") or "global"),
         offset_factor=factor if factor > 1 else 0,
+        layout=None,
     )
 
 
@@ -223,7 +224,7 @@ _BUILDERS: dict[str, Callable[[_Node], Any]] = {
     "IterVar": lambda n: tirx.IterVar(
         n["dom"], n["var"], int(n.inline("iter_type")), n["thread_tag"]
     ),
-    "Buffer": _buffer,
+    "Buffer": lambda n: _buffer(n["name"], n, n.child("data").child("type_annotation")),
     "BufferLoad": lambda n: tirx.BufferLoad(n["buffer"], n["indices"]),
     "BufferStore": lambda n: tirx.BufferStore(n["buffer"], n["value"], n["indices"]),
     "MatchBufferRegion": lambda n: s_tir.MatchBufferRegion(n["buffer"], n["source"]),
