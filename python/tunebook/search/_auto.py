@@ -16,6 +16,8 @@ _EXPLORING = 0.85
 # The model's cost grows with the cube of its points, so it sees the best and a sample of the rest.
 _BEST, _OTHERS = 64, 64
 _LEADERS, _NEAREST = 4, 24
+# With no good start given, aim this many standard deviations above the best, and so look further.
+_MARGIN = 0.75
 # The fewest results of other workloads to learn from, and how many of its own they count for.
 _FEWEST_PRIOR, _FAITH = 8, 3
 
@@ -29,8 +31,8 @@ class Auto(Droplet):
         self._fitted = 0
         self._prior: Callable[[Array], Array] | None = None
         self._trust = 0.0
-        wanted = max(4, min(len(self._space.lengths) + 2, self._horizon // 6))
-        self._opening = 2 if self._starts else wanted
+        self._opening = 2 if self._starts else max(4, min(16, self._horizon // 6))
+        self._margin = 0.0 if self._starts else _MARGIN
 
     def _set_prior(self, points: list[tuple[Point, float]]) -> None:
         speeds = np.array([speed for _, speed in points])
@@ -49,12 +51,14 @@ class Auto(Droplet):
             return self._at_random()
         if len(told) < 2 or not np.ptp(speeds):
             return None if self._pending and not told else self._at_random()
+        # Speeds alone hide the differences among slow points, and ranks alone how far a leader is.
+        speeds += np.searchsorted(np.sort(speeds), speeds) / len(speeds)
         order = np.argsort(-speeds, kind="stable")
         rest = np.sort(order[_BEST:])
         seen = [*order[:_BEST], *rest[:: -(-len(rest) // _OTHERS) or 1]]
         self._x = self._encoder.encode([*(told[row] for row in seen), *sorted(self._pending)])
         self._y = (speeds[seen] - speeds[seen].mean()) / speeds[seen].std()
-        self._highest = self._y.max()
+        self._highest = self._y.max() + self._margin
         if self._prior is not None:
             # The prior is the model's mean, as far as this kernel's results bear it out.
             expected = self._prior(self._x[: len(seen)])

@@ -3,6 +3,7 @@
 After Canesche et al., "The Droplet Search Algorithm for Kernel Scheduling" (TACO 2024).
 """
 
+from operator import ne
 from typing import Any
 
 from tunebook.search._significance import is_faster
@@ -46,8 +47,11 @@ class Droplet(Tuner):
         return len(self._results) > self._asked
 
     def _best_unexhausted(self) -> Indices | None:
+        """Prefer a point that is in line with no spent centre, as it would only lead back there."""
         good = (i for i, samples in self._results.items() if samples and i not in self._exhausted)
-        return min(good, key=self._mean, default=None)
+        ranked = sorted(good, key=self._mean)
+        apart = (i for i in ranked if all(sum(map(ne, i, spent)) > 1 for spent in self._exhausted))
+        return next(apart, ranked[0] if ranked else None)
 
     def _neighbour(self, centre: Indices) -> Indices | None:
         while nearest := self._walk.neighbours(centre, 1, self._turn):
