@@ -1,6 +1,22 @@
 from collections.abc import Callable, Sequence
 from typing import final
 
+__all__ = [
+    "FORMATS",
+    "STATUSES",
+    "Log",
+    "Target",
+    "Walk",
+    "__version__",
+    "check_line",
+    "compression_suffix",
+    "decode_workload_key",
+    "describe_workload",
+    "distance_factor",
+    "plain_text",
+    "salvage",
+]
+
 __version__: str
 FORMATS: list[str]
 STATUSES: list[str]

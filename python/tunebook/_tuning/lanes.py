@@ -120,6 +120,10 @@ class Lanes:
                 )
 
     @property
+    def is_polishing(self) -> bool:
+        return any(lane.is_polishing for lane in self._lanes)
+
+    @property
     def leading(self) -> list[Sketch]:
         """The sketches that are made for this kind of kernel."""
         return [lane.sketch for lane in self._opening]

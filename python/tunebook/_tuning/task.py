@@ -176,11 +176,15 @@ class Task:
         lane.is_polishing = self._settings.tuner == "droplet"
         self.known[trace_digest(foreign.trial.trace)] = foreign.scaled
 
+    def drift(self, samples: list[list[float]]) -> float:
+        """Return how much slower than usual the best so far ran beside a challenger."""
+        return 1.0 if self.best is None else fmean(samples[1]) / self.best.cost
+
     def judge(self, candidate: Candidate, samples: list[list[float]]) -> None:
         """Take in a challenger's samples, and those of the best so far, timed beside it."""
-        candidate.scaled, best = samples[0], self.best
+        drift, best = self.drift(samples), self.best
+        candidate.scaled = [time / drift for time in samples[0]]
         if best is not None:
-            candidate.scaled = [time * best.cost / fmean(samples[1]) for time in samples[0]]
             best.keep_if_lower(samples[1])
         if best is None or is_faster(samples[0], samples[1], self._settings.pvalue):
             if best is None or candidate.cost < 0.99 * best.cost:

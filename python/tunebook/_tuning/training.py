@@ -9,8 +9,8 @@ from tunebook._errors import TunebookError
 from tunebook._kernels import targets
 from tunebook._kernels.history import stored_module
 from tunebook._kernels.sketches.decoding import Decoder
-from tunebook._records import files
-from tunebook._records.sources import PathLike, find_sources, load
+from tunebook._records import files, notes
+from tunebook._records.sources import Loaded, PathLike, find_sources, load
 from tunebook.search import RankModel
 from tunebook.search._boosted import import_xgboost
 from tunebook.search._rank_model import Quality
@@ -43,7 +43,7 @@ def train(*paths: PathLike, output: PathLike, seed: int = 0, strict: bool = Fals
         else:
             rows[module, device].append(row)
 
-    workloads, families = [], Counter[str]()
+    workloads, families, steady = [], Counter[str](), _steady_times(loaded)
     for (module, _), own in rows.items():
         mod, points = stored_module(log.module_line(module).decode()), []
         target = targets.from_record(json.loads(log.text(own[0]))[1][2])
@@ -55,7 +55,8 @@ def train(*paths: PathLike, output: PathLike, seed: int = 0, strict: bool = Fals
                 continue
             sketch, point = decoded
             mean_s, status = log.row(row)[5:7]
-            points.append((sketch.features(point), None if status else mean_s))
+            name = log.module(module)[1], notes.record_id(log.text(row))
+            points.append((sketch.features(point), None if status else steady.get(name, mean_s)))
             families[sketch.family] += 1
         workloads += [points] * bool(points)
     if not workloads:
@@ -73,3 +74,13 @@ def train(*paths: PathLike, output: PathLike, seed: int = 0, strict: bool = Fals
         skipped=dict(+skipped),
         quality=model.quality,
     )
+
+
+def _steady_times(loaded: Loaded) -> dict[tuple[str, str], float]:
+    """Return the times that our runs noted with the machine's drift taken out."""
+    found = {}
+    for note in (note for text in notes.contents(loaded.sources) for note in notes.parse(text)):
+        seconds = (note.fields() or {}).get("notes", {}).get("steady_s")
+        if isinstance(seconds, float) and seconds > 0:
+            found[note.workload, note.trial] = seconds
+    return found

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from tunebook._measure.bench import Bench
@@ -90,6 +91,8 @@ class Trials:
         if has_failed:
             notes["reason"] = str(timed.value)
             self.failures[notes["reason"]] += 1
+        else:
+            notes["steady_s"] = fmean(timed.value[0]) / task.drift(timed.value)
         times = () if has_failed else tuple(timed.value[0])
         trace, info = (scheduled.trace, scheduled.args_info) if scheduled else (None, None)
         trial = Trial(trace, times, task.target, info, notes)

@@ -33,7 +33,7 @@ class Warming:
             return
         if task not in self._borrowers:
             self._borrowers[task] = Borrower(task.mod, self._target, task.own, task.make_stock)
-            if len(self._library):
+            if len(self._library) and not task.lanes.is_polishing:
                 self._from_library(task, self._borrowers[task])
         _suggest(task, self._from_siblings(task, self._borrowers[task]), "sibling", _SIBLINGS)
 

@@ -47,7 +47,9 @@ class TileModel:
         self._images = anchor.size(shape.around[:-1])
         self._batch = anchor.size(shape.batch)
         # Broadcasting down the columns of a wide matrix leaps to another page at every step.
-        strides = (read.strides.get(shape.cut) or 0 for read in anchor.reads if read is not shape.operand)
+        strides = (
+            read.strides.get(shape.cut) or 0 for read in anchor.reads if read is not shape.operand
+        )
         is_leaping = shape.operation == "matmul" and max(strides, default=0) * self._item >= 1024
         self._leap = 4 * is_leaping
         self.knobs = self._knobs()
@@ -129,7 +131,11 @@ class TileModel:
         shape, knobs = self._shape, self.knobs
         innermost = shape.anchor.size(shape.anchor.reduced[-1:])
         is_window = shape.operation == "window"
-        whole = min(n for n in knobs["unroll"] if n >= min(self._sum, LARGEST_WINDOW)) if is_window else 9
+        whole = (
+            min(n for n in knobs["unroll"] if n >= min(self._sum, LARGEST_WINDOW))
+            if is_window
+            else 9
+        )
         in_job = PAD_MASKED if self._is_avx512 else PAD_JOB
         base: Point = {
             "chunk": self._span,
@@ -211,7 +217,9 @@ class TileModel:
                 groups if broadcast < room else 1
             )
         else:
-            far = broadcast * (broadcast * chunks > room) + loaded / (chunks if loaded <= room else 1)
+            far = broadcast * (broadcast * chunks > room) + loaded / (
+                chunks if loaded <= room else 1
+            )
         if loaded / slices > room:
             far += loaded * tiles
         if slices > 1 and written > room:

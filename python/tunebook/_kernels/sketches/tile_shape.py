@@ -69,7 +69,9 @@ class TileShape:
         """Whether the next step of the sum broadcasts what the next row of the tile just did."""
         tap = self.anchor.reduced[-1]
         others = (read.strides for read in self.anchor.reads if read is not self.operand)
-        is_shifted = any(self.row in own and own.get(self.row or 0) == own.get(tap) for own in others)
+        is_shifted = any(
+            self.row in own and own.get(self.row or 0) == own.get(tap) for own in others
+        )
         return is_shifted and self.anchor.size([tap]) > 1
 
     @property
@@ -144,7 +146,12 @@ def _shape(stages: list[Stage], anchor: Stage, vector: int, cpu: Cpu) -> TileSha
     if not (can_pack or is_last) or (is_strided and not is_window):
         return None
     can_pad = can_pack and all(None not in read.plain for read in anchor.reads)
-    lanes = _lanes(anchor.size([vector]), cpu.lanes(anchor.write.item_bytes), can_pad, is_window and len(anchor.reduced) == 2)
+    lanes = _lanes(
+        anchor.size([vector]),
+        cpu.lanes(anchor.write.item_bytes),
+        can_pad,
+        is_window and len(anchor.reduced) == 2,
+    )
     if is_strided:
         # TVM gathers a strided vector element by element. Given a plain loop over an unrolled
         # window, LLVM loads whole vectors and shuffles them.

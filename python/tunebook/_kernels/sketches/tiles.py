@@ -28,7 +28,13 @@ from tunebook._kernels.sketches.base import (
     vectorize,
 )
 from tunebook._kernels.sketches.rows import vectorize_stage
-from tunebook._kernels.sketches.tile_model import PACK_JOB, PAD_INLINE, PAD_JOB, PAD_MASKED, TileModel
+from tunebook._kernels.sketches.tile_model import (
+    PACK_JOB,
+    PAD_INLINE,
+    PAD_JOB,
+    PAD_MASKED,
+    TileModel,
+)
 from tunebook._kernels.sketches.tile_shape import TileShape
 from tunebook._kernels.targets import Cpu
 
@@ -197,8 +203,12 @@ class _Tiler:
         if shape.is_transposed or shape.lanes == 1:
             # Left to itself LLVM scatters across the rows, where one store along them would do.
             is_along = shape.row is not None and shape.anchor.write.strides[shape.row] == 1
-            if is_along and self.point["rows"] in (4, 8, 16) and not (self.is_ragged or self.is_cut):
-                sch.vectorize(self.own_loops(tail)[shape.row])
+            if (
+                is_along
+                and self.point["rows"] in (4, 8, 16)
+                and not (self.is_ragged or self.is_cut)
+            ):
+                sch.vectorize(self.own_loops(tail)[shape.row or 0])
             return
         loops = self.own_loops(tail)
         steps, lanes = sch.split(loops[shape.vector], [None, shape.lanes])
