@@ -78,7 +78,9 @@ def test_we_compile_with_stocks_records(tmp_path, tuned_by_stock):
 
 def test_a_database_with_no_hit_is_a_loud_warning(tmp_path, tuned_by_stock):
     with pytest.warns(UserWarning, match="NONE of the 1 records.*--no-rewrite"):
-        tunebook.compile(tuned_by_stock[0], db=tmp_path)
+        tunebook.compile(tuned_by_stock[0], db=tmp_path, include_compatible=False)
+    with pytest.warns(UserWarning, match="NONE of the 1 records"):
+        tunebook.compile("softmax:4x8", db=tmp_path)
     with pytest.raises(tunebook.TunebookError, match="no database folder"):
         tunebook.compile(tuned_by_stock[0], db=tmp_path / "typo")
 

@@ -68,14 +68,14 @@ def test_mistakes_are_named(tmp_path, monkeypatch, model, shapes, message):
 
 
 def test_equal_kernels_are_one_task_with_their_calls_as_its_weight():
-    net, x = Net(x=[4, 8]), "x"
+    net, x = Net(x=[4, 16]), "x"
     for _ in range(3):
-        x = net.op("Relu", net.op("MatMul", x, net.weights(8, 8)))
+        x = net.op("Relu", net.op("MatMul", x, net.weights(16, 16)))
     model = net.model(net.op("Softmax", x))
     kernels = prepare_all([model, model], targets.resolve(), None, True).kernels
 
     assert [(k.name, k.weight) for k in kernels] == [("fused_matmul_relu", 6), ("softmax", 2)]
-    assert kernels[0].flops == 2 * 4 * 8 * 8 + 4 * 8
+    assert kernels[0].flops == 2 * 4 * 16 * 16 + 4 * 16
     assert select(kernels, ["*matmul*"], []) == select(kernels, [], "soft*") == kernels[:1]
     with pytest.raises(tunebook.TunebookError, match="are: fused_matmul_relu, softmax"):
         select(kernels, ["conv*"], [])
