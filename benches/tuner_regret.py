@@ -104,6 +104,13 @@ def costs(name, path, trials, seed):
     return found
 
 
+def seeds_for(name, trials, usual):
+    """Long runs and TPE are slow, and get fewer."""
+    if name in ("random", "grid"):
+        return 100 if name == "random" else 1
+    return max(1, usual // (5 if trials > 100 else 1) // (4 if name == "tpe" else 1))
+
+
 def regret(job):
     name, path, trials, seeds = job
     optimum = min(filter(None, table(path)[1].values()))
@@ -120,16 +127,16 @@ if __name__ == "__main__":
     chosen = parser.parse_args()
     paths = [p for p in PATHS if chosen.spaces in ("all", ("chosen", "held-out")[is_held_out(p)])]
     parts = [range(len(paths)), [at for at, path in enumerate(paths) if is_held_out(path)]]
-    row("Trials", "Tuner", "Regret", "Over random's", "The same, held out")
+    row("Trials", "Tuner", "Seeds", "Regret", "Over random's", "The same, held out")
     with ProcessPoolExecutor(THREADS) as pool:
         baselines = {}
         for trials, name in itertools.product(
             chosen.trials, dict.fromkeys(["random", *chosen.tuners])
         ):
-            seeds = 100 if name == "random" else 1 if name == "grid" else chosen.seeds
+            seeds = seeds_for(name, trials, chosen.seeds)
             regrets = list(pool.map(regret, [(name, path, trials, seeds) for path in paths]))
             base = baselines.setdefault(trials, regrets)
             shares = (
                 sum(regrets[i] for i in part) / sum(base[i] for i in part) for part in parts if part
             )
-            row(trials, name, f"{fmean(regrets):.4f}", *(f"{share:.2f}" for share in shares))
+            row(trials, name, seeds, f"{fmean(regrets):.4f}", *(f"{share:.2f}" for share in shares))

@@ -16,9 +16,11 @@ import tunebook
 from tunebook._kernels import sketches, targets
 from tunebook._kernels.compiling import compile_model
 from tunebook._kernels.dispatch import Dispatch
+from tunebook._kernels.history import History
 from tunebook._kernels.named import named_kernel
 from tunebook._kernels.sketches.decoding import Decoder
 from tunebook._kernels.stock import trace_json
+from tunebook._records.database import Trial
 
 OTHER_CPU = targets.resolve("llvm -mcpu=nehalem", 2)
 
@@ -123,6 +125,24 @@ def test_a_donor_that_does_not_apply_gives_way_and_a_default_says_what_was_lacki
     cuda = tvm.target.Target({"kind": "cuda", "arch": "sm_60"})
     assert "for another kind of target: llvm" in answer(tmp_path, "matmul:64x64x64", cuda)
     assert "symbolic" in answer(tmp_path, dense(te.var("m"), 64, 64, lambda x: x))
+
+
+def test_on_a_gpu_the_inner_tiles_go_into_stocks_sketch(tmp_path):
+    limits = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
+    cuda = tvm.target.Target({"kind": "cuda", "arch": "sm_60", **limits})
+    mod, tiles = named_kernel("matmul:128x128x128"), [(2, 1, 16, 2, 2), (4, 1, 8, 1, 4), (16, 2, 4)]
+    sketch = sketches.stock_sketches(mod, cuda)[0]
+    point = sketch.guesses()[0] | dict(zip(sketch.knobs, tiles, strict=False))
+    trace, history = trace_json(sketch.apply(mod, cuda, point).trace), History(tmp_path)
+    history.database.append(
+        history.add(mod)[0], Trial(trace, (1.0,), targets.as_json(cuda), None, None)
+    )
+
+    borrowed = answer(tmp_path, "matmul:2048x1024x512", cuda)
+
+    assert [tile[1:] for tile in list(borrowed.loan.point.values())[:3]] == [t[1:] for t in tiles]
+    assert "threadIdx.x" in borrowed.schedule.mod.script()
+    assert "does not apply" in answer(tmp_path, "matmul:197x1000x77", cuda)
 
 
 def test_a_users_pipeline_borrows_only_if_asked_and_a_pin_comes_first(tmp_path):

@@ -53,7 +53,10 @@ def _load_intrinsics(target: Target) -> None:
 
 
 def _generator(mod: tvm.IRModule, target: Target) -> Any:
-    _load_intrinsics(target)
+    # Of stock's rules for GPUs, only those for tensor cores name intrinsics.
+    arch = str(target.attrs.get("arch", "")).removeprefix("sm_")
+    if target.kind.name in ("llvm", "hexagon") or (arch.isdigit() and int(arch) >= 75):
+        _load_intrinsics(target)
     generator = ms.space_generator.PostOrderApply()
     context = ms._ffi_api.TuneContext(mod, target, generator, None, "main", 1, 1, lambda *_: None)
     ms._ffi_api.TuneContextInitialize(context)

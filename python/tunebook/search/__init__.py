@@ -77,7 +77,7 @@ def minimize(
     knobs: _Knobs,
     *,
     tuner: str = "auto",
-    trials: int = 100,
+    trials: int | None = 100,
     seed: int = 0,
     allowed: _Callable[[_Point], bool] | None = None,
     **options: _Any,

@@ -24,7 +24,10 @@ _ATTRIBUTES: dict[str, list[Any]] = {
 def upgrade_trace(trace: Any) -> Any:
     """Return a trace as today's TVM reads it. One of today's comes back equal."""
     instructions, decisions = trace
-    return [[_instruction(*instruction) for instruction in instructions], decisions]
+    try:
+        return [[_instruction(*instruction) for instruction in instructions], decisions]
+    except (LookupError, AttributeError) as error:
+        raise ValueError(f"an instruction of the trace is malformed ({error!r})") from error
 
 
 def _instruction(kind: str, inputs: list[Any], attributes: list[Any], outputs: Any) -> list[Any]:
