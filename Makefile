@@ -10,7 +10,7 @@ demo: .venv/base.stamp
 
 test: .venv/dev.stamp
 	cargo test --locked --quiet -p tunebook-core
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check

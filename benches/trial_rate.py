@@ -50,17 +50,18 @@ def theirs(workload, traces):
 def ours(workload, traces):
     started, timed, best = time.perf_counter(), 0, ()
     with Forkserver() as server:
-        bench = Bench(server, Timing(), THREADS, THREADS)
+        bench = Bench(server, Timing(), threads=THREADS)
         subject = Subject(workload, str(TARGET), True, bench.new_path(".case"))
         bench.make_cases([MakeCase(subject)], math.inf)
-        for first in range(0, len(traces), bench.batch_size):
-            batch = traces[first : first + bench.batch_size]
-            jobs = [Build(subject, bench.new_path(".so"), trace=trace) for trace in batch]
-            for job, built in zip(jobs, bench.build(jobs, math.inf), strict=True):
+        for first in range(0, len(traces), bench.capacity):
+            batch = traces[first : first + bench.capacity]
+            jobs = [Build(subject, bench.new_library(), trace=trace) for trace in batch]
+            builds = [bench.build(job, math.inf) for job in jobs]
+            for job, built in zip(jobs, [build.result() for build in builds], strict=True):
                 if isinstance(built.value, Failure):
                     continue
                 race = Race(subject, (job.library, *best), bench.timing, is_challenge=True)
-                samples = bench.race(race, math.inf).value
+                samples = bench.race(race, math.inf).result().value
                 if not isinstance(samples, Failure):
                     timed += 1
                     best = (job.library,) if sum(samples[0]) <= sum(samples[-1]) else best

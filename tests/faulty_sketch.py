@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import time
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ class Faulty(Sketch):
         "raises",
         "hangs building",
         "dies building",
+        "fills memory",
         "writes nothing",
         "hangs running",
         "dies running",
@@ -28,8 +30,8 @@ class Faulty(Sketch):
     )
     name = "faulty"
 
-    def __init__(self):
-        self.knobs = {"fault": self.FAULTS}
+    def __init__(self, faults=FAULTS):
+        self.knobs = {"fault": faults}
 
     def guesses(self):
         return [{"fault": "none"}]
@@ -42,6 +44,9 @@ class Faulty(Sketch):
             time.sleep(600)
         if fault == "dies building":
             os.kill(os.getpid(), signal.SIGKILL)
+        if fault == "fills memory":
+            resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
+            bytearray(2**34)
         sch = tvm.s_tir.Schedule(mod)
         sch.split(sch.get_loops("C")[0], [None, 1 + self.FAULTS.index(fault)])
         bodies = {

@@ -53,10 +53,16 @@ class Log:
     A module is a distinct MetaSchedule workload line. With ``top``, only that many of the best
     records of each workload and target become rows, at ``settle``. With ``hold``, the text of
     every row stays in memory; otherwise that of very large files is read again when asked for.
+    With ``excerpt_from``, paths start from that folder, and each first record becomes a row too.
     """
 
     def __new__(
-        cls, *, top: int | None = None, hold: bool = False, strict: bool = False
+        cls,
+        *,
+        top: int | None = None,
+        hold: bool = False,
+        strict: bool = False,
+        excerpt_from: str | None = None,
     ) -> Log: ...
     def read(
         self,

@@ -1,5 +1,8 @@
 """The errors that tunebook raises on purpose."""
 
+import importlib
+from typing import Any
+
 
 class TunebookError(Exception):
     """A job could not be done. The message names the cause and, where there is one, the remedy."""
@@ -28,3 +31,13 @@ class NotALogError(TunebookError):
 
     def __str__(self) -> str:
         return f"{self.file} holds no tuning record. It looks like {self.appearance}."
+
+
+def require_extra(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise TunebookError(
+            f"{purpose} needs the package {module}. Run: pip install 'tunebook[{extra}]'"
+        ) from None

@@ -31,7 +31,7 @@ kernels = st.one_of(
 
 
 def assert_right(mod, sch):
-    case = cases.make(mod, HOST)
+    case = cases.make(mod)
     tensors = [tvm.runtime.tensor(argument) for argument in case.arguments]
     on_two_threads(tvm.tirx.build(sch.mod, HOST), *tensors)
     assert [case.mismatch(i, tensors[i].numpy()) for i in case.expected] == [None] * len(

@@ -142,7 +142,7 @@ def test_on_a_gpu_the_inner_tiles_go_into_stocks_sketch(tmp_path):
 
     assert [tile[1:] for tile in list(borrowed.loan.point.values())[:3]] == [t[1:] for t in tiles]
     assert "threadIdx.x" in borrowed.schedule.mod.script()
-    assert "does not apply" in answer(tmp_path, "matmul:197x1000x77", cuda)
+    assert "the nearest record" in answer(tmp_path, "matmul:197x1000x77", cuda)
 
 
 def test_a_users_pipeline_borrows_only_if_asked_and_a_pin_comes_first(tmp_path):

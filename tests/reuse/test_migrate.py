@@ -33,7 +33,7 @@ def unpacked(source, folder):
 
 def assert_right(record):
     mod = record.workload.mod
-    case = cases.make(mod, HOST)
+    case = cases.make(mod)
     tensors = [tvm.runtime.tensor(argument) for argument in case.arguments]
     built = tvm.tirx.build(record.as_measure_candidate().sch.mod, HOST)
     on_two_threads(built, *tensors)

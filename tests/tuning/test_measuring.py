@@ -10,7 +10,7 @@ import pytest
 import tvm
 from faulty_sketch import Faulty
 from tvm import te
-from tvm_support import HOST, notes, records, stock_database
+from tvm_support import notes, records, stock_database
 
 import tunebook
 from tunebook._kernels import sketches
@@ -38,11 +38,12 @@ def test_each_fault_is_recorded_against_its_own_candidate_and_the_run_goes_on(
         "raises": "invalid: no such loop",
         "hangs building": "build timeout: over 4 s",
         "dies building": "crash: the build worker ended with signal 9 (Killed)",
+        "fills memory": "out of memory: MemoryError",
         "hangs running": "run timeout: over 1 s",
         "dies running": "crash: the run worker ended with signal 6 (Aborted)",
         "none again": None,
     }
-    assert (result.trials, result.failed) == (8, 6)
+    assert (result.trials, result.failed) == (9, 7)
     assert sorted(times[0] == 1e10 for _, times, _, _ in records(tmp_path)) == [0, 0, 1, 1, 1]
     assert len(stock_database(tmp_path)) == 5
     assert not psutil.Process().children(recursive=True)
@@ -74,14 +75,14 @@ def module_of(*tensors):
 def test_indices_stay_in_range_and_logarithms_get_positive_inputs():
     table, ids = te.placeholder((5, 4)), te.placeholder((300,), "int64")
     mod = module_of(table, ids, te.compute((300, 4), lambda i, j: te.log(table[ids[i], j])))
-    case = cases.make(mod, HOST)
+    case = cases.make(mod)
     assert index_limit(mod["main"]) == 5
     assert set(case.arguments[1]) == {0, 1, 2, 3, 4}
     np.testing.assert_allclose(case.expected[2], np.log(case.arguments[0][case.arguments[1]]), 1e-5)
 
 
 def test_the_tolerance_grows_with_the_sum_but_catches_one_dropped_term():
-    short, long = (cases.make(named_kernel(f"matmul:8x8x{k}"), HOST) for k in (4, 4096))
+    short, long = (cases.make(named_kernel(f"matmul:8x8x{k}")) for k in (4, 4096))
     a, b, _ = long.arguments
     assert short.tolerance < long.tolerance
     assert long.mismatch(2, a @ b) is None
@@ -91,8 +92,6 @@ def test_the_tolerance_grows_with_the_sum_but_catches_one_dropped_term():
 
 @pytest.mark.parametrize("spec", ["matmul:9x16x33", "conv2d:1x4x8x8x3x1"])
 def test_the_quick_reference_gives_the_unscheduled_kernels_values(spec, monkeypatch):
-    plain = cases.make(named_kernel(spec), HOST)
+    plain = cases.make(named_kernel(spec))
     monkeypatch.setattr(cases, "_SLOW_STEPS", 0)
-    np.testing.assert_array_equal(
-        cases.make(named_kernel(spec), HOST).expected[2], plain.expected[2]
-    )
+    np.testing.assert_array_equal(cases.make(named_kernel(spec)).expected[2], plain.expected[2])

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import click
 
@@ -19,6 +19,7 @@ _PATH_HELP = (
     "PATH is an AutoTVM, Ansor or MetaSchedule log, a database folder, a folder tree of them, "
     "or - for standard input. It may be compressed with gzip, xz or zstd."
 )
+_on_cluster = options.cluster("the files")
 
 
 def _reads_logs(command: _Command) -> _Command:
@@ -47,13 +48,14 @@ def _check_target(context: click.Context, option: click.Parameter, text: str | N
 
 @click.command(epilog=_PATH_HELP)
 @click.option("--all", "show_all", is_flag=True, help="List every workload, not the 20 largest.")
+@_on_cluster
 @_reads_logs
-def stats(paths: Paths, show_all: bool, strict: bool, as_json: bool) -> None:
+def stats(paths: Paths, show_all: bool, executor: Any, strict: bool, as_json: bool) -> None:
     """Count the records of logs by format, target and workload."""
     from tunebook._records import counting
 
     with progress_bar() as progress:
-        result = counting.stats(*paths, strict=strict, progress=progress)
+        result = counting.stats(*paths, strict=strict, progress=progress, executor=executor)
     warn_of_damage(result.bad_lines, result.skipped, result.ignored)
     if as_json:
         print_json(log_output.as_json(result))
@@ -68,6 +70,7 @@ def stats(paths: Paths, show_all: bool, strict: bool, as_json: bool) -> None:
 @click.option("--any-kind", is_flag=True, help="Fall back on another kind of target than T's.")
 @click.option("--format", type=click.Choice(_core.FORMATS), help="Only records of this format.")
 @_top("Show the K best records, not only the first.")
+@_on_cluster
 @_reads_logs
 def best(
     paths: Paths,
@@ -77,15 +80,17 @@ def best(
     any_kind: bool,
     format: str | None,
     top: int,
+    executor: Any,
     strict: bool,
     as_json: bool,
 ) -> None:
     """Show the best record for a workload, or for each."""
+    from tunebook._records.excerpts import load_on
     from tunebook._records.records import Records
-    from tunebook._records.sources import find_sources, load
+    from tunebook._records.sources import find_sources
 
     with progress_bar() as progress:
-        loaded = load(find_sources(paths), top=top, strict=strict, progress=progress)
+        loaded = load_on(executor, find_sources(paths), top=top, strict=strict, progress=progress)
     warn_of_damage(*loaded.bad_lines(), loaded.ignored)
     hits = Records(loaded).top(
         top, workload, target, compatible=compatible, any_kind=any_kind, format=format
@@ -108,13 +113,18 @@ def best(
 @click.command(epilog=_PATH_HELP)
 @options.output("A log, or a folder for MetaSchedule. Its own records compete too.")
 @_top("Keep the K best records of each workload and target.")
+@_on_cluster
 @_reads_logs
-def distill(paths: Paths, output: str, top: int, strict: bool, as_json: bool) -> None:
+def distill(
+    paths: Paths, output: str, top: int, executor: Any, strict: bool, as_json: bool
+) -> None:
     """Keep only the best record of each workload and target."""
     from tunebook._records import rewriting
 
     with progress_bar() as progress:
-        result = rewriting.distill(*paths, output=output, top=top, strict=strict, progress=progress)
+        result = rewriting.distill(
+            *paths, output=output, top=top, strict=strict, progress=progress, executor=executor
+        )
     print_written(result, as_json)
 
 

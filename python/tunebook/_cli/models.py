@@ -101,10 +101,11 @@ def compile_command(
     from tunebook._kernels.dispatch import Dispatch
 
     _require_folder(output)
-    linking.linker()
+    resolved = targets.resolve(target, threads)
+    linking.options_for(resolved, output)  # fails before the work, if there is no linker
     dispatch = Dispatch(db, sources, compatible)
-    compiled = compile_model(model, dispatch, targets.resolve(target, threads), shapes, rewrite)
-    linking.export(compiled.executable, output)
+    compiled = compile_model(model, dispatch, resolved, shapes, rewrite)
+    linking.export(compiled.executable, resolved, output)
     if as_json:
         kernels = [dataclasses.asdict(kernel) for kernel in compiled.kernels]
         print_json({"output": str(output), "kernels": kernels, "warnings": compiled.warnings})
@@ -126,6 +127,7 @@ def compile_command(
     "--repeat", type=options.POSITIVE, metavar="N", help="Timed runs.  [default: for a second]"
 )
 @options.threads
+@options.rpc
 @json_option
 def run(
     library: Path,
@@ -133,6 +135,8 @@ def run(
     outputs: Path | None,
     repeat: int | None,
     threads: int | None,
+    rpc: str | None,
+    key: str | None,
     as_json: bool,
 ) -> None:
     """Run and time a compiled model.
@@ -141,11 +145,15 @@ def run(
     Example:
       tunebook run net.so --inputs in.npz --outputs out.npz
     """
+    from tunebook._measure.tracker import Tracker
+
+    if tracker := Tracker.chosen(rpc, key):
+        tracker.require_listening()
     from tunebook._measure import running
 
     if outputs is not None:
         _require_folder(outputs)
-    done = running.run(library, inputs, repeat, threads)
+    done = running.run(library, inputs, repeat, threads, tracker)
     if outputs is not None:
         running.write_arrays(outputs, done.outputs)
     times = sorted(done.samples_s)

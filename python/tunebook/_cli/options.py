@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -114,6 +115,31 @@ timing = _together(
     click.option("--run-timeout", "run_timeout_s", type=Seconds(), help="For one sample."),
 )
 TIMING = ("number", "repeat", "min_repeat_ms", "build_timeout_s", "run_timeout_s")
+
+rpc = _together(
+    click.option("--rpc", metavar="HOST:PORT", help="Time on the devices of this RPC tracker."),
+    click.option("--key", metavar="KEY", help="The devices' key.  [default: TVM_TRACKER_KEY]"),
+)
+
+
+def cluster(work: str) -> Callable[[Command], Command]:
+    """Add --cluster, and hand the command an ``executor`` for it, which may be None."""
+
+    def add(command: Any) -> Any:
+        @functools.wraps(command)
+        def connected(*arguments: Any, cluster: str | None, **chosen: Any) -> Any:
+            if cluster is None:
+                return command(*arguments, executor=None, **chosen)
+            from tunebook._spreading import dask_cluster
+
+            with dask_cluster(cluster) as executor:
+                return command(*arguments, executor=executor, **chosen)
+
+        meaning = f"Spread {work} over the workers of this Dask scheduler."
+        return click.option("--cluster", metavar="ADDRESS", help=meaning)(connected)
+
+    return add
+
 
 scheduler = _together(
     click.option(

@@ -135,9 +135,10 @@ def print_summary(result: TuneResult) -> None:
             )
     for reason, count in result.failures:
         click.echo(plain(f"{count} x {reason}"))
+    where = f" on each of {result.devices} remote devices" if result.devices else ""
     click.echo(
         f"{result.trials} trials ({result.new_trials} new, {result.failed} failed) "
-        f"in {result.wall_s:.1f} s, with {result.threads} threads."
+        f"in {result.wall_s:.1f} s, with {result.threads} threads{where}."
     )
     compared = [kernel for kernel in result.kernels if kernel.best_s and kernel.default_s]
     if compared:

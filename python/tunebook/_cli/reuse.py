@@ -21,6 +21,8 @@ def _figure(value: float | None) -> str:
 @options.model
 @options.threads
 @options.timing
+@options.rpc
+@options.cluster("builds")
 @options.strict
 @json_option
 def replay(paths: tuple[str, ...], as_json: bool, **chosen: Any) -> None:

@@ -60,6 +60,8 @@ def _scheduler(chosen: dict[str, Any]) -> "Scheduler":
     help="How significant a gain must be.  [default: 0.05]",
 )
 @options.timing
+@options.rpc
+@options.cluster("builds")
 @options.scheduler
 @json_option
 def tune(models: tuple[str, ...], rank_model: str | None, as_json: bool, **chosen: Any) -> None:
@@ -74,12 +76,14 @@ def tune(models: tuple[str, ...], rank_model: str | None, as_json: bool, **chose
         raise click.UsageError("--tuner round and --rank-model go together; see `tunebook train`")
     from tunebook._cli.progress import Progress, print_summary
     from tunebook._measure.jobs import Timing
+    from tunebook._measure.tracker import Tracker
     from tunebook._tuning import tune_models
     from tunebook._tuning.settings import Settings
     from tunebook.search import RankModel
 
     timing, scheduler = Timing(**options.take(chosen, options.TIMING)), _scheduler(chosen)
     model = None if rank_model is None else RankModel.load(rank_model)
+    chosen["tracker"] = Tracker.chosen(chosen.pop("rpc"), chosen.pop("key"))
     settings = Settings(timing=timing, scheduler=scheduler, rank_model=model, **chosen)
     progress, is_interrupted = Progress(settings.limit_s, settings.trials), False
     try:

@@ -112,8 +112,8 @@ def substitute(mod: tvm.IRModule, names: list[str], func: tirx.PrimFunc) -> None
 def _choose(kernel: Kernel, dispatch: Dispatch, target: Any) -> tuple[Choice, Any]:
     answer, name, weight = dispatch.answer(kernel.mod, target), kernel.name, kernel.weight
     if isinstance(answer, str):
-        # On a GPU, TVM's own pipeline gives a schedule to whatever has none.
-        func = default_schedule(kernel.mod, target).mod["main"] if targets.is_cpu(target) else None
+        is_known = targets.is_cpu(target) or targets.is_gpu(target)
+        func = default_schedule(kernel.mod, target).mod["main"] if is_known else None
         return Choice(name, "default", weight, note=answer), func
     func = answer.schedule.mod["main"]
     if loan := answer.loan:

@@ -54,9 +54,11 @@ class Signature:
     @classmethod
     def read(cls, machine: relax.VirtualMachine) -> "Signature | None":
         """Return None for a library that another tool compiled."""
-        if not machine.module.implements_function(_FUNCTION):
+        try:
+            function = machine[_FUNCTION]
+        except AttributeError:
             return None
-        fields = json.loads(machine[_FUNCTION]().numpy().tobytes())
+        fields = json.loads(function().numpy().tobytes())
         if fields.pop("version") != _VERSION:
             raise TunebookError("the library was compiled by a later tunebook; upgrade this one")
         return cls(**fields | {"inputs": [Input(**entry) for entry in fields["inputs"]]})

@@ -6,6 +6,7 @@ only the target's own are loaded, and only when they are needed.
 
 import importlib
 import json
+import re
 import sys
 import types
 from typing import Any
@@ -16,7 +17,7 @@ from tvm.s_tir import Schedule, Trace
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from tunebook._kernels.targets import has_feature, is_cpu
+from tunebook._kernels.targets import as_json, has_feature, is_cpu
 from tunebook._kernels.upgrade import upgrade_trace
 
 _PACKAGE = "tvm.s_tir.tensor_intrin"
@@ -33,7 +34,7 @@ _NEEDS = {
 }
 
 
-def _load_intrinsics(target: Target) -> None:
+def load_intrinsics(target: Target) -> None:
     if not is_cpu(target):
         importlib.import_module(_PACKAGE)
         return
@@ -52,11 +53,20 @@ def _load_intrinsics(target: Target) -> None:
             del sys.modules[_PACKAGE]
 
 
+def may_use_tensor_cores(mod: tvm.IRModule, target: Target) -> bool:
+    arch = re.match(r"sm_(\d+)", str(target.attrs.get("arch", "")))
+    if not arch or int(arch[1]) < 70:
+        return False
+    tensors = filter(tvm.tirx.is_buffer_var, mod["main"].params)
+    return any(str(tensor.dtype) in ("float16", "int8") for tensor in tensors)
+
+
 def _generator(mod: tvm.IRModule, target: Target) -> Any:
-    # Of stock's rules for GPUs, only those for tensor cores name intrinsics.
-    arch = str(target.attrs.get("arch", "")).removeprefix("sm_")
-    if target.kind.name in ("llvm", "hexagon") or (arch.isdigit() and int(arch) >= 75):
-        _load_intrinsics(target)
+    if target.kind.name in ("llvm", "hexagon") or may_use_tensor_cores(mod, target):
+        load_intrinsics(target)
+    elif target.kind.name == "cuda":
+        # The rules for later devices differ only in tensor cores, and need all their intrinsics.
+        target = Target(as_json(target) | {"arch": "sm_70"})
     generator = ms.space_generator.PostOrderApply()
     context = ms._ffi_api.TuneContext(mod, target, generator, None, "main", 1, 1, lambda *_: None)
     ms._ffi_api.TuneContextInitialize(context)
@@ -116,7 +126,7 @@ def replay(trace: Any, mod: tvm.IRModule, target: Target) -> Schedule:
     if any(kind == "Annotate" and "pragma_import" in str(key) for kind, _, key, _ in trace[0]):
         raise ValueError("the trace imports code of its own")
     if _intrinsics_of(trace):
-        _load_intrinsics(target)
+        load_intrinsics(target)
     sch = Schedule(mod, seed=1)
     Trace.apply_json_to_schedule(upgrade_trace(trace), sch)
     return sch

@@ -11,12 +11,16 @@ import tvm
 from tvm.target import Target, codegen
 
 from tunebook._errors import TunebookError
-from tunebook._kernels.messages import reason
+from tunebook._kernels.messages import quiet, reason
 
 TargetLike = Any  # a Target, a dict, its JSON, an option string, or None for this machine
 
 # Options that old releases stored as 0 or 1.
 _FLAGS = ("system-lib", "fast-math", "fast-math-nnan", "fast-math-ninf", "fast-math-nsz")
+
+
+# What every CUDA device allows. TVM fills these in for its named targets only.
+_CUDA_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 * 1024}
 
 
 def usable_cores() -> int:
@@ -35,16 +39,21 @@ def thread_count(threads: int | None = None) -> int:
     return threads
 
 
-def resolve(target: TargetLike = None, threads: int | None = None) -> Target:
-    """Return a TVM target. One for a CPU always has ``num-cores``, which schedules depend on."""
+def resolve(
+    target: TargetLike = None, threads: int | None = None, usual_threads: int | None = None
+) -> Target:
+    """Return a TVM target, with what schedules depend on: a CPU's cores, or a GPU's limits."""
     if target is None:
         target = {"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu())}
     try:
         if isinstance(target, str) and " -" in target and not target.lstrip().startswith("{"):
             target = _from_options(target)
-        config = as_json(Target(target))
+        with quiet():  # it warns when there is no GPU here to ask
+            config = as_json(Target(target))
         if config["kind"] == "llvm" and (threads or "num-cores" not in config):
-            config["num-cores"] = thread_count(threads)
+            config["num-cores"] = thread_count(threads or usual_threads)
+        if config["kind"] == "cuda":
+            config = _CUDA_LIMITS | config
         resolved = Target(config)
     except (ValueError, TypeError, RuntimeError) as error:
         raise TunebookError(
@@ -52,8 +61,8 @@ def resolve(target: TargetLike = None, threads: int | None = None) -> Target:
             "Give one such as 'llvm -mcpu=skylake', or leave it out for this machine."
         ) from error
     cpu = config.get("mcpu")
-    if is_cpu(resolved) and cpu and not codegen.llvm_is_valid_cpu(cpu, _triple(resolved)):
-        raise TunebookError(f"LLVM knows no processor {cpu!r} for {_triple(resolved)}")
+    if is_cpu(resolved) and cpu and not codegen.llvm_is_valid_cpu(cpu, triple(resolved)):
+        raise TunebookError(f"LLVM knows no processor {cpu!r} for {triple(resolved)}")
     return resolved
 
 
@@ -101,8 +110,27 @@ def is_cpu(target: Target) -> bool:
     return bool(target.kind.name == "llvm")
 
 
-def _triple(target: Target) -> str:
-    return str(target.attrs.get("mtriple") or codegen.llvm_get_system_triple())
+def is_gpu(target: Target) -> bool:
+    return "gpu" in target.keys
+
+
+def triple(target: Target) -> str:
+    """Return LLVM's name for the system that runs the target's code, or that drives its GPU."""
+    cpu = target.host or target
+    return str(cpu.attrs.get("mtriple") or codegen.llvm_get_system_triple())
+
+
+def is_native(target: Target) -> bool:
+    """Tell whether the target's libraries are of the kind that this machine links and loads."""
+
+    def system(text: str) -> tuple[str, bool, bool]:
+        return text.split("-")[0].replace("arm64", "aarch64"), "android" in text, "linux" in text
+
+    return system(triple(target)) == system(str(codegen.llvm_get_system_triple()))
+
+
+def device_type(target: Target) -> int:
+    return int(target.get_target_device_type())
 
 
 def has_feature(target: Target, feature: str) -> bool:
@@ -112,11 +140,16 @@ def has_feature(target: Target, feature: str) -> bool:
 def require_runs_here(target: Target) -> None:
     """Raise unless this machine can run the target's code."""
     host = resolve()
-    if not is_cpu(target) or _triple(target).split("-")[0] != _triple(host).split("-")[0]:
-        raise TunebookError(f"tuning runs kernels on this machine's CPU, which is not {target}")
+    remedy = "use --rpc to reach another"
+    if not is_native(target):
+        raise TunebookError(f"this machine does not run {triple(target)} code; {remedy}")
+    if not is_cpu(target):
+        if not (is_gpu(target) and tvm.device(device_type(target)).exist):
+            raise TunebookError(f"this machine has no {target.kind.name} device; {remedy}")
+        return
     for feature in ("avx", "avx2", "fma", "avx512f", "avx512vnni", "avxvnni", "dotprod", "sve"):
         if has_feature(target, feature) and not has_feature(host, feature):
-            raise TunebookError(f"the target uses {feature}, which this machine lacks")
+            raise TunebookError(f"the target uses {feature}, which this machine lacks; {remedy}")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The workers of one run: many that build, then one that times while they rest."""
+"""The workers of one run: who builds, and who times."""
 
 import contextlib
 import itertools
@@ -7,12 +7,18 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, Future
 from pathlib import Path
+from typing import Any
 
 import filelock
 
+from tunebook._kernels import linking, targets
+from tunebook._measure.cluster import Cluster
+from tunebook._measure.fleet import Fleet
 from tunebook._measure.jobs import Build, MakeCase, Outcome, Race, Timing
 from tunebook._measure.pool import Forkserver, Pool
+from tunebook._measure.tracker import Tracker
 
 # The unscheduled kernel is no candidate, so the user's limits do not apply to it.
 _CASE_TIMEOUT_S = 600.0
@@ -32,22 +38,80 @@ def timing_turn(deadline: float = math.inf) -> Iterator[None]:
 
 
 class Bench:
-    def __init__(self, server: Forkserver, timing: Timing, builders: int, threads: int) -> None:
-        self.timing, self.builders, self.threads = timing, builders, threads
-        self.batch_size = _BUILDS_PER_WORKER * builders
-        self._folder, self._names = server.folder, itertools.count()
-        self._building = Pool(server, builders, "build", threads=1)
-        self._running = Pool(server, 1, "run", threads)
+    def __init__(
+        self,
+        server: Forkserver,
+        timing: Timing,
+        target: targets.TargetLike = None,
+        threads: int | None = None,
+        tracker: Tracker | None = None,
+        executor: Executor | None = None,
+        deadline: float = math.inf,
+    ) -> None:
+        """Settle the target, and raise unless its kernels can be linked and run."""
+        self.timing, self.server, self._names = timing, server, itertools.count()
+        self.target: Any = targets.resolve(target, threads)
+        self.fleet = None if tracker is None else Fleet(server, tracker)
+        if self.fleet is None:
+            targets.require_runs_here(self.target)
+        elif threads is None and targets.is_cpu(self.target):
+            self.target = targets.resolve(target, usual_threads=self.fleet.threads(deadline))
+        self.threads = int(self.target.attrs.get("num-cores", 1))
+        self._suffix = linking.library_suffix(self.target)
+        self._building = Pool(server, targets.usable_cores(), "build", threads=1)
+        self._running = self.fleet.pool if self.fleet else Pool(server, 1, "run", self.threads)
+        self._running.threads = self.threads
+        self._cluster = None if executor is None else Cluster(executor, server, self._building)
+
+    @property
+    def builders(self) -> int:
+        return (self._cluster or self._building).size
+
+    @property
+    def devices(self) -> int:
+        return self.fleet.size if self.fleet else 1
+
+    @property
+    def slots(self) -> int:
+        """The races that may be under way at once."""
+        return self.fleet.slots if self.fleet else 1
+
+    @property
+    def capacity(self) -> int:
+        """The candidates that may be under way at once."""
+        building = _BUILDS_PER_WORKER * self.builders
+        return self.slots + min(building, 2 * self.slots) if self.fleet else building
+
+    @property
+    def warnings(self) -> list[str]:
+        messages = []
+        if self.fleet and self.fleet.retries:
+            count = self.fleet.retries
+            messages.append(f"a device dropped out or hung {count} times; those jobs were repeated")
+        if self._cluster and self._cluster.trouble:
+            messages.append(f"the cluster failed, so builds ran here: {self._cluster.trouble}")
+        return messages
 
     def new_path(self, suffix: str) -> str:
-        return str(self._folder / f"{next(self._names)}{suffix}")
+        return str(self.server.folder / f"{next(self._names)}{suffix}")
+
+    def new_library(self) -> str:
+        return self.new_path(self._suffix)
 
     def make_cases(self, jobs: Sequence[MakeCase], deadline: float) -> list[Outcome | None]:
-        return self._building.run(jobs, _CASE_TIMEOUT_S, deadline)
+        outcomes = self._building.run(jobs, _CASE_TIMEOUT_S, deadline)
+        self.server.require_room(*outcomes)
+        return outcomes
 
-    def build(self, jobs: Sequence[Build], deadline: float) -> list[Outcome | None]:
-        return self._building.run(jobs, self.timing.build_timeout_s, deadline)
+    def build(self, job: Build, deadline: float) -> Future[Outcome | None]:
+        return (self._cluster or self._building).submit(job, self.timing.build_timeout_s, deadline)
 
-    def race(self, job: Race, deadline: float) -> Outcome | None:
-        with timing_turn(deadline):
-            return self._running.run([job], self.timing.run_timeout_s, deadline)[0]
+    def race(self, job: Race, deadline: float) -> Future[Outcome | None]:
+        if self.fleet:
+            return self.fleet.submit(job, deadline)
+
+        def in_turn() -> Outcome | None:
+            with timing_turn(deadline):
+                return self._running.do(job, job.timing.run_timeout_s, deadline)
+
+        return self._running.minders.submit(in_turn)

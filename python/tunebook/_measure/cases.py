@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm.target import Target
 
+from tunebook._kernels import targets
 from tunebook._kernels.inputs import Array, index_limit, numpy_dtype, random_array, written_params
 from tunebook._kernels.stages import constant, describe, find
 
@@ -67,8 +67,9 @@ class Case:
         )
 
 
-def make(mod: tvm.IRModule, target: Target) -> Case:
-    func = mod["main"]
+def make(mod: tvm.IRModule) -> Case:
+    """Run the kernel on this machine's CPU, whatever its candidates are for."""
+    func, target = mod["main"], targets.resolve()
     built = tvm.tirx.build(_reference(mod)["main"].with_attr("global_symbol", "main"), target)
     outputs, limit = written_params(func) or range(len(func.params)), index_limit(func)
     # Roots and logarithms need positive inputs, or there would be little but NaN to compare.

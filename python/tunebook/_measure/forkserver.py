@@ -5,18 +5,28 @@ has. When that process goes away, however it does, this one takes all workers wi
 """
 
 import contextlib
+import gc
 import os
+import select
 import shutil
 import signal
 import socket
 import sys
+import time
 from multiprocessing.connection import Connection
 
+#: What a worker that is asked to end may take, to leave a remote device in order.
+GRACE_S = 3.0
 
-def _serve(control: socket.socket) -> None:
+
+def _serve(control: socket.socket, tuner: int) -> None:
     from tunebook._measure import worker
 
-    while True:
+    gc.freeze()  # or each worker's collector would copy every page of TVM's modules
+    # A process that the tuner has forked can keep the socket open when the tuner is gone.
+    while os.getppid() == tuner:
+        if not select.select([control], [], [], 0.5)[0]:
+            continue
         request, descriptors, _, _ = socket.recv_fds(control, 64, 1)
         if not request:
             return
@@ -35,12 +45,17 @@ def _serve(control: socket.socket) -> None:
         control.sendall(b"%d" % answer)
 
 
-def main(descriptor: str, folder: str) -> None:
+def main(descriptor: str, folder: str, tuner: str) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     with contextlib.suppress(ConnectionError):
-        _serve(socket.socket(fileno=int(descriptor)))
+        _serve(socket.socket(fileno=int(descriptor)), int(tuner))
     # Our process group holds the workers and their linkers, and nothing else.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.killpg(0, signal.SIGTERM)
+    due = time.monotonic() + GRACE_S
+    with contextlib.suppress(ChildProcessError):  # none is left
+        while os.waitpid(-1, os.WNOHANG)[0] or time.monotonic() < due:
+            time.sleep(0.005)
     shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 

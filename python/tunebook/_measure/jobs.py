@@ -7,6 +7,12 @@ from tunebook._errors import TunebookError
 
 if TYPE_CHECKING:
     from tunebook._kernels.sketches import Point, Sketch
+    from tunebook._measure.tracker import Tracker
+
+#: A race reports this just before it first calls its first library.
+FIRST_CALL = "first call"
+#: The kind of failure when a remote device goes away. It is never stored.
+LOST = "device lost"
 
 
 @dataclass(frozen=True)
@@ -34,12 +40,23 @@ class Timing:
 
 @dataclass(frozen=True)
 class Failure:
-    #: invalid, build, build timeout, run, run timeout, crash or wrong output.
+    #: invalid, build, build timeout, run, run timeout, crash, out of memory or wrong output.
     kind: str
     detail: str
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.detail}"
+
+
+class SetupError(TunebookError):
+    """A job failed as every other would, through no fault of its candidate. It ends the run."""
+
+
+@dataclass(frozen=True)
+class Allow:
+    """A report that sets the time limit until the next one, for a step that is not the job's."""
+
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -73,6 +90,14 @@ class Build:
 
 
 @dataclass(frozen=True)
+class PackedBuild:
+    """The tuner's ``Build``, pickled, which a cluster's worker passes on without loading TVM."""
+
+    content: bytes
+    library: str
+
+
+@dataclass(frozen=True)
 class Upgrade:
     """Apply old traces to a workload. For each, report today's form of it or a Failure."""
 
@@ -91,6 +116,13 @@ class Scheduled:
 
 
 @dataclass(frozen=True)
+class Checked:
+    """Sent once a challenger's outputs have been compared, with the seconds that took."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Duplicate:
     digest: str
 
@@ -104,10 +136,19 @@ class Race:
     timing: Timing
     #: Whether the first is a new candidate, whose outputs must be checked.
     is_challenge: bool
+    #: Where to get a device, if not on this machine.
+    tracker: "Tracker | None" = None
 
     @property
     def drops_losers(self) -> bool:
         return self.is_challenge and self.timing.drops_losers
+
+
+@dataclass(frozen=True)
+class CountThreads:
+    """Ask a device how many threads it runs kernels on."""
+
+    tracker: "Tracker"
 
 
 @dataclass
@@ -116,4 +157,9 @@ class Outcome:
     value: Any = None
     #: What it sent on the way.
     reports: list[Any] = field(default_factory=list)
+    #: Without any wait for a device.
     wall_s: float = 0.0
+
+    @property
+    def check_s(self) -> float:
+        return sum(report.seconds for report in self.reports if isinstance(report, Checked))

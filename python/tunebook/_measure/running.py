@@ -15,10 +15,13 @@ from tunebook._kernels import targets
 from tunebook._kernels.inputs import Array, numpy_dtype, random_array
 from tunebook._kernels.messages import reason
 from tunebook._kernels.signature import Input, Signature
+from tunebook._measure import devices
 from tunebook._measure.bench import timing_turn
 from tunebook._measure.threads import kernel_thread
+from tunebook._measure.tracker import Tracker
 
 _TIMING_S, _FEWEST_RUNS, _MOST_RUNS = 1.0, 5, 10_000
+_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -28,51 +31,100 @@ class Run:
     threads: int
 
 
-def run(library: Path, inputs: Path | None, repeat: int | None, threads: int | None) -> Run:
+def run(
+    library: Path,
+    inputs: Path | None,
+    repeat: int | None,
+    threads: int | None,
+    tracker: Tracker | None = None,
+) -> Run:
     """Run a model once for its outputs, then ``repeat`` times, or else for about a second."""
-    try:
-        machine = relax.VirtualMachine(tvm.runtime.load_module(str(library.resolve())), tvm.cpu())
-        main = machine["main"]
-    except (RuntimeError, ValueError, AttributeError) as error:
-        raise TunebookError(f"{library} is not a compiled model: {reason(error)}") from error
-    signature = Signature.read(machine)
     given = None if inputs is None else read_arrays(inputs)
+    if tracker is None:
+        threads = targets.thread_count(threads)
+        with timing_turn(), kernel_thread(threads) as thread:
+            return Run(*thread.submit(_run, library, None, given, repeat).result(), threads)
+    for _ in range(_ATTEMPTS):
+        tracker.count_devices()
+        try:
+            with devices.borrowed(tracker, 0, lambda _: None) as session:
+                used = devices.set_threads(session, threads)
+                session.upload(str(library))
+                return Run(*_run(library, session, given, repeat), used)
+        except devices.DeviceLostError as error:
+            cause = str(error)
+    raise TunebookError(f"the devices of {tracker} failed {_ATTEMPTS} times in a row: {cause}")
+
+
+def _run(
+    library: Path, session: Any, given: dict[str, Array] | None, repeat: int | None
+) -> tuple[dict[str, Array], list[float]]:
+    place = session.device if session else tvm.device
+    try:
+        if session:
+            module = session.load_module(library.name)
+        else:
+            module = tvm.runtime.load_module(str(library.resolve()))
+        machine = relax.VirtualMachine(module, device := place("cpu"))
+        machine["main"]
+    except (RuntimeError, ValueError, AttributeError) as error:
+        where = "the device" if session else "this machine"
+        raise TunebookError(
+            f"{library} is not a compiled model that {where} can load: {reason(error)}"
+        ) from error
+    signature = Signature.read(machine)
     if signature is not None:
-        targets.require_runs_here(targets.resolve(signature.target))
+        target = targets.resolve(signature.target)
+        if not session:
+            targets.require_runs_here(target)
+        if not targets.is_cpu(target):
+            machine = relax.VirtualMachine(module, device := place(targets.device_type(target)))
         arrays = random_inputs(signature) if given is None else _arranged(given, signature)
     elif given is not None:
         arrays = list(given.values())
     else:
         raise TunebookError(f"tunebook did not compile {library}, so give --inputs, in order")
-    tensors = [tvm.runtime.tensor(array) for array in arrays]
-
-    def measure() -> tuple[list[Array], list[float]]:
-        outputs, samples = _flattened(main(*tensors)), list[float]()
-        end = time.perf_counter() + _TIMING_S
-        while len(samples) < (repeat or _MOST_RUNS):
-            start = time.perf_counter()
-            if repeat is None and start > end and len(samples) >= _FEWEST_RUNS:
-                break
-            main(*tensors)
-            samples.append(time.perf_counter() - start)
-        return outputs, samples
-
-    threads = targets.thread_count(threads)
     try:
-        with timing_turn(), kernel_thread(threads) as thread:
-            outputs, samples = thread.submit(measure).result()
+        outputs, samples = _measure(machine, device, arrays, repeat, is_remote=bool(session))
     except (RuntimeError, ValueError, TypeError) as error:
         raise TunebookError(f"the model failed: {reason(error)}") from error
     names = signature.outputs if signature else []
     if len(names) != len(outputs):
         names = [f"output_{number}" for number in range(len(outputs))]
-    return Run(dict(zip(names, outputs, strict=True)), samples, threads)
+    return dict(zip(names, outputs, strict=True)), samples
+
+
+def _measure(
+    machine: Any, device: Any, arrays: list[Array], repeat: int | None, *, is_remote: bool
+) -> tuple[list[Array], list[float]]:
+    tensors, main = [tvm.runtime.tensor(array, device) for array in arrays], machine["main"]
+    if is_remote:  # a tuple cannot be returned over RPC, and a call's time includes the network's
+        machine.set_input("main", *tensors)
+        machine.invoke_stateful("main")
+        outputs = _flattened(machine.get_outputs("main"))
+
+        def timed(count: int) -> list[float]:
+            timer = machine.time_evaluator("invoke_stateful", device, number=1, repeat=count)
+            return list(timer("main").results)
+
+        count = repeat or int(_TIMING_S / max(timed(1)[0], _TIMING_S / _MOST_RUNS))
+        return outputs, timed(repeat or max(_FEWEST_RUNS, count))
+    outputs, samples = _flattened(main(*tensors)), list[float]()
+    end = time.perf_counter() + _TIMING_S
+    while len(samples) < (repeat or _MOST_RUNS):
+        start = time.perf_counter()
+        if repeat is None and start > end and len(samples) >= _FEWEST_RUNS:
+            break
+        main(*tensors)
+        device.sync()
+        samples.append(time.perf_counter() - start)
+    return outputs, samples
 
 
 def _flattened(result: Any) -> list[Array]:
     if isinstance(result, tvm.runtime.Tensor):
         return [result.numpy()]
-    if isinstance(result, tvm.ir.Array):
+    if isinstance(result, tvm.ir.Array | tuple):
         return [array for item in result for array in _flattened(item)]
     return [np.asarray(result)]
 

@@ -1,10 +1,13 @@
 """A worker's loop, and the job of building."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable
+import pickle
+import signal
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -12,33 +15,80 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from tunebook._kernels import stock
-from tunebook._kernels.linking import link_kernel
+from tunebook._kernels import linking, stock, targets
 from tunebook._kernels.messages import reason
 from tunebook._kernels.tasks import workload_module
 from tunebook._kernels.upgrade import upgrade_trace
 from tunebook._kernels.vector_math import with_vector_math
-from tunebook._measure import cases, timer
-from tunebook._measure.jobs import Build, Duplicate, Failure, MakeCase, Race, Scheduled, Upgrade
+from tunebook._measure import cases, devices, timer
+from tunebook._measure.devices import Report
+from tunebook._measure.jobs import (
+    LOST,
+    Allow,
+    Build,
+    CountThreads,
+    Duplicate,
+    Failure,
+    MakeCase,
+    PackedBuild,
+    Race,
+    Scheduled,
+    SetupError,
+    Upgrade,
+)
 
 _module = functools.lru_cache(maxsize=256)(workload_module)
 
 
 def serve(connection: Connection) -> None:
+    # If memory runs out, Linux should kill a worker and not the tuner.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
     def report(value: Any) -> None:
+        if signal.SIGTERM in signal.sigpending():  # held back while a remote device is in use
+            raise SystemExit
         connection.send((False, value))
 
     while True:
         job, threads = connection.recv()
         os.environ["TVM_NUM_THREADS"] = str(threads)
         try:
-            value = _do(job, report)
+            value = _do(job, threads, report)
+        except SetupError as error:
+            value = error
         except Exception as error:  # whatever it was, it is this job's result
-            value = Failure("run" if isinstance(job, Race) else "build", reason(error))
+            value = _failure(error, "run" if isinstance(job, Race | CountThreads) else "build")
         connection.send((True, value))
 
 
-def _upgrade(job: Upgrade, report: Callable[[Any], None]) -> None:
+def _failure(error: Exception, usual_kind: str) -> Failure:
+    text = reason(error)
+    if isinstance(error, MemoryError) or "bad_alloc" in text or "out of memory" in text:
+        return Failure("out of memory", text)
+    kinds: dict[type, str] = {devices.DeviceLostError: LOST, TimeoutError: "run timeout"}
+    return Failure(kinds.get(type(error), usual_kind), text)
+
+
+def _do(job: Any, threads: int, report: Report) -> Any:
+    match job:
+        case Race():
+            return timer.race(job, threads, report)
+        case Build():
+            return _build(job, report)
+        case PackedBuild():
+            return _build(replace(pickle.loads(job.content), library=job.library), report)
+        case MakeCase():
+            return cases.make(_module(job.subject.workload)).save(job.subject.case)
+        case Upgrade():
+            return _upgrade(job, report)
+        case CountThreads():
+            with devices.borrowed(job.tracker, 0, report) as session:
+                return devices.set_threads(session, None)
+    raise TypeError(f"{job!r} is no job")
+
+
+def _upgrade(job: Upgrade, report: Report) -> None:
     mod = workload_module(job.workload)
     for trace, target in job.records:
         try:
@@ -48,28 +98,31 @@ def _upgrade(job: Upgrade, report: Callable[[Any], None]) -> None:
             report(Failure("invalid", reason(error)))
 
 
-def _do(job: MakeCase | Build | Race | Upgrade, report: Callable[[Any], None]) -> Any:
-    if isinstance(job, Upgrade):
-        _upgrade(job, report)
-        return None
-    if isinstance(job, Race):
-        return timer.race(job, report)
+def _build(job: Build, report: Report) -> Duplicate | Failure | None:
     mod, target = _module(job.subject.workload), tvm.target.Target(job.subject.target)
-    if isinstance(job, MakeCase):
-        return cases.make(mod, target).save(job.subject.case)
+    if stock.may_use_tensor_cores(mod, target):
+        report(Allow(float("inf")))
+        stock.load_intrinsics(target)
+        report(None)
     try:
         if job.sketch is None or job.point is None:
             sch = stock.replay(job.trace, mod, target)
         else:
             sch = job.sketch.apply(mod, target, job.point)
     except Exception as error:
-        return Failure("invalid", reason(error))
+        return _failure(error, "invalid")
     trace, program = stock.trace_json(sch.trace), f"{tvm_ffi.structural_hash(sch.mod):x}"
     for digest in job.known & {program, trace_digest(trace)}:
         return Duplicate(digest)
     report(Scheduled(trace, stock.args_info(sch.mod), program))
-    func = with_vector_math(sch.mod["main"]) if job.subject.vector_math else sch.mod["main"]
-    link_kernel(tvm.tirx.build(func.with_attr("global_symbol", "main"), target), Path(job.library))
+    func = sch.mod["main"]
+    if job.subject.vector_math and targets.is_cpu(target):
+        func = with_vector_math(func)
+    built = tvm.tirx.build(func.with_attr("global_symbol", "main"), target)
+    try:
+        linking.link_kernel(built, target, Path(job.library))
+    except linking.NoLinkerError as error:
+        raise SetupError(str(error)) from None
     return None
 
 

@@ -3,10 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tunebook import _core
 from tunebook._records import notes
+from tunebook._records.excerpts import load_on
 from tunebook._records.sources import BadLine, Loaded, PathLike, Progress, find_sources, load
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 
 @dataclass(frozen=True)
@@ -57,22 +62,20 @@ def _share(entries: list[WorkloadStats]) -> Share:
     return Share(sum(e.records for e in entries), sum(e.failed for e in entries), workloads)
 
 
-def _by_workload(log: _core.Log) -> list[WorkloadStats]:
-    workloads, targets = log.workloads(), [target.text for target in log.targets()]
-    found: dict[tuple[int, int], WorkloadStats] = {}
-    for workload, target, records, failed, best_s in log.tallies():
-        if twin := found.get((workload, target)):  # another module with the same key
+def _by_workload(loaded: Loaded) -> list[WorkloadStats]:
+    found: dict[tuple[str, str, str], WorkloadStats] = {}
+    for workload, target, format, records, failed, best_s in loaded.tallies():
+        if twin := found.get((workload, target, format)):
             records, failed = records + twin.records, failed + twin.failed
             best_s = min(filter(None, (best_s, twin.best_s)), default=None)
-        format, key = workloads[workload]
-        entry = WorkloadStats(key, targets[target], format, records, failed, best_s)
-        found[workload, target] = entry
+        entry = WorkloadStats(workload, target, format, records, failed, best_s)
+        found[workload, target, format] = entry
     return list(found.values())
 
 
 def _failures(loaded: Loaded) -> tuple[Counter[str], Counter[str]]:
     """Count failed records by reason, and likewise the candidates that only the notes know."""
-    failures = Counter(dict(zip(_core.STATUSES[1:], loaded.log.statuses()[1:], strict=True)))
+    failures = Counter(dict(zip(_core.STATUSES[1:], loaded.statuses()[1:], strict=True)))
     unrecorded: Counter[str] = Counter()
     for source in loaded.sources:
         noted = [note for content in notes.contents([source]) for note in notes.parse(content)]
@@ -85,10 +88,18 @@ def _failures(loaded: Loaded) -> tuple[Counter[str], Counter[str]]:
     return +failures, unrecorded
 
 
-def stats(*paths: PathLike, strict: bool = False, progress: Progress | None = None) -> Stats:
+def stats(
+    *paths: PathLike,
+    strict: bool = False,
+    progress: Progress | None = None,
+    executor: "Executor | None" = None,
+) -> Stats:
     """Count records by format, target and workload, and failures by reason."""
-    loaded = load(find_sources(paths), top=0, strict=strict, progress=progress)
-    entries = _by_workload(loaded.log)
+    return stats_of(load_on(executor, find_sources(paths), top=0, strict=strict, progress=progress))
+
+
+def stats_of(loaded: Loaded) -> Stats:
+    entries = _by_workload(loaded)
     total, (failures, unrecorded) = _share(entries), _failures(loaded)
     bad_lines, skipped = loaded.bad_lines()
     return Stats(

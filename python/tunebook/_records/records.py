@@ -14,9 +14,12 @@ from typing import TYPE_CHECKING, Any
 from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._records import notes
-from tunebook._records.sources import BadLine, Loaded, PathLike, Progress, find_sources, load
+from tunebook._records.excerpts import load_on
+from tunebook._records.sources import BadLine, Loaded, PathLike, Progress, find_sources
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     from numpy.typing import NDArray
 
 KeyLike = str | Sequence[Any]
@@ -216,14 +219,24 @@ class Records:
         return notes.failures(self._log, (n for text in contents for n in notes.parse(text)))
 
 
-def read(*paths: PathLike, strict: bool = False, progress: Progress | None = None) -> Records:
+def read(
+    *paths: PathLike,
+    top: int | None = None,
+    strict: bool = False,
+    progress: Progress | None = None,
+    executor: Executor | None = None,
+) -> Records:
     """Read AutoTVM, Ansor and MetaSchedule logs.
 
     A path is a log, a database folder, either file of one, a folder tree, or ``"-"`` for standard
     input. Damaged lines are skipped with a warning and listed in ``bad_lines``; with ``strict``
     the first one raises :class:`RecordError`. ``progress(done, total)`` is told the bytes read.
+    ``top`` keeps only that many of the best records of each workload and target.
     """
-    records = Records(load(find_sources(paths), strict=strict, progress=progress))
+    if top is not None:
+        check_top(top)
+    sources = find_sources(paths)
+    records = Records(load_on(executor, sources, top=top, strict=strict, progress=progress))
     if count := records.bad_line_count:
         file, line, reason = records.bad_lines[0]
         message = f"Skipped {count} damaged line(s). The first is {file}:{line}: {reason}"

@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tunebook._errors import TunebookError
 from tunebook._records import files, notes
 from tunebook._records.destination import Copier, Destination
+from tunebook._records.excerpts import load_on
 from tunebook._records.records import check_top, parse_target
 from tunebook._records.repairing import keep_damaged_lines
 from tunebook._records.sources import (
@@ -23,6 +24,9 @@ from tunebook._records.sources import (
     find_sources,
     load,
 )
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Written:
 
 def report(loaded: Loaded, outputs: Sequence[Path], written: int, left_out: int = 0) -> Written:
     count, skipped = loaded.bad_lines()
-    records = sum(loaded.log.statuses())
+    records = sum(loaded.statuses())
     return Written([*map(str, outputs)], records, written, left_out, count, skipped, loaded.ignored)
 
 
@@ -50,6 +54,7 @@ def _rewrite(
     top: int | None,
     strict: bool,
     progress: Progress | None,
+    executor: "Executor | None" = None,
 ) -> Written:
     inputs, to = find_sources(paths), Destination(output)
     with contextlib.ExitStack() as stack:
@@ -63,7 +68,9 @@ def _rewrite(
         sources = {source.path.resolve(): source for source in ordered}
         # What the output holds counts as named: it must not be passed over and then replaced.
         sources |= {source.path.resolve(): source for source in held}
-        loaded = load(list(sources.values()), top=top, strict=strict, progress=progress)
+        loaded = load_on(
+            executor, list(sources.values()), top=top, strict=strict, progress=progress
+        )
         log, copier = loaded.log, Copier(loaded)
         if top is None:
             written = copier.write(replacement, to, log.distinct_rows(), range(log.module_count()))
@@ -72,7 +79,7 @@ def _rewrite(
             to.is_folder |= log.module_count() > 0 and not to.path.exists()
             modules = range(0 if len(log) else log.module_count())
             written = copier.write(replacement, to, range(len(log)), modules, lambda note: False)
-        for source in held if log.bad_lines()[0] else ():
+        for source in held if loaded.bad_lines()[0] else ():
             keep_damaged_lines(replacement, source)
     return report(loaded, [to.path], written, copier.left_out)
 
@@ -83,6 +90,7 @@ def distill(
     top: int = 1,
     strict: bool = False,
     progress: Progress | None = None,
+    executor: "Executor | None" = None,
 ) -> Written:
     """Keep the ``top`` records of each workload and target, of ``paths`` and of ``output``.
 
@@ -91,7 +99,7 @@ def distill(
     Ansor records and a folder for MetaSchedule's, and it is replaced atomically.
     """
     check_top(top)
-    return _rewrite(paths, output, top, strict, progress)
+    return _rewrite(paths, output, top, strict, progress, executor)
 
 
 def merge(

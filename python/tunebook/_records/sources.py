@@ -115,17 +115,52 @@ def find_sources(paths: Iterable[PathLike]) -> list[Source]:
     return list(found.values())
 
 
+class Tally(NamedTuple):
+    """The records of one workload on one target. Modules that share a key have one each."""
+
+    workload: str
+    target: str
+    format: str
+    records: int
+    failed: int
+    best_s: float | None
+
+
+class Counts(NamedTuple):
+    """Of everything that was read, kept or not."""
+
+    statuses: list[int]
+    tallies: list[Tally]
+    bad_line_count: int
+    bad_lines: list[BadLine]
+
+
 class Loaded(NamedTuple):
     log: _core.Log
     sources: list[Source]
     ignored: list[str]  # files in folders that are not logs
+    counts: Counts | None = None  # if the log holds only excerpts, and so has not counted all
+
+    def statuses(self) -> list[int]:
+        return self.counts.statuses if self.counts else self.log.statuses()
+
+    def tallies(self) -> list[Tally]:
+        if self.counts:
+            return self.counts.tallies
+        workloads, targets = self.log.workloads(), [target.text for target in self.log.targets()]
+        return [
+            Tally(workloads[at][1], targets[target], workloads[at][0], records, failed, best_s)
+            for at, target, records, failed, best_s in self.log.tallies()
+        ]
 
     def bad_lines(self) -> tuple[int, list[BadLine]]:
+        if self.counts:
+            return self.counts.bad_line_count, self.counts.bad_lines
         count, listed = self.log.bad_lines()
         return count, [BadLine(*bad) for bad in listed]
 
 
-def _byte_counter(sources: Sequence[Source], progress: Progress) -> Callable[[int], None]:
+def byte_counter(sources: Sequence[Source], progress: Progress) -> Callable[[int], None]:
     paths = [path for source in sources for path in (source.workloads, source.path) if path]
     total = sum(p.stat().st_size for p in paths) if all(p.is_file() for p in paths) else None
     done = 0
@@ -147,17 +182,32 @@ def load(
 ) -> Loaded:
     """Read ``sources``, keeping every record or the ``top`` of each workload and target."""
     log = _core.Log(top=top, strict=strict)
-    advance = _byte_counter(sources, progress) if progress else None
+    advance = byte_counter(sources, progress) if progress else None
+    read = each_log(sources, strict, lambda source: read_source(log, source, Path(), advance))
+    log.settle()
+    return Loaded(log, *read)
+
+
+def read_source(
+    log: _core.Log, source: Source, folder: Path, advance: Callable[[int], None] | None = None
+) -> None:
+    log.restart_numbering()
+    if source.workloads:
+        records = files.current_records(folder / source.workloads, folder / source.path)
+        for path in (source.workloads, source.path.with_name(records.name)):
+            log.read(str(path), in_database=True, progress=advance)
+    else:
+        log.read(str(source.path), progress=advance)
+
+
+def each_log(
+    sources: Sequence[Source], strict: bool, read: Callable[[Source], None]
+) -> tuple[list[Source], list[str]]:
+    """Read each source. Return those that were logs, and the files that were passed over."""
     logs, refusals = [], []
     for source in sources:
-        log.restart_numbering()
         try:
-            if source.workloads:
-                records = files.current_records(source.workloads, source.path)
-                for path in (source.workloads, records):
-                    log.read(str(path), in_database=True, progress=advance)
-            else:
-                log.read(str(source.path), progress=advance)
+            read(source)
             logs.append(source)
         except NotALogError as refusal:
             is_lost_log = refusal.appearance.startswith(("damaged", "pickled", "a Git LFS"))
@@ -166,8 +216,7 @@ def load(
             refusals.append(refusal)
     if refusals and not logs:
         raise TunebookError(f"Found no tuning log among {len(refusals)} file(s). {refusals[0]}")
-    log.settle()
-    return Loaded(log, logs, [refusal.file for refusal in refusals])
+    return logs, [refusal.file for refusal in refusals]
 
 
 def require_apart(output: PathLike, sources: Sequence[Source]) -> None:

@@ -4,11 +4,13 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
 from typing import Any
 
 from tunebook._errors import TunebookError
 from tunebook._measure.jobs import Timing
 from tunebook._measure.pool import Forkserver
+from tunebook._measure.tracker import Tracker
 from tunebook._records.sources import as_paths
 from tunebook._tuning.results import TuneResult
 from tunebook._tuning.settings import Settings
@@ -41,6 +43,9 @@ def tune(
     min_repeat_ms: float = Timing.min_repeat_ms,
     build_timeout_s: float = Timing.build_timeout_s,
     run_timeout_s: float = Timing.run_timeout_s,
+    rpc: str | None = None,
+    key: str | None = None,
+    executor: Executor | None = None,
     progress: Callable[[TuneResult], None] | None = None,
 ) -> TuneResult:
     """Tune a model, or a list of models, into the database folder ``db``, or go on tuning.
@@ -48,8 +53,9 @@ def tune(
     A model is an ``IRModule``, a ``PrimFunc``, an ONNX model, the path of a file that holds one, or
     a name such as ``"matmul:128x768x768"``. Tuning ends after ``time_s`` seconds, or once the
     database holds ``trials`` of our trials for these kernels; with neither, after two minutes.
-    ``sources`` are logs of any format to start from. ``progress`` is called with the result so
-    far, and may raise ``StopIteration`` to end the search.
+    ``sources`` are logs of any format to start from. Candidates are timed here, or on the devices
+    that the tracker at ``rpc`` has under ``key``, and built here or on ``executor``. ``progress``
+    is called with the result so far, and may raise ``StopIteration`` to end the search.
     """
     if isinstance(rank_model, str | os.PathLike):
         rank_model = RankModel.load(rank_model)
@@ -77,6 +83,8 @@ def tune(
         threads=threads,
         pvalue=pvalue,
         timing=Timing(number, repeat, min_repeat_ms, build_timeout_s, run_timeout_s),
+        tracker=Tracker.chosen(rpc, key),
+        executor=executor,
     )
     models = list(mod) if isinstance(mod, list | tuple) else [mod]
     result = tune_models(models, settings, time.monotonic(), progress)
@@ -93,6 +101,8 @@ def tune_models(
 ) -> TuneResult:
     """Tune, counting the time from ``started`` on the monotonic clock."""
     require_compatible_tvm()
+    if settings.tracker:
+        settings.tracker.require_listening()
     with Forkserver() as server:
         # Imported only now, so that this process and the workers' load TVM at the same time.
         from tunebook._tuning.run import Run

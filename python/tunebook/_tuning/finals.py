@@ -13,13 +13,17 @@ from statistics import fmean
 from tunebook._errors import TunebookError
 from tunebook._kernels.graph import has_main
 from tunebook._kernels.preparing import Prepared
+from tunebook._kernels.targets import is_cpu
 from tunebook._measure.bench import Bench
 from tunebook._measure.in_model import ModelTimer
 from tunebook._measure.jobs import Failure, Race
-from tunebook._tuning.task import Candidate, Task
+from tunebook._tuning.candidates import Candidate
+from tunebook._tuning.task import Task
 from tunebook._tuning.trials import Trials
 
 _FINALISTS, _ROUNDS, _FEWEST_ROUNDS, _HEATS = 5, 15, 3, 4
+# For the transfers and round trips of one race on a remote device.
+_REMOTE_S = 1.0
 
 Field = dict[Task, list[Candidate]]
 
@@ -30,16 +34,21 @@ class Finals:
         self._prepared, self._bench, self._trials = prepared, bench, trials
         self._timers: dict[tuple[int, tuple[str, ...]], ModelTimer | None] = {}
         self.warnings: list[str] = []
+        # A model is raced by catching its calls from Python, which only this machine's CPU allows.
+        self._models = prepared.models if bench.fleet is None and is_cpu(bench.target) else []
 
     def expected_s(self) -> float:
         """Estimate how long the finals will take, so that the search can stop in time."""
         costs = [(task.kernel.weight, task.best.cost) for task in self._tasks if task.best]
-        if any(has_main(model.mod) for model in self._prepared.models):
+        if any(has_main(model.mod) for model in self._models):
             model_s = sum(weight * (cost + 1e-4) for weight, cost in costs)
             return self._building_s() * (not self._timers) + 2 * _FINALISTS * _ROUNDS * model_s
         timing = self._bench.timing
         samples = (timing.min_repeat_ms / 1e3 + (1 + timing.number) * cost for _, cost in costs)
-        return 0.1 + 1.5 * _FINALISTS * _ROUNDS * sum(samples)
+        races = [1.5 * _FINALISTS * _ROUNDS * seconds for seconds in samples]
+        if self._bench.fleet:
+            races = [seconds + _REMOTE_S for seconds in races]
+        return 0.1 + max([*races, sum(races) / self._bench.devices])
 
     def _building_s(self) -> float:
         """A model to race in has empty kernels for those that we tune, and real ones besides."""
@@ -66,7 +75,7 @@ class Finals:
     def _race(self, field: Field, deadline: float) -> dict[Task, list[list[float]]]:
         libraries = {task: tuple(str(c.library) for c in field[task]) for task in field}
         results: dict[Task, list[list[float]]] = {}
-        for number in range(len(self._prepared.models)):
+        for number in range(len(self._models)):
             tasks = {t.kernel.name: t for t in field if number in t.kernel.functions}
             if any(len(field[task]) > 1 for task in tasks.values() if task not in results) and (
                 timer := self._timer(number, tuple(tasks), deadline)
@@ -75,13 +84,14 @@ class Finals:
                 samples = timer.race(entered, _ROUNDS, self._bench.threads, deadline)
                 results = {tasks[name]: own for name, own in samples.items() if own[0]} | results
         timing = replace(self._bench.timing, repeat=_ROUNDS)
-        for task in field:
-            if task not in results and len(field[task]) > 1:
-                outcome = self._bench.race(
-                    Race(task.subject, libraries[task], timing, False), deadline
-                )
-                if outcome is not None and not isinstance(outcome.value, Failure):
-                    results[task] = outcome.value
+        races = {
+            task: self._bench.race(Race(task.subject, libraries[task], timing, False), deadline)
+            for task in field
+            if task not in results and len(field[task]) > 1
+        }
+        for task, race in races.items():
+            if (outcome := race.result()) and not isinstance(outcome.value, Failure):
+                results[task] = outcome.value
         return {task: own for task, own in results.items() if min(map(len, own)) >= _FEWEST_ROUNDS}
 
     def _timer(self, number: int, tuned: tuple[str, ...], deadline: float) -> ModelTimer | None:
@@ -109,7 +119,7 @@ class Finals:
 
 def _finalists(task: Task) -> list[Candidate]:
     assert task.best is not None
-    built = sorted((c for c in task.candidates if c.library), key=lambda c: c.cost)
+    built = sorted(task.built, key=lambda c: c.cost)
     close = [candidate for candidate in built if candidate.cost < 1.15 * task.best.cost]
     default = [task.default] if task.default in task.candidates else []
     return list(dict.fromkeys([task.best, *filter(None, default), *close]))[:_FINALISTS]

@@ -1,9 +1,9 @@
 """Measures logged records again, into another database."""
 
-import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tunebook._errors import TunebookError
 from tunebook._measure.jobs import Timing
 from tunebook._measure.pool import Forkserver
-from tunebook._records.database import Trial
+from tunebook._measure.tracker import Tracker
 from tunebook._records.records import check_top
 from tunebook._records.sources import PathLike, damage, find_sources, load, require_apart
 from tunebook._tuning.settings import Settings
@@ -19,7 +19,7 @@ from tunebook._versions import require_compatible_tvm
 from tunebook.search._significance import rank_correlation
 
 if TYPE_CHECKING:
-    from tunebook._tuning.reruns import Rerun, Reruns
+    from tunebook._tuning.reruns import Rerun
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,9 @@ def replay(
     min_repeat_ms: float = Timing.min_repeat_ms,
     build_timeout_s: float = Timing.build_timeout_s,
     run_timeout_s: float = Timing.run_timeout_s,
+    rpc: str | None = None,
+    key: str | None = None,
+    executor: Executor | None = None,
     strict: bool = False,
     progress: Callable[[int, int], object] | None = None,
 ) -> ReplayResult:
@@ -82,84 +85,33 @@ def replay(
     timing = Timing(number, repeat, min_repeat_ms, build_timeout_s, run_timeout_s, False)
     settings = Settings(os.fspath(output), tuner="random", timing=timing, threads=threads)
     settings = replace(settings, target=target, shapes=shapes, rewrite=rewrite)
+    settings = replace(settings, tracker=Tracker.chosen(rpc, key), executor=executor)
     sources = find_sources(paths)
     require_apart(output, sources)
     loaded = load(sources, strict=strict)
     with Forkserver() as server:
+        from tunebook._tuning.remeasuring import Remeasuring
         from tunebook._tuning.reruns import Reruns
 
-        reruns = Reruns(loaded, top, list(models), settings)
+        bench = settings.bench(server)
+        reruns = Reruns(loaded, top, list(models), settings, bench.target)
         if not reruns.kernels:
             causes = "; ".join(f"{count} {cause}" for cause, count in reruns.skipped.items())
             raise TunebookError(f"no record can be replayed here: {causes or 'there are none'}")
-        kernels, measured, warnings = _measure(reruns, settings, server, progress)
+        work = Remeasuring(reruns, settings, bench, progress)
+        kernels = [_report(name, results) for name, results in work.run()]
+    if not any(kernel.new_best_s for kernel in kernels):
+        common = (work.trials.failures + reruns.skipped).most_common(3)
+        raise TunebookError("every record failed:" + "".join(f"\n  {n} x {c}" for c, n in common))
     known = [kernel.correlation for kernel in kernels if kernel.correlation is not None]
     return ReplayResult(
         kernels=tuple(kernels),
-        measured=measured,
+        measured=work.trials.count,
         skipped=dict(reruns.skipped),
         correlation=fmean(known) if known else None,
         wall_s=time.monotonic() - started,
-        warnings=(*damage(*loaded.bad_lines()), *warnings),
+        warnings=(*damage(*loaded.bad_lines()), *work.warnings, *bench.warnings),
     )
-
-
-def _measure(
-    reruns: "Reruns",
-    settings: Settings,
-    server: Forkserver,
-    progress: Callable[[int, int], object] | None,
-) -> tuple[list[ReplayedKernel], int, list[str]]:
-    from tunebook._kernels import targets
-    from tunebook._kernels.history import History
-    from tunebook._kernels.preparing import Prepared
-    from tunebook._measure.bench import Bench
-    from tunebook._tuning.finals import Finals
-    from tunebook._tuning.task import Task
-    from tunebook._tuning.trials import Trials
-
-    history, target = History(settings.db, must_exist=False), reruns.target
-    bench = Bench(server, settings.timing, targets.usable_cores(), int(target.attrs["num-cores"]))
-    trials, reports, warnings = Trials(bench, history.database), [], []
-    done, total = 0, sum(len(own) for _, _, own in reruns.kernels)
-    for kernel, vector_math, own in reruns.kernels:
-        prepared = Prepared([], [kernel], target, vector_math)
-        task = Task(kernel, prepared, history, settings, bench.new_path(".case"))
-        stored = _results(history.database.trials(task.number), task.target)
-        left, before = [rerun for rerun in own if rerun.name not in stored], trials.count
-        done += len(own) - len(left)
-        try:
-            if left:
-                warnings += trials.revive([(task, c) for c in task.to_revive], math.inf)
-            for at in range(0, len(left), bench.batch_size):
-                batch = [(task, rerun.proposal) for rerun in left[at : at + bench.batch_size]]
-                trials.run(batch, math.inf)
-                done += len(batch)
-                if progress:
-                    progress(done, total)
-            if trials.count > before:
-                finals = Finals([task], prepared, bench, trials)
-                finals.run(math.inf)
-                warnings += finals.warnings
-        finally:
-            history.database.retime(task.retimings())
-        stored = _results(history.database.trials(task.number), task.target)
-        if task.note:
-            reruns.skipped[f"where {task.note}"] += len(left)
-        reports.append(_report(kernel.name, [(r, stored[r.name]) for r in own if r.name in stored]))
-    if not any(report.new_best_s for report in reports):
-        causes = (trials.failures + reruns.skipped).most_common(3)
-        raise TunebookError("every record failed:" + "".join(f"\n  {n} x {c}" for c, n in causes))
-    return reports, trials.count, warnings
-
-
-def _results(trials: list[Trial], target: dict[str, Any]) -> dict[str, float | None]:
-    """Return the new mean time of each record that has been replayed on this target."""
-    return {
-        str(trial.notes["replayed"]): fmean(trial.run_secs) if trial.run_secs else None
-        for trial in trials
-        if trial.target == target and trial.notes and "replayed" in trial.notes
-    }
 
 
 def _report(name: str, results: list[tuple["Rerun", float | None]]) -> ReplayedKernel:

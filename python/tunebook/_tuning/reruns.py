@@ -38,10 +38,9 @@ class Rerun:
 
 class Reruns:
     def __init__(
-        self, loaded: Loaded, top: int | None, models: list[Any], settings: Settings
+        self, loaded: Loaded, top: int | None, models: list[Any], settings: Settings, target: Any
     ) -> None:
-        self.target = targets.resolve(settings.target, settings.threads)
-        targets.require_runs_here(self.target)
+        self.target, self._kind = target, str(target.kind.name)
         self._log, self._top, self._settings = loaded.log, top, settings
         #: Each kernel, whether it is built with vector math, and what to measure for it.
         self.kernels: list[tuple[Kernel, bool, list[Rerun]]] = []
@@ -85,7 +84,7 @@ class Reruns:
 
     def _add_stored(self, module: int, rows: list[int], vector_math: bool) -> None:
         trials = {row: trial_of(self._log, row) for row in rows}
-        own = [row for row in rows if (trials[row].target or {}).get("kind", "llvm") == "llvm"]
+        own = [row for row in rows if (trials[row].target or {}).get("kind", "llvm") == self._kind]
         self.skipped += Counter({"for another kind of target": len(rows) - len(own)})
         if not (own := self._best(own)):
             return

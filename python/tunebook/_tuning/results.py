@@ -34,6 +34,8 @@ class TuneResult:
     warnings: tuple[str, ...] = ()
     #: The part of ``wall_s`` in which the tuners and the scheduler chose candidates.
     search_s: float = 0.0
+    #: The remote devices that time the candidates; 0 if this machine does.
+    devices: int = 0
 
     @property
     def trials(self) -> int:

@@ -33,7 +33,7 @@ class Rounds:
         self._owed: Counter[Task] = Counter()
 
     def next_batch(self, size: int) -> Batch:
-        """Return up to ``size`` candidates of one round, or none if there will be no more."""
+        """Return up to ``size`` candidates of one round, or none until pending ones are in."""
         # Defaults come first, heaviest first: they show each kernel's share of the time.
         untimed = [t for t in self._tasks.values() if t.is_open and not t.has_tried_default]
         untimed.sort(key=lambda task: -task.flops * task.kernel.weight)
@@ -46,6 +46,9 @@ class Rounds:
         self._fill(batch, size)
         while not batch and self._begin_round():
             self._fill(batch, size)
+            if not batch and any(task.pending for task in self._tasks.values()):
+                self.number -= 1  # the picked kernels wait for results, so no round has begun
+                break
         return batch
 
     def _fill(self, batch: Batch, size: int) -> None:

@@ -7,19 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from tunebook._errors import TunebookError
-from tunebook._kernels import targets
 from tunebook._kernels.graph import is_graph
 from tunebook._kernels.history import History
-from tunebook._kernels.linking import linker
 from tunebook._kernels.preparing import prepare_all
 from tunebook._kernels.sharing.library import Library
 from tunebook._kernels.tasks import Kernel, select
-from tunebook._measure.bench import Bench
 from tunebook._measure.pool import Forkserver
 from tunebook._records.sources import damage
 from tunebook._tuning.finals import Finals
 from tunebook._tuning.results import KernelResult, TuneResult
-from tunebook._tuning.rounds import Batch, Rounds
+from tunebook._tuning.rounds import Rounds
 from tunebook._tuning.settings import Settings
 from tunebook._tuning.task import Task
 from tunebook._tuning.trials import Trials
@@ -29,6 +26,8 @@ from tunebook._tuning.warming import Warming
 _CLOSING_S = 0.4
 # The share of the time limit that may go unused.
 _SPARE = 0.05
+# Choosing more candidates than this in one go would leave finished devices waiting.
+_AT_ONCE = 4
 
 
 class Run:
@@ -42,9 +41,8 @@ class Run:
     ) -> None:
         self._settings, self._started, self._progress = settings, started, progress
         self._deadline = started + settings.limit_s - min(_CLOSING_S, settings.limit_s / 20)
-        linker()
-        target = targets.resolve(settings.target, settings.threads)
-        targets.require_runs_here(target)
+        self._bench = bench = settings.bench(server, self._deadline)
+        target = bench.target
         history = History(settings.db, must_exist=False)
         self._database = history.database
         self._database.check_writable()
@@ -60,17 +58,13 @@ class Run:
         self._warnings = self._check_for_stock_records(history, kernels)
         self._warnings += damage(*library.loaded.bad_lines())
 
-        threads = int(target.attrs["num-cores"])
-        self._bench = Bench(server, settings.timing, targets.usable_cores(), threads)
-        self._trials = Trials(self._bench, self._database)
-        self._tasks = [
-            Task(kernel, self._prepared, history, settings, self._bench.new_path(".case"))
-            for kernel in kernels
-        ]
+        self._trials = Trials(bench, self._database)
+        self._tasks = [Task(kernel, self._prepared, history, settings, bench) for kernel in kernels]
         self._finals = Finals(self._tasks, self._prepared, self._bench, self._trials)
         warming = Warming(self._tasks, library, target)
         warm = warming if settings.is_guided or settings.sources else lambda _: None
-        self._rounds = Rounds(self._tasks, settings.scheduler, self._bench.batch_size, warm)
+        usual_trials = bench.capacity // 4 if bench.fleet else bench.capacity
+        self._rounds = Rounds(self._tasks, settings.scheduler, usual_trials, warm)
         self._search_s, self._has_run_out, self._is_stopped = 0.0, False, False
         uncovered = [task.kernel.name for task in self._tasks if task.ranked is None]
         if settings.rank_model and uncovered:
@@ -104,18 +98,23 @@ class Run:
     def _search(self) -> bool:
         """Try candidates until it is time for the finals, and return whether any was tried."""
         before, most_s = self._trials.count, (self._deadline - time.monotonic()) / 3
+        pipeline, reported = self._trials.pipeline, before
         while self._trials_left() > 0 and not self._is_stopped:
             end = self._deadline - min(self._finals.expected_s(), most_s)
             if time.monotonic() >= end:
                 break
             stored = [(task, candidate) for task in self._tasks for candidate in task.to_revive]
             if stored:
-                self._revive(stored[: self._bench.batch_size], end)
-            elif batch := self._next_batch():
-                self._trials.run(batch, end)
+                self._revive(stored[: self._bench.capacity], end)
+            elif (has_started := self._start_batch(end)) or len(pipeline):
+                pipeline.advance(waits=not has_started)
             else:
+                self._has_run_out = True
                 break
-            self._report()
+            if stored or reported != self._trials.count:
+                reported = self._trials.count
+                self._report()
+        pipeline.drain()
         return self._trials.count > before
 
     def _revive(self, entries: list[Any], end: float) -> None:
@@ -128,13 +127,16 @@ class Run:
     def _trials_left(self) -> float:
         return (self._settings.trials or math.inf) - sum(task.trials for task in self._tasks)
 
-    def _next_batch(self) -> Batch:
-        started = time.monotonic()
-        batch = self._rounds.next_batch(int(min(self._bench.batch_size, self._trials_left())))
-        self._trials.round = self._rounds.number
-        self._search_s += time.monotonic() - started
-        self._has_run_out = not batch
-        return batch
+    def _start_batch(self, end: float) -> bool:
+        started, pipeline = time.monotonic(), self._trials.pipeline
+        most = _AT_ONCE if self._bench.fleet else math.inf
+        size = int(min(pipeline.room, self._trials_left() - len(pipeline), most))
+        batch = self._rounds.next_batch(size) if size > 0 else []
+        search_s = time.monotonic() - started
+        self._search_s += search_s
+        notes = {"round": self._rounds.number, "search_s": round(search_s / max(1, len(batch)), 4)}
+        self._trials.start(batch, end, notes)
+        return bool(batch)
 
     def _check_outcome(self) -> None:
         failures, tried = self._trials.failures, self._trials.count
@@ -172,8 +174,11 @@ class Run:
             wall_s=time.monotonic() - self._started,
             threads=self._bench.threads,
             failures=tuple(self._trials.failures.most_common(5)),
-            warnings=tuple(dict.fromkeys(self._warnings + self._finals.warnings)),
+            warnings=tuple(
+                dict.fromkeys(self._warnings + self._finals.warnings + self._bench.warnings)
+            ),
             search_s=self._search_s,
+            devices=self._bench.fleet.size if self._bench.fleet else 0,
         )
 
     def _report(self) -> None:

@@ -3,13 +3,19 @@
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunebook import search
 from tunebook._errors import TunebookError
 from tunebook._measure.jobs import Timing
+from tunebook._measure.pool import Forkserver
+from tunebook._measure.tracker import Tracker
 from tunebook.search._round import Shortlisting
+
+if TYPE_CHECKING:
+    from tunebook._measure.bench import Bench
 
 DEFAULT_TIME_S = 120.0
 TUNERS = tuple(search._TUNERS)
@@ -41,6 +47,8 @@ class Settings:
     threads: int | None = None
     pvalue: float = 0.05
     timing: Timing = field(default_factory=Timing)
+    tracker: Tracker | None = None
+    executor: Executor | None = None
 
     def __post_init__(self) -> None:
         if self.tuner not in TUNERS:
@@ -78,8 +86,14 @@ class Settings:
         """Whether the tuner starts from good guesses, or looks at the space with no bias."""
         return self.tuner not in ("random", "grid")
 
-    def horizon(self, kernels: int) -> int:
+    def bench(self, server: Forkserver, deadline: float = math.inf) -> "Bench":
+        from tunebook._measure.bench import Bench  # it imports TVM
+
+        where = self.target, self.threads, self.tracker, self.executor
+        return Bench(server, self.timing, *where, deadline)
+
+    def horizon(self, kernels: int, devices: int) -> int:
         """Guess the trials that one kernel's leading sketch will get."""
-        trials = min(self.trials or math.inf, _TRIALS_A_SECOND * self.limit_s)
+        trials = min(self.trials or math.inf, max(_TRIALS_A_SECOND, devices) * self.limit_s)
         # Most of a model's time is in about a third of its kernels.
         return max(16, math.ceil(trials / math.ceil(kernels / 3)))

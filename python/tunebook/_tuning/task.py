@@ -5,8 +5,7 @@ import json
 import math
 import zlib
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -16,9 +15,11 @@ from tunebook._kernels.preparing import Prepared
 from tunebook._kernels.sketches import Point, Sketch
 from tunebook._kernels.targets import as_json
 from tunebook._kernels.tasks import Kernel
+from tunebook._measure.bench import Bench
 from tunebook._measure.jobs import Subject
 from tunebook._measure.worker import trace_digest
 from tunebook._records.database import Trial
+from tunebook._tuning.candidates import Candidate
 from tunebook._tuning.lanes import Lanes, Proposal
 from tunebook._tuning.ranked import Ranked, covered
 from tunebook._tuning.results import KernelResult
@@ -29,42 +30,9 @@ from tunebook.search._significance import is_faster
 _MOST_FAILURES = 32
 
 
-@dataclass(eq=False)
-class Candidate:
-    """A schedule that has a record, and has not failed."""
-
-    trial: Trial
-    #: Whether we made the record for this very target, and so may give it new times.
-    is_ours: bool
-    #: Its samples, scaled by the drift that its rival showed beside it. These guide the search
-    #: and are never stored.
-    scaled: list[float]
-    #: The times that the record should have when the run ends.
-    times: list[float] = field(default_factory=list)
-    library: str | None = None
-    #: Its sketch and point, if it was tried in this run.
-    made: tuple[Sketch, Point] | None = None
-
-    def __post_init__(self) -> None:
-        self.times = list(self.trial.run_secs)
-
-    @property
-    def notes(self) -> dict[str, Any]:
-        return self.trial.notes or {}
-
-    @property
-    def cost(self) -> float:
-        return fmean(self.scaled)
-
-    def keep_if_lower(self, times: Sequence[float]) -> None:
-        """Keep the best one's fastest times, so that drift cannot hand its place to another."""
-        if self.is_ours and len(times) > 1 and fmean(times) < fmean(self.times):
-            self.times = list(times)
-
-
 class Task:
     def __init__(
-        self, kernel: Kernel, prepared: Prepared, history: History, settings: Settings, case: str
+        self, kernel: Kernel, prepared: Prepared, history: History, settings: Settings, bench: Bench
     ) -> None:
         self.kernel, self.flops, self._settings = kernel, kernel.flops, settings
         target = prepared.target
@@ -72,11 +40,13 @@ class Task:
         self.number, line = history.add(kernel.mod)
         self.mod = mod = history.module(line)
         self.record_file = str(history.database.record_file)
-        self.subject = Subject(line, json.dumps(self.target), prepared.rewrite, case)
+        self.subject = Subject(
+            line, json.dumps(self.target), prepared.rewrite, bench.new_path(".case")
+        )
         seed = zlib.crc32(f"{settings.seed} {kernel.name}".encode())
         self.own = sketches.own_sketches(mod, target)
         self.make_stock = functools.cache(lambda: sketches.stock_sketches(mod, target))
-        horizon = settings.horizon(len(prepared.kernels))
+        horizon = settings.horizon(len(prepared.kernels), bench.devices)
         self.lanes = Lanes(self.own, self.make_stock, settings, seed, horizon)
         #: None unless a rank model covers the kernel.
         self.ranked: Ranked | None = None
@@ -98,6 +68,8 @@ class Task:
         #: The times of the last race of finalists, for the report.
         self.final_s: dict[Candidate, float] = {}
         self.candidates: list[Candidate] = []
+        #: Those of them that have a library.
+        self.built: list[Candidate] = []
         #: What each program or trace that needs no second trial cost, by its digest.
         self.known: dict[str, list[float]] = {}
         self._recall(history)
@@ -170,23 +142,29 @@ class Task:
 
     def polish(self, foreign: Candidate) -> None:
         """Search on from a record that we did not make, now that it has been timed here."""
-        sketch = sketches.Traced(foreign.trial.trace)
+        sketch = sketches.Traced(foreign.trace)
         lane = self.lanes.add(sketch)
         lane.tell(sketch.guesses()[0], foreign.scaled)
         lane.is_polishing = self._settings.tuner == "droplet"
-        self.known[trace_digest(foreign.trial.trace)] = foreign.scaled
+        self.known[trace_digest(foreign.trace)] = foreign.scaled
 
-    def drift(self, samples: list[list[float]]) -> float:
-        """Return how much slower than usual the best so far ran beside a challenger."""
-        return 1.0 if self.best is None else fmean(samples[1]) / self.best.cost
-
-    def judge(self, candidate: Candidate, samples: list[list[float]]) -> None:
-        """Take in a challenger's samples, and those of the best so far, timed beside it."""
-        drift, best = self.drift(samples), self.best
-        candidate.scaled = [time / drift for time in samples[0]]
-        if best is not None:
-            best.keep_if_lower(samples[1])
-        if best is None or is_faster(samples[0], samples[1], self._settings.pvalue):
+    def judge(
+        self,
+        candidate: Candidate,
+        library: str,
+        rival: Candidate | None,
+        samples: list[list[float]],
+    ) -> None:
+        """Take in a challenger's samples, and those of the best of its time, timed beside it."""
+        drift, best = rival.drift(samples[1]) if rival else 1.0, self.best
+        candidate.scale([time / drift for time in samples[0]])
+        candidate.library = library
+        self.built.append(candidate)
+        if rival is not None:
+            rival.keep_if_lower(samples[1])
+        if best is None or (
+            rival is best and is_faster(samples[0], samples[1], self._settings.pvalue)
+        ):
             if best is None or candidate.cost < 0.99 * best.cost:
                 self.stale = 0
             self.best = candidate
@@ -198,7 +176,7 @@ class Task:
 
     def retimings(self) -> list[tuple[int, Trial, list[float]]]:
         changed = [c for c in self.candidates if c.is_ours and tuple(c.times) != c.trial.run_secs]
-        changes = [(self.number, candidate.trial, candidate.times) for candidate in changed]
+        changes = [(self.number, replace(c.trial, trace=c.trace), c.times) for c in changed]
         for candidate in changed:
             candidate.trial = replace(candidate.trial, run_secs=tuple(candidate.times))
         return changes
@@ -212,9 +190,9 @@ class Task:
         name, weight = self.kernel.name, self.kernel.weight
         times = seconds(best), seconds(self.default)
         groups: dict[str, float] = {}
-        for candidate in sorted(self.candidates, key=lambda c: seconds(c) or 0):
-            if "group" in candidate.notes:
-                groups.setdefault(str(candidate.notes["group"]), seconds(candidate) or 0)
+        grouped = [candidate for candidate in self.candidates if "group" in candidate.notes]
+        for candidate in sorted(grouped, key=lambda c: seconds(c) or 0):
+            groups.setdefault(str(candidate.notes["group"]), seconds(candidate) or 0)
         rank = best.notes.get("rank") if best else None
         counts = self.trials, self.failed
         return KernelResult(name, weight, self.flops, *counts, *times, note, rank, groups)

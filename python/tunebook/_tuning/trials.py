@@ -1,30 +1,28 @@
-"""Takes proposals through building, checking and timing, and into the database."""
+"""Sends proposals and stored records down the pipeline, and takes in what comes of them."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from tunebook._measure.bench import Bench
-from tunebook._measure.jobs import Build, Duplicate, Failure, MakeCase, Outcome, Race
+from tunebook._measure.jobs import Build, Failure, MakeCase, Outcome
 from tunebook._records.database import Database, Trial
+from tunebook._tuning.candidates import Candidate
 from tunebook._tuning.lanes import Proposal
-from tunebook._tuning.task import Candidate, Task
-
-# A library is kept for the finals only if it is within this factor of the best.
-_CONTENDING = 1.25
+from tunebook._tuning.pipeline import Entry, Pipeline
+from tunebook._tuning.task import Task
 
 
 class Trials:
     def __init__(self, bench: Bench, database: Database) -> None:
         self._bench, self._database = bench, database
+        self.pipeline = Pipeline(bench)
         self.count = 0
         self.failures: Counter[str] = Counter()
-        #: The scheduler's round that trials now belong to.
-        self.round: int | None = None
 
-    def make_cases(self, tasks: Sequence[Task], deadline: float) -> None:
+    def _make_cases(self, tasks: Sequence[Task], deadline: float) -> None:
         tasks = [task for task in dict.fromkeys(tasks) if not task.has_case]
         outcomes = self._bench.make_cases([MakeCase(task.subject) for task in tasks], deadline)
         for task, outcome in zip(tasks, outcomes, strict=True):
@@ -34,125 +32,112 @@ class Trials:
                 )
             task.has_case = outcome is not None and not task.note
 
-    def run(self, batch: Sequence[tuple[Task, Proposal]], deadline: float) -> None:
-        """Build the whole batch, then time it. What the deadline cuts off is no trial."""
-        self.make_cases([task for task, _ in batch], deadline)
-        for task, proposal in (entry for entry in batch if not entry[0].has_case):
-            task.pending -= 1
-            task.queue.append(proposal)
-        batch = [(task, proposal) for task, proposal in batch if task.has_case]
-        jobs = [
-            Build(
-                task.subject,
-                self._bench.new_path(".so"),
-                sketch=proposal.sketch,
-                point=proposal.point,
-                known=frozenset(() if proposal.origin == "replay" else task.known),
-            )
-            for task, proposal in batch
-        ]
-        built = self._bench.build(jobs, deadline)
-        for (task, proposal), job, outcome in zip(batch, jobs, built, strict=True):
-            task.pending -= 1
-            if outcome is None or not self._finish(task, proposal, job.library, outcome, deadline):
+    def start(
+        self, batch: Sequence[tuple[Task, Proposal]], deadline: float, notes: dict[str, Any]
+    ) -> None:
+        """Begin trials, each to be stored with ``notes``. What the deadline cuts off is none."""
+        self._make_cases([task for task, _ in batch], deadline)
+        known = {task: frozenset(task.known) for task in {task for task, _ in batch}}
+        for task, proposal in batch:
+            if not task.has_case:
+                task.pending -= 1
                 task.queue.append(proposal)
+                continue
+            is_new = proposal.origin != "replay"
+            library, repeats = self._bench.new_library(), known[task] if is_new else frozenset()
+            job = Build(task.subject, library, proposal.sketch, proposal.point, known=repeats)
+            finish = functools.partial(self._finish, proposal, notes)
+            self.pipeline.start(Entry(task, job, deadline, finish, skips_repeats=is_new))
 
-    def _finish(
-        self, task: Task, proposal: Proposal, library: str, built: Outcome, deadline: float
-    ) -> bool:
-        """Return False if the deadline came first."""
-        scheduled = built.reports[0] if built.reports else None
-        # Two points of one batch can turn out to be one program.
-        digest = built.value.digest if isinstance(built.value, Duplicate) else None
-        digest = digest or (scheduled and scheduled.program)
-        if digest in task.known and proposal.origin != "replay":
-            proposal.tell(task.known[digest], is_repeat=True)
-            task.credit(digest, proposal)
-            Path(library).unlink(missing_ok=True)
-            return True
-        timed = (
-            built if isinstance(built.value, Failure) else self._challenge(task, library, deadline)
-        )
-        if timed is None:
-            return False
-        notes: dict[str, Any] = {
+    def _finish(self, proposal: Proposal, notes: dict[str, Any], entry: Entry) -> None:
+        task = entry.task
+        task.pending -= 1
+        if entry.is_repeat and entry.digest:
+            proposal.tell(task.known[entry.digest], is_repeat=True)
+            task.credit(entry.digest, proposal)
+        elif entry.result is None:
+            task.queue.append(proposal)
+        else:
+            self._record(proposal, entry, self._notes(proposal, entry) | notes)
+
+    def _notes(self, proposal: Proposal, entry: Entry) -> dict[str, Any]:
+        built, timed = entry.built or Outcome(), entry.timed or Outcome()
+        return {
+            "kernel": entry.task.kernel.name,
+            "weight": entry.task.kernel.weight,
+            "flops": entry.task.flops,
             "origin": proposal.origin,
             "sketch": proposal.sketch.name,
             "point": proposal.point,
-            "program": digest,
+            "program": entry.digest,
             "threads": self._bench.threads,
-            "vector_math": task.subject.vector_math,
+            **({"key": self._bench.fleet.tracker.key} if self._bench.fleet else {}),
+            "vector_math": entry.task.subject.vector_math,
             "build_s": round(built.wall_s, 4),
-            "timing_s": 0 if timed is built else round(timed.wall_s, 4),
-            "round": self.round,
+            "check_s": round(timed.check_s, 4),
+            "timing_s": round(max(0, timed.wall_s - timed.check_s), 4),
             **proposal.notes,
         }
-        has_failed = isinstance(timed.value, Failure)
+
+    def _record(self, proposal: Proposal, entry: Entry, notes: dict[str, Any]) -> None:
+        task, scheduled, result = entry.task, entry.scheduled, (entry.result or Outcome()).value
+        has_failed = isinstance(result, Failure)
         if has_failed:
-            notes["reason"] = str(timed.value)
-            self.failures[notes["reason"]] += 1
+            notes["reason"] = str(result)
         else:
-            notes["steady_s"] = fmean(timed.value[0]) / task.drift(timed.value)
-        times = () if has_failed else tuple(timed.value[0])
+            drift = entry.rival.drift(result[1]) if entry.rival else 1.0
+            notes["steady_s"] = fmean(result[0]) / drift
         trace, info = (scheduled.trace, scheduled.args_info) if scheduled else (None, None)
-        trial = Trial(trace, times, task.target, info, notes)
+        trial = Trial(trace, () if has_failed else tuple(result[0]), task.target, info, notes)
         self._database.append(task.number, trial)
         self.count += 1
         task.trials += 1
-        task.failed += has_failed
         task.stale += 1
-        task.trial_s += (built.wall_s / self._bench.builders + notes["timing_s"] - task.trial_s) / 3
+        running_s = (notes["check_s"] + notes["timing_s"]) / self._bench.devices
+        task.trial_s += (notes["build_s"] / self._bench.builders + running_s - task.trial_s) / 3
 
-        candidate = Candidate(trial, is_ours=True, scaled=[], library=library)
-        candidate.made = proposal.sketch, proposal.point
-        if not has_failed:
+        scaled: list[float] = []
+        if has_failed:
+            task.failed += 1
+            self.failures[notes["reason"]] += 1
+        else:
+            candidate = Candidate(trial, is_ours=True, scaled=result[0])
+            candidate.made = proposal.sketch, proposal.point
             task.candidates.append(candidate)
-            task.judge(candidate, timed.value)
+            task.judge(candidate, entry.job.library, entry.rival, result)
             if proposal.origin == "default":
                 task.default = candidate
-        if self.round is not None:
-            task.rounds[self.round] = task.best.cost if task.best else None
-        if digest:
-            task.known[digest] = candidate.scaled
-        proposal.tell(candidate.scaled)
-        is_contender = (
-            task.best and candidate.scaled and candidate.cost < _CONTENDING * task.best.cost
-        )
-        if not is_contender and candidate is not task.default:
-            Path(library).unlink(missing_ok=True)
-            candidate.library = None
-        return True
+            scaled = candidate.scaled
+        if (number := notes.get("round")) is not None:
+            task.rounds[number] = task.best.cost if task.best else None
+        if entry.digest:
+            task.known[entry.digest] = scaled
+        proposal.tell(scaled)
+        self.pipeline.prune(task)
 
-    def _challenge(self, task: Task, library: str, deadline: float) -> Outcome | None:
-        rival = (task.best.library,) if task.best and task.best.library else ()
-        job = Race(task.subject, (library, *rival), self._bench.timing, is_challenge=True)
-        return self._bench.race(job, deadline)
-
-    def revive(self, entries: Sequence[tuple[Task, Candidate]], deadline: float) -> list[str]:
+    def revive(self, stored: Sequence[tuple[Task, Candidate]], deadline: float) -> list[str]:
         """Build, check and time stored records, which costs no trial. Return what went wrong."""
-        self.make_cases([task for task, _ in entries], deadline)
-        entries = [(task, candidate) for task, candidate in entries if task.has_case]
-        jobs = [
-            Build(t.subject, self._bench.new_path(".so"), trace=c.trial.trace) for t, c in entries
-        ]
-        problems = []
-        built = self._bench.build(jobs, deadline)
-        for (task, candidate), job, outcome in zip(entries, jobs, built, strict=True):
-            if outcome is not None and not isinstance(outcome.value, Failure):
-                outcome = self._challenge(task, job.library, deadline)
-            if outcome is None:
-                continue
-            if isinstance(outcome.value, Failure):
+        problems: list[str] = []
+
+        def finish(candidate: Candidate, entry: Entry) -> None:
+            task, result = entry.task, entry.result
+            if result is not None and isinstance(result.value, Failure):
                 place = f"{candidate.trial.file}:{candidate.trial.line}"
                 problems.append(
-                    f"the record of {task.kernel.name} at {place} fails: {outcome.value}"
+                    f"the record of {task.kernel.name} at {place} fails: {result.value}"
                 )
                 task.candidates.remove(candidate)
-                continue
-            stored = candidate.scaled
-            is_first = task.best is None
-            task.judge(candidate, outcome.value)
-            candidate.library = job.library
-            if is_first and candidate.is_ours:
-                candidate.scaled = stored  # the scale that its earlier rivals were told in
+            elif result is not None:
+                scaled = candidate.scaled
+                task.judge(candidate, entry.job.library, entry.rival, result.value)
+                if entry.rival is None and candidate.is_ours:
+                    candidate.scale(scaled)  # the scale that its earlier rivals were told in
+
+        self._make_cases([task for task, _ in stored], deadline)
+        for task, candidate in stored:
+            if task.has_case:
+                job = Build(task.subject, self._bench.new_library(), trace=candidate.trace)
+                end = functools.partial(finish, candidate)
+                self.pipeline.start(Entry(task, job, deadline, end))
+        self.pipeline.drain()
         return problems

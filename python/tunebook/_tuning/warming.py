@@ -10,7 +10,8 @@ from tunebook._kernels.sharing import fitting
 from tunebook._kernels.sharing.borrowing import Borrower, Loan
 from tunebook._kernels.sharing.library import Library
 from tunebook._kernels.sketches import Point, Sketch, Traced
-from tunebook._tuning.task import Candidate, Task
+from tunebook._tuning.candidates import Candidate
+from tunebook._tuning.task import Task
 
 # Candidates to take from MetaSchedule donors, from Ansor and AutoTVM, and from siblings in a round.
 _DONORS, _TRANSLATIONS, _SIBLINGS = 4, 8, 2

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tunebook._errors import TunebookError
+from tunebook._errors import require_extra
 from tunebook.search._fitness import fitness
 from tunebook.search._pool import Encoder, Pool
 from tunebook.search._space import Indices, Knobs
@@ -25,11 +25,7 @@ _ROUNDS, _LEADERS = 24, 4
 
 
 def import_xgboost() -> Any:
-    try:
-        import xgboost
-    except ImportError as error:
-        raise TunebookError("this needs XGBoost: pip install 'tunebook[xgboost]'") from error
-    return xgboost
+    return require_extra("xgboost", "xgboost", "this")
 
 
 class Boosted(Tuner):

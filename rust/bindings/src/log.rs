@@ -25,6 +25,8 @@ pub struct Log {
     inner: log::Log,
     /// Built by the first query, and dropped by any change.
     selector: OnceLock<Selector>,
+    /// What relative paths start from; if empty, the working directory.
+    folder: PathBuf,
 }
 
 fn at<T>(items: &[T], position: usize) -> PyResult<&T> {
@@ -59,12 +61,18 @@ type RowFields<'a> = (
 #[pymethods]
 impl Log {
     #[new]
-    #[pyo3(signature = (*, top=None, hold=false, strict=false))]
-    fn new(top: Option<usize>, hold: bool, strict: bool) -> Self {
-        let keep = top.map_or(if hold { Keep::AllHeld } else { Keep::All }, Keep::Best);
+    #[pyo3(signature = (*, top=None, hold=false, strict=false, excerpt_from=None))]
+    fn new(top: Option<usize>, hold: bool, strict: bool, excerpt_from: Option<PathBuf>) -> Self {
+        let keep = match top {
+            Some(top) if excerpt_from.is_some() => Keep::Excerpt(top),
+            Some(top) => Keep::Best(top),
+            None if hold => Keep::AllHeld,
+            None => Keep::All,
+        };
         Self {
             inner: log::Log::new(keep, strict),
             selector: OnceLock::new(),
+            folder: excerpt_from.unwrap_or_default(),
         }
     }
 
@@ -78,7 +86,7 @@ impl Log {
         in_database: bool,
         progress: Option<Py<PyAny>>,
     ) -> PyResult<(u64, u64, u64)> {
-        let absolute = &std::path::absolute(&path)?;
+        let absolute = &std::path::absolute(self.folder.join(&path))?;
         let source = Source {
             path: &path,
             absolute,

@@ -19,7 +19,7 @@ const LISTED_BAD_LINES: usize = 1000;
 pub struct Source<'a> {
     /// `-` is standard input.
     pub path: &'a Path,
-    /// Where to read from again, whatever the working directory is by then.
+    /// Where to read from, whatever the working directory is by then.
     pub absolute: &'a Path,
     /// Read in place of the file.
     pub content: Option<&'a [u8]>,
@@ -129,7 +129,9 @@ impl Log {
     pub fn read(&mut self, source: &Source<'_>, watch: Watch<'_>) -> Result<Summary, Error> {
         let failed = |error| Error::Io(source.path.into(), error);
         let opened = match source.content {
-            None if source.path != Path::new("-") => Some(File::open(source.path).map_err(failed)?),
+            None if source.path != Path::new("-") => {
+                Some(File::open(source.absolute).map_err(failed)?)
+            }
             _ => None,
         };
         let stream: Box<dyn Read> = match (source.content, &opened) {

@@ -13,6 +13,8 @@ use crate::json::{self, as_list, as_str, field, Value};
 
 const KEY_VERSION: &str = "ms1";
 const MAX_DEPTH: usize = 1000;
+/// A thread's stack that holds that depth, even without optimisation.
+pub(crate) const STACK_BYTES: usize = 16 << 20;
 
 /// The fields that make up a computation. Extents, regions, names and hints are not among them.
 const COMPUTATION_FIELDS: [&str; 27] = [
@@ -429,7 +431,9 @@ mod tests {
                 {{"type": "ir.IRModule", "data": {{"functions": 2}}}},
                 {{"type": "ffi.Array", "data": {items}}}]}}"#
             );
-            assert!(module(&graph).unwrap_err().contains("do not form a module"));
+            let parser = std::thread::Builder::new().stack_size(STACK_BYTES);
+            let refusal = parser.spawn(move || module(&graph).unwrap_err()).unwrap();
+            assert!(refusal.join().unwrap().contains("do not form a module"));
         }
     }
 }

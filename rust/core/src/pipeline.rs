@@ -16,6 +16,7 @@ use crate::blocks::{Block, Blocks, End};
 use crate::catalog::fingerprint;
 use crate::error::Error;
 use crate::line::{Line, Parser};
+use crate::module::STACK_BYTES;
 
 /// More threads than this only wait for the one that delivers.
 const MAX_THREADS: usize = 8;
@@ -135,7 +136,9 @@ pub fn run(
     thread::scope(move |scope| {
         let (done, results) = channel();
         for done in std::iter::repeat_n(done, threads - 1) {
-            scope.spawn(move || {
+            // If no thread can be started, the calling one does all the work.
+            let helper = thread::Builder::new().stack_size(STACK_BYTES);
+            let _ = helper.spawn_scoped(scope, move || {
                 let next = || jobs.lock().ok()?.recv().ok();
                 while let Some((turn, job)) = next() {
                     // A panic is passed on, or the caller would wait for this block for ever.

@@ -21,6 +21,9 @@ pub enum Keep {
     AllHeld,
     /// This many distinct successes of each task, so that memory does not grow with the records.
     Best(usize),
+    /// The same, and the first record of each task. Reading just these gives the same best records
+    /// in the same order as reading all.
+    Excerpt(usize),
 }
 
 pub(crate) enum Text {
@@ -129,9 +132,12 @@ impl Store {
                 text,
             }
         };
-        let Keep::Best(count) = self.keep else {
+        let (Keep::Best(count) | Keep::Excerpt(count)) = self.keep else {
             return self.rows.push(row());
         };
+        if matches!(self.keep, Keep::Excerpt(_)) && tally.records == 1 {
+            return self.rows.push(row());
+        }
         let leaders = &mut self.leaders[slot];
         // After its equals, because ties go to the earlier record.
         let place = leaders.partition_point(|leader| leader.outcome.mean_s <= outcome.mean_s);
@@ -153,7 +159,7 @@ impl Store {
 
     /// Turns the leaders into rows, once the last file has been read.
     pub fn settle(&mut self) {
-        if matches!(self.keep, Keep::Best(_)) {
+        if matches!(self.keep, Keep::Best(_) | Keep::Excerpt(_)) {
             self.rows
                 .extend(self.leaders.iter_mut().flat_map(std::mem::take));
             self.rows.sort_unstable_by_key(|row| (row.file, row.line));

@@ -53,7 +53,7 @@ class Borrower:
     ) -> None:
         self._mod, self._target = mod, target
         if own is None:
-            own = sketches.own_sketches(mod, target) if is_cpu(target) else []
+            own = sketches.decodable(mod, target)
         self._own = own
         self._stock = stock or functools.cache(lambda: sketches.stock_sketches(mod, target))
         self._tiles = [sketch for sketch in own if isinstance(sketch, Tiles)]
@@ -136,7 +136,7 @@ class Borrower:
     def _fit_stock(self, donor: Sketch, point: Point) -> list[tuple[Sketch, Point]]:
         alike = sorted(self._stock(), key=lambda sketch: sketch.name != donor.name)
         fitted = ((sketch, fitting.carry(donor, point, sketch)) for sketch in alike)
-        return [(sketch, found) for sketch, found in fitted if found is not None][:2]
+        return [(sketch, found) for sketch, found in fitted if found and sketch.allowed(found)][:2]
 
     def _refuse(self, donor: Donor, why: str) -> None:
         self.refusal = self.refusal or f"the nearest record, for {donor.shapes}, {why}"

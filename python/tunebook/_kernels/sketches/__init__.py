@@ -1,26 +1,40 @@
-"""Schedule spaces: our own sketches for CPUs, stock's beside them, and the default schedule."""
+"""Schedule spaces: our own sketches, stock's beside them, and the default schedule."""
 
 import tvm
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
+from tunebook._errors import TunebookError
 from tunebook._kernels import stock
+from tunebook._kernels.sketches import gpu
 from tunebook._kernels.sketches.base import Point, Sketch
 from tunebook._kernels.sketches.rows import OuterLoops, Rows
 from tunebook._kernels.sketches.tile_shape import tile_shapes
 from tunebook._kernels.sketches.tiles import Tiles
 from tunebook._kernels.sketches.traced import Traced
 from tunebook._kernels.stages import describe
-from tunebook._kernels.targets import cpu_of
+from tunebook._kernels.targets import cpu_of, is_cpu, is_gpu
 
-__all__ = ["Point", "Sketch", "Traced", "default_schedule", "own_sketches", "stock_sketches"]
+__all__ = [
+    "Point",
+    "Sketch",
+    "Traced",
+    "decodable",
+    "default_schedule",
+    "own_sketches",
+    "stock_sketches",
+]
 
 # A sketch that the cycle count puts this far behind the best is not worth its trials.
 _HOPELESS = 2.5
 
 
 def own_sketches(mod: tvm.IRModule, target: Target) -> list[Sketch]:
-    """Return our sketches for a kernel on a CPU, the most promising first."""
+    """Return our sketches for a kernel, the most promising first."""
+    if is_gpu(target):
+        return list(filter(None, [gpu.by_rule(mod, target), gpu.Threads(mod, target)]))
+    if not is_cpu(target):
+        return [OuterLoops()]
     stages, cpu = describe(mod["main"]), cpu_of(target)
     if stages is None:
         return [OuterLoops()]
@@ -29,16 +43,26 @@ def own_sketches(mod: tvm.IRModule, target: Target) -> list[Sketch]:
     return [*(s for s in tiles if s.cycles <= _HOPELESS * tiles[0].cycles), Rows(stages, cpu)]
 
 
+def decodable(mod: tvm.IRModule, target: Target) -> list[Sketch]:
+    """Return those of our sketches that have decisions to carry from one kernel to another."""
+    return [gpu.Threads(mod, target)] if is_gpu(target) else own_sketches(mod, target)
+
+
 def stock_sketches(mod: tvm.IRModule, target: Target) -> list[Sketch]:
-    lanes = cpu_of(target).lanes(4)
+    if is_gpu(target):
+        bound = (gpu.BoundTiles(trace, mod, target) for trace in stock.design_space(mod, target))
+        return [sketch for sketch in bound if sketch.guesses()]
+    lanes = cpu_of(target).lanes(4) if is_cpu(target) else 4
     return [Traced(trace, lanes=lanes) for trace in stock.design_space(mod, target)]
 
 
 def default_schedule(mod: tvm.IRModule, target: Target) -> Schedule:
-    """Return the schedule that a kernel gets on a CPU with no measuring."""
+    """Return the schedule that a kernel gets with no measuring."""
     for sketch in own_sketches(mod, target):
         try:
             return sketch.apply(mod, target, sketch.guesses()[0])
-        except (RuntimeError, ValueError):
+        except (RuntimeError, ValueError, TunebookError):
             continue  # TVM refused a step, and the next sketch asks less of it
+    if is_gpu(target):
+        return Schedule(mod)  # it has threads of its own, or else building will say what it lacks
     return OuterLoops().apply(mod, target, {"parallel": 1})

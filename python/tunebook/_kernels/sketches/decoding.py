@@ -6,10 +6,9 @@ from typing import Any
 import tvm
 from tvm.target import Target
 
-from tunebook._kernels.sketches import own_sketches
+from tunebook._kernels.sketches import decodable
 from tunebook._kernels.sketches.base import Point, Sketch
 from tunebook._kernels.sketches.traced import Traced
-from tunebook._kernels.targets import is_cpu
 
 
 class Decoder:
@@ -20,7 +19,7 @@ class Decoder:
 
     @functools.cached_property
     def sketches(self) -> list[Sketch]:
-        return own_sketches(self.mod, self.target) if is_cpu(self.target) else []
+        return decodable(self.mod, self.target)
 
     def decode(self, trace: Any) -> tuple[Sketch, Point] | None:
         """Return None for a trace that is malformed, or ours but of no sketch of this release."""

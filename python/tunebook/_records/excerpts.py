@@ -1,0 +1,120 @@
+"""Reads many logs on an executor's workers, with the result of reading them here.
+
+Each worker sends back one log's counts and an excerpt: the log with every line blanked but the best
+and the first of each workload. The excerpts are read here in order, so line numbers, ties and the
+order of workloads are those of the logs themselves.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from tunebook import _core
+from tunebook._records.sources import (
+    Counts,
+    Loaded,
+    Progress,
+    Source,
+    Tally,
+    byte_counter,
+    column,
+    each_log,
+    load,
+    read_source,
+)
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+_LISTED_BAD_LINES = 1000
+# It keeps the place of a damaged workload, so that later ones keep their numbers.
+_DAMAGED = b'["'
+
+
+class _Excerpt(NamedTuple):
+    file: str
+    workloads: list[bytes]
+    packed: bytes
+    counts: Counts
+
+
+def _excerpt(source: Source, folder: Path, top: int | None, strict: bool) -> _Excerpt:
+    log = _core.Log(top=top, strict=strict, excerpt_from=str(folder))
+    read_source(log, source, folder)
+    log.settle()
+    lines = [0, *column(log, "line")]
+    text = b"".join(
+        b"\n" * (lines[row + 1] - lines[row] - 1) + log.text(row) + b"\n" for row in range(len(log))
+    )
+    workloads = [_DAMAGED if at is None else log.module_line(at) for at in log.numbering()]
+    loaded = Loaded(log, [source], [])
+    counts = Counts(loaded.statuses(), loaded.tallies(), *loaded.bad_lines())
+    return _Excerpt(log.files()[-1], workloads, zlib.compress(text, 1), counts)
+
+
+def load_on(
+    executor: Executor | None,
+    sources: Sequence[Source],
+    *,
+    top: int | None,
+    strict: bool,
+    progress: Progress | None,
+) -> Loaded:
+    """Do what ``load`` does, on an executor if there is one."""
+    if executor is None:
+        return load(sources, top=top, strict=strict, progress=progress)
+    from tunebook._spreading import Call, WorkersLostError
+
+    log, options, parts = _core.Log(top=top), (Path.cwd(), top, strict), list[Counts]()
+    advance = byte_counter(sources, progress) if progress else None
+    # Only this process can read its standard input, or a pipe.
+    calls = deque(
+        Call(executor, _excerpt, source, *options) if source.path.is_file() else None
+        for source in sources
+    )
+
+    def read(source: Source) -> None:
+        try:
+            call = calls.popleft()
+            excerpt = call.result() if call else _excerpt(source, *options)
+        except WorkersLostError:
+            excerpt = _excerpt(source, *options)
+        except FileNotFoundError as error:
+            if call and source.path.exists():
+                error.strerror = "The workers need the logs at the same paths as here, and lack"
+            raise
+        log.restart_numbering()
+        if excerpt.workloads:
+            content = b"\n".join(excerpt.workloads)
+            log.read(str(source.workloads or source.path), content=content, in_database=True)
+        if content := zlib.decompress(excerpt.packed):
+            log.read(excerpt.file, content=content, in_database=bool(source.workloads))
+        parts.append(excerpt.counts)
+        if advance and call:
+            advance(sum(path.stat().st_size for path in (source.path, source.workloads) if path))
+
+    try:
+        logs, ignored = each_log(sources, strict, read)
+    finally:
+        for call in filter(None, calls):
+            call.cancel()
+    log.settle()
+    workloads = log.workloads()
+
+    def respelled(tally: Tally) -> Tally:
+        """Of the spellings of one key, the first in all the logs is the one shown."""
+        same = (workloads[number] for number in log.exact(tally.workload))
+        key = next((key for format, key in same if format == tally.format), tally.workload)
+        return tally._replace(workload=key)
+
+    counts = Counts(
+        [sum(part.statuses[at] for part in parts) for at in range(len(_core.STATUSES))],
+        [respelled(tally) for part in parts for tally in part.tallies],
+        sum(part.bad_line_count for part in parts),
+        [bad for part in parts for bad in part.bad_lines][:_LISTED_BAD_LINES],
+    )
+    return Loaded(log, logs, ignored, counts)
