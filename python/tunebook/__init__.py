@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from tunebook._records.records import Record, Records, read
     from tunebook._records.repairing import repair
     from tunebook._records.rewriting import distill, merge, split
+    from tunebook._report.comparing import diff
+    from tunebook._report.reporting import report
     from tunebook._tuning import tune
     from tunebook._tuning.migrating import migrate
     from tunebook._tuning.planning import plan
@@ -44,6 +46,8 @@ _HOMES: dict[str, str] = {
     "Records": "tunebook._records.records",
     "read": "tunebook._records.records",
     "repair": "tunebook._records.repairing",
+    "diff": "tunebook._report.comparing",
+    "report": "tunebook._report.reporting",
 }
 
 __all__ = [
@@ -56,6 +60,7 @@ __all__ = [
     "TunebookError",
     "__version__",
     "compile",
+    "diff",
     "distill",
     "export",
     "merge",
@@ -65,6 +70,7 @@ __all__ = [
     "read",
     "repair",
     "replay",
+    "report",
     "search",
     "split",
     "stats",

@@ -33,11 +33,18 @@ class NotALogError(TunebookError):
         return f"{self.file} holds no tuning record. It looks like {self.appearance}."
 
 
-def require_extra(module: str, extra: str, purpose: str) -> Any:
-    """Import an optional dependency, or say how to install it."""
+#: Each extra, and the module that it brings.
+EXTRAS = {"xgboost": "xgboost", "dask": "distributed", "rpc": "tornado"}
+
+
+def install_command(extra: str) -> str:
+    return f"pip install 'tunebook[{extra}]'"
+
+
+def require_extra(extra: str, purpose: str) -> Any:
+    """Import an extra's module, or say how to install it."""
     try:
-        return importlib.import_module(module)
+        return importlib.import_module(EXTRAS[extra])
     except ImportError:
-        raise TunebookError(
-            f"{purpose} needs the package {module}. Run: pip install 'tunebook[{extra}]'"
-        ) from None
+        needs = f"{purpose} needs the package {EXTRAS[extra]}"
+        raise TunebookError(f"{needs}. Run: {install_command(extra)}") from None

@@ -18,7 +18,7 @@ _ATTEMPTS, _CONNECT_S, _WATCH_S = 3, 5, 0.2
 
 @contextlib.contextmanager
 def dask_cluster(address: str) -> Iterator[Executor]:
-    distributed = require_extra("distributed", "dask", "--cluster")
+    distributed = require_extra("dask", "--cluster")
     try:
         client = distributed.Client(address, timeout=_CONNECT_S, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:

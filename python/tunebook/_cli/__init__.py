@@ -5,27 +5,48 @@ from typing import Any
 import click
 
 from tunebook import __version__
-from tunebook._cli import logs, models, reuse, tuning
+from tunebook._cli import logs, models, reports, reuse, tuning
+from tunebook._cli.doctor import doctor
+from tunebook._cli.output import plain
 from tunebook._errors import TunebookError
+
+_SECTIONS: dict[str, list[click.Command]] = {
+    "Models": [models.tasks, tuning.tune, models.compile_command, models.run],
+    "Logs": [*reports.COMMANDS, *logs.COMMANDS],
+    "More": [*reuse.COMMANDS, tuning.train, tuning.plan, doctor],
+}
 
 
 class _Commands(click.Group):
-    """Shows an ordinary mistake as one message, not as a traceback."""
-
     def invoke(self, ctx: click.Context) -> Any:
+        """Show an ordinary mistake as one message, not as a traceback."""
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly on this one
         except (TunebookError, OSError) as error:
-            raise click.ClickException(str(error)) from error
+            message = str(error)
+            if isinstance(error, OSError) and error.strerror and error.filename:
+                message = f"{error.filename}: {error.strerror}"
+            raise click.ClickException("\n".join(map(plain, message.split("\n")))) from error
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{c.name:8}", c.get_short_help_str(66)) for c in commands])
 
 
 @click.group(
     cls=_Commands,
-    commands=[*models.COMMANDS, *tuning.COMMANDS, *reuse.COMMANDS, *logs.COMMANDS],
+    commands=[command for commands in _SECTIONS.values() for command in commands],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="tunebook")
 def main() -> None:
-    """Tune and compile models with Apache TVM, and work with its tuning logs."""
+    """Tune and compile models with Apache TVM, and work with its tuning logs.
+
+    \b
+    Example:
+      tunebook tune model.onnx --db db --time 2m
+      tunebook compile model.onnx --db db -o model.so
+    """

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tunebook._cli.output import duration, plain, print_json, print_table, warn
+from tunebook._cli.output import plain, print_json, print_table, warn
+from tunebook._units import counted, duration
 
 if TYPE_CHECKING:
     from tunebook._records.counting import Stats
@@ -58,10 +59,6 @@ def as_json(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: as_json(item) for name, item in value.items()}
     return [as_json(item) for item in value] if isinstance(value, list) else value
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def warn_of_damage(count: int, skipped: Sequence[BadLine], ignored: Sequence[str]) -> None:

@@ -8,17 +8,14 @@ import click
 
 from tunebook import _core
 from tunebook._cli import log_output, options
-from tunebook._cli.log_output import counted, print_written, progress_bar, warn_of_damage
-from tunebook._cli.output import duration, json_option, plain, print_json, print_table, warn
+from tunebook._cli.log_output import print_written, progress_bar, warn_of_damage
+from tunebook._cli.output import json_option, plain, print_json, print_table, warn
 from tunebook._errors import TunebookError
+from tunebook._units import counted, duration
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 Paths = tuple[str, ...]
 
-_PATH_HELP = (
-    "PATH is an AutoTVM, Ansor or MetaSchedule log, a database folder, a folder tree of them, "
-    "or - for standard input. It may be compressed with gzip, xz or zstd."
-)
 _on_cluster = options.cluster("the files")
 
 
@@ -46,12 +43,17 @@ def _check_target(context: click.Context, option: click.Parameter, text: str | N
     return text
 
 
-@click.command(epilog=_PATH_HELP)
+@click.command(epilog=options.PATH_HELP)
 @click.option("--all", "show_all", is_flag=True, help="List every workload, not the 20 largest.")
 @_on_cluster
 @_reads_logs
 def stats(paths: Paths, show_all: bool, executor: Any, strict: bool, as_json: bool) -> None:
-    """Count the records of logs by format, target and workload."""
+    """Count the records of logs by format, target and workload.
+
+    \b
+    Example:
+      tunebook stats db old-logs/
+    """
     from tunebook._records import counting
 
     with progress_bar() as progress:
@@ -63,7 +65,7 @@ def stats(paths: Paths, show_all: bool, executor: Any, strict: bool, as_json: bo
         log_output.print_stats(result, show_all)
 
 
-@click.command(epilog=_PATH_HELP)
+@click.command(epilog=options.PATH_HELP)
 @click.option("--workload", metavar="KEY", callback=_check_key, help="A key, or only its name.")
 @click.option("--target", metavar="T", callback=_check_target, help="A target, in any spelling.")
 @click.option("--compatible", is_flag=True, help="Also take workloads whose sizes divide KEY's.")
@@ -84,7 +86,12 @@ def best(
     strict: bool,
     as_json: bool,
 ) -> None:
-    """Show the best record for a workload, or for each."""
+    """Show the best record for a workload, or for each.
+
+    \b
+    Example:
+      tunebook best logs/ --workload matmul --target 'llvm -mcpu=skylake'
+    """
     from tunebook._records.excerpts import load_on
     from tunebook._records.records import Records
     from tunebook._records.sources import find_sources
@@ -110,7 +117,7 @@ def best(
         click.echo("No successful record matches. `tunebook stats` lists what the logs hold.")
 
 
-@click.command(epilog=_PATH_HELP)
+@click.command(epilog=options.PATH_HELP)
 @options.output("A log, or a folder for MetaSchedule. Its own records compete too.")
 @_top("Keep the K best records of each workload and target.")
 @_on_cluster
@@ -118,7 +125,12 @@ def best(
 def distill(
     paths: Paths, output: str, top: int, executor: Any, strict: bool, as_json: bool
 ) -> None:
-    """Keep only the best record of each workload and target."""
+    """Keep only the best record of each workload and target.
+
+    \b
+    Example:
+      tunebook distill old-logs/ -o best.json
+    """
     from tunebook._records import rewriting
 
     with progress_bar() as progress:
@@ -128,11 +140,16 @@ def distill(
     print_written(result, as_json)
 
 
-@click.command(epilog=_PATH_HELP)
+@click.command(epilog=options.PATH_HELP)
 @options.output("A log, or a folder for MetaSchedule. It keeps its own records.")
 @_reads_logs
 def merge(paths: Paths, output: str, strict: bool, as_json: bool) -> None:
-    """Join logs, dropping repeated records."""
+    """Join logs, dropping repeated records.
+
+    \b
+    Example:
+      tunebook merge db-a db-b -o db
+    """
     from tunebook._records import rewriting
 
     with progress_bar() as progress:
@@ -140,7 +157,7 @@ def merge(paths: Paths, output: str, strict: bool, as_json: bool) -> None:
     print_written(result, as_json)
 
 
-@click.command(epilog=_PATH_HELP)
+@click.command(epilog=options.PATH_HELP)
 @options.output("The folder for the new logs.")
 @click.option(
     "--by",
@@ -153,7 +170,12 @@ def merge(paths: Paths, output: str, strict: bool, as_json: bool) -> None:
 def split(
     paths: Paths, output: str, by: Literal["workload", "target"], strict: bool, as_json: bool
 ) -> None:
-    """Write a log for each workload or each target."""
+    """Write a log for each workload or each target.
+
+    \b
+    Example:
+      tunebook split all.json -o by-target --by target
+    """
     from tunebook._records import rewriting
 
     with progress_bar() as progress:
@@ -161,7 +183,7 @@ def split(
     print_written(result, as_json)
 
 
-@click.command(epilog=_PATH_HELP)
+@click.command(epilog=options.PATH_HELP)
 @click.option("-o", "--output", default="-", type=click.Path(), help="Standard output if left out.")
 @click.option(
     "--to",
@@ -172,7 +194,12 @@ def split(
 def export(
     paths: Paths, output: str, to: Literal["csv", "jsonl"] | None, strict: bool, as_json: bool
 ) -> None:
-    """Write a table with a row for each record."""
+    """Write a table with a row for each record.
+
+    \b
+    Example:
+      tunebook export db -o records.csv
+    """
     from tunebook._records import exporting
     from tunebook._records.records import Records
     from tunebook._records.sources import find_sources, load
@@ -187,7 +214,7 @@ def export(
     print_written(result, as_json)
 
 
-@click.command()
+@click.command(epilog=options.PATH_HELP)
 @options.paths
 @click.option("--dry-run", is_flag=True, help="Say what would be done, and change nothing.")
 @json_option
@@ -195,6 +222,10 @@ def repair(paths: Paths, dry_run: bool, as_json: bool) -> None:
     """Mend damaged logs in place, so that TVM opens them.
 
     Each line that is removed goes to a file beside the log, with .rejected added to its name.
+
+    \b
+    Example:
+      tunebook repair db --dry-run
     """
     from tunebook._records import repairing
 

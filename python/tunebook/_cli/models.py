@@ -8,7 +8,8 @@ from pathlib import Path
 import click
 
 from tunebook._cli import options
-from tunebook._cli.output import duration, json_option, print_json, print_table, warn
+from tunebook._cli.output import json_option, print_json, print_table, warn
+from tunebook._units import duration
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -20,7 +21,7 @@ def _require_folder(path: Path) -> None:
 
 
 @click.command()
-@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=options.MODEL)
 @options.model
 @options.selection
 @json_option
@@ -66,8 +67,13 @@ def tasks(
 
 
 @click.command("compile")
-@click.argument("model")
-@click.option("--db", metavar="DIR", help="The database.  [default: none, so default schedules]")
+@click.argument("model", type=options.MODEL)
+@click.option(
+    "--db",
+    type=click.Path(),
+    metavar="DIR",
+    help="The database.  [default: none, so default schedules]",
+)
 @options.sources
 @click.option(
     "--compatible/--no-compatible",
@@ -171,6 +177,3 @@ def run(
             f"Median {duration(median)}; 80% of {len(times)} runs took {duration(low)} to "
             f"{duration(high)}, with {done.threads} threads."
         )
-
-
-COMMANDS: list[click.Command] = [tasks, compile_command, run]

@@ -12,6 +12,12 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
 POSITIVE = click.IntRange(1)
+PATH_HELP = (
+    "PATH is an AutoTVM, Ansor or MetaSchedule log, a database folder, a folder tree of them, "
+    "or - for standard input. It may be compressed with gzip, xz or zstd."
+)
+#: A file, or else a name. As a path, the shell completes it.
+MODEL = click.Path()
 
 
 class Seconds(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -24,6 +30,17 @@ class Seconds(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         if not match or not float(match[1]):
             self.fail(f"{value!r} is not a time such as 90, 90s or 5m", param, ctx)
         return float(match[1]) * _UNITS[match[2]]
+
+
+class Percent(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    name = "percent"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        if not (match := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%?", str(value).strip())):
+            self.fail(f"{value!r} is not a percentage such as 5 or 2.5%", param, ctx)
+        return float(match[1]) / 100
 
 
 def _shapes(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, list[int]]:
@@ -183,4 +200,6 @@ def output(meaning: str) -> Callable[[Command], Command]:
 
 
 def models(meaning: str) -> Callable[[Command], Command]:
-    return click.option("--model", "models", multiple=True, metavar="MODEL", help=meaning)
+    return click.option(
+        "--model", "models", multiple=True, type=MODEL, metavar="MODEL", help=meaning
+    )

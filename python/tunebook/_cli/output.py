@@ -24,15 +24,6 @@ def warn(message: str) -> None:
     click.echo(f"Warning: {plain(message)}", err=True)
 
 
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    for unit, scale in (("s", 1.0), ("ms", 1e-3)):
-        if seconds >= scale:
-            return f"{seconds / scale:.4g} {unit}"
-    return f"{seconds * 1e6:.4g} us"
-
-
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> None:
     """Print aligned columns; ``align`` has a ``<`` or ``>`` for each. No cell is ever cut."""
     cells = [list(header), *([plain(str(cell)) for cell in row] for row in rows)]

@@ -13,8 +13,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from tunebook._cli.output import duration, plain, print_table
+from tunebook._cli.output import plain, print_table
 from tunebook._tuning.results import KernelResult, TuneResult
+from tunebook._units import duration
 
 _HEADER, _ALIGN = ("kernel", "calls", "trials", "best", "GFLOP/s", "share"), "<>>>>>"
 _LINE_EVERY_S, _FRAME_EVERY_S = 5.0, 0.2

@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from tunebook._cli import options
-from tunebook._cli.output import duration, json_option, plain, print_json, print_table, warn
+from tunebook._cli.output import json_option, plain, print_json, print_table, warn
+from tunebook._units import duration
 
 
 def _figure(value: float | None) -> str:

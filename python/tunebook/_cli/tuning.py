@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tunebook._cli import options
-from tunebook._cli.output import duration, json_option, plain, print_json, print_table, warn
+from tunebook._cli.output import json_option, plain, print_json, print_table, warn
+from tunebook._units import duration
 
 if TYPE_CHECKING:
     from tunebook.search import Scheduler
@@ -25,8 +26,14 @@ def _scheduler(chosen: dict[str, Any]) -> "Scheduler":
 
 
 @click.command()
-@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
-@click.option("--db", required=True, metavar="DIR", help="The database to start or go on with.")
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=options.MODEL)
+@click.option(
+    "--db",
+    required=True,
+    type=click.Path(),
+    metavar="DIR",
+    help="The database to start or go on with.",
+)
 @options.sources
 @click.option("--time", "time_s", type=options.Seconds(), help="For this command.  [default: 2m]")
 @click.option("--trials", type=options.POSITIVE, metavar="N", help="In all, earlier runs included.")
@@ -183,6 +190,3 @@ def plan(paths: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
         print_table(header, rows, "><>>>><")
     else:
         click.echo(f"None of the {result.considered} tasks: they are retired, or out of budget.")
-
-
-COMMANDS: list[click.Command] = [tune, train, plan]

@@ -62,7 +62,7 @@ def _share(entries: list[WorkloadStats]) -> Share:
     return Share(sum(e.records for e in entries), sum(e.failed for e in entries), workloads)
 
 
-def _by_workload(loaded: Loaded) -> list[WorkloadStats]:
+def by_workload(loaded: Loaded) -> list[WorkloadStats]:
     found: dict[tuple[str, str, str], WorkloadStats] = {}
     for workload, target, format, records, failed, best_s in loaded.tallies():
         if twin := found.get((workload, target, format)):
@@ -99,7 +99,7 @@ def stats(
 
 
 def stats_of(loaded: Loaded) -> Stats:
-    entries = _by_workload(loaded)
+    entries = by_workload(loaded)
     total, (failures, unrecorded) = _share(entries), _failures(loaded)
     bad_lines, skipped = loaded.bad_lines()
     return Stats(

@@ -25,7 +25,7 @@ _ROUNDS, _LEADERS = 24, 4
 
 
 def import_xgboost() -> Any:
-    return require_extra("xgboost", "xgboost", "this")
+    return require_extra("xgboost", "this")
 
 
 class Boosted(Tuner):

@@ -1,0 +1,1 @@
+"""Reports on logs, and comparisons of two."""

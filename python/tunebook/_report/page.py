@@ -1,0 +1,210 @@
+"""Lays a summary out as one page, with no script and nothing to fetch.
+
+Text from a log enters through ``_text`` alone.
+"""
+
+import html
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from importlib import resources
+from typing import Any, NamedTuple
+
+from tunebook._core import __version__
+from tunebook._report.charts import chart, sparkline
+from tunebook._report.summary import PAUSE_S, KernelRow, Section, Summary
+from tunebook._units import counted, duration
+
+_LONGEST_TEXT, _MOST_BARS = 2000, 8
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
+def _text(value: object, longest: int = _LONGEST_TEXT) -> str:
+    text = str(value)
+    text = text if len(text) <= longest else f"{text[:longest]}..."
+    return html.escape(_UNPRINTABLE.sub("\ufffd", text))
+
+
+def render(summary: Summary, paths: Sequence[str]) -> str:
+    stats, sections = summary.stats, summary.sections
+    names = _text(", ".join(paths), 200)
+    style = resources.files(__package__).joinpath("style.css").read_text()
+    notices = [f"{counted(stats.bad_lines, 'damaged line')} skipped."] * bool(stats.bad_lines)
+    if hidden := len(stats.by_target) - len(sections):
+        notices.append(f"The {counted(hidden, 'target')} with the fewest records are not shown.")
+    failures = dict(stats.failures)
+    for reason, count in stats.unrecorded.items():
+        failures[reason] = failures.get(reason, 0) + count
+    overview = [
+        _bars("Where the tuning time went, summed over workers", summary.seconds, _long_duration),
+        _bars("Failures by reason", failures, "{:,}".format, "bad"),
+    ]
+    is_single = len(sections) == 1
+    links = (f'<a href="#target-{at}">{_title(own)}</a>' for at, own in enumerate(sections))
+    return "\n".join(
+        [
+            '<!doctype html><html lang="en"><meta charset="utf-8">',
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f'<link rel="icon" href="data:,"><title>Tuning report: {names}</title>',
+            f"<style>{style}</style>",
+            f"<h1>Tuning report</h1><p>{names} &middot; tunebook {__version__}</p>",
+            *(f"<p>{notice}</p>" for notice in notices),
+            _facts(summary),
+            *([] if is_single else [_cards(overview), f"<nav>{''.join(links)}</nav>"]),
+            *(_section(at, own, overview if is_single else []) for at, own in enumerate(sections)),
+            "</html>\n",
+        ]
+    )
+
+
+def _long_duration(seconds: float) -> str:
+    size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
+    return f"{seconds / size:,.1f} {unit}"
+
+
+def _facts(summary: Summary) -> str:
+    stats, sections = summary.stats, summary.sections
+    facts = {"trials": f"{stats.records:,}", "failed": f"{stats.failed:,}"}
+    facts["kernels"] = f"{stats.workloads:,}"
+    if len(stats.by_target) > 1:
+        facts["targets"] = f"{len(stats.by_target):,}"
+    elif sections:
+        (section,) = sections
+        if section.by_time:
+            facts["of tuning"] = _long_duration(section.by_time[-1][0])
+        if section.by_trial:
+            facts["for all kernels, at best"] = duration(section.by_trial[-1][1])
+        compared = [(k.weight or 1, k.default_s, k.best_s) for k in section.kernels]
+        before = sum(weight * old for weight, old, new in compared if old and new)
+        after = sum(weight * new for weight, old, new in compared if old and new)
+        if after:
+            facts["the defaults' speed"] = f"{before / after:.2f}&times;"
+    cells = (f"<div><b>{value}</b><span>{name}</span></div>" for name, value in facts.items())
+    return f'<div class="cards facts">{"".join(cells)}</div>'
+
+
+def _cards(figures: Sequence[str]) -> str:
+    return f'<div class="cards">{"".join(figures)}</div>' if any(figures) else ""
+
+
+def _bar(share: float, full: str = "100%") -> str:
+    return f'<span class="bar" style="width:calc({full}*{share:.3f})"></span>'
+
+
+def _bars(title: str, values: Mapping[str, Any], show: Callable[[Any], str], kind: str = "") -> str:
+    if not values:
+        return ""
+    entries = sorted(values.items(), key=lambda entry: -entry[1])
+    if len(entries) > _MOST_BARS:
+        entries[_MOST_BARS - 1 :] = [("others", sum(v for _, v in entries[_MOST_BARS - 1 :]))]
+    largest = max(value for _, value in entries)
+    rows = (
+        f"<tr><th>{_text(name, 60)}<td>{_bar(value / largest)}<td>{show(value)}"
+        for name, value in entries
+    )
+    table = f'<table class="bars {kind}">{"".join(rows)}</table>'
+    return f"<figure><figcaption>{title}</figcaption>{table}</figure>"
+
+
+def _title(section: Section) -> str:
+    return _text(section.target or "No target", 160)
+
+
+def _section(number: int, section: Section, overview: list[str]) -> str:
+    is_weighted = any(kernel.weight for kernel in section.kernels)
+    notes = [f"{counted(section.records, 'trial')} of {counted(section.kernel_count, 'kernel')}."]
+    if section.by_trial and section.kernel_count > 1:
+        how = "times its calls" if is_weighted else "once"
+        notes.append(f"The total counts each kernel's best so far {how}, or else its first time.")
+    if section.by_time:
+        notes.append(f"Pauses of over {PAUSE_S / 60:g} minutes are left out.")
+    charts = [
+        chart(curve, f"Best time against {axis}", is_time=axis == "wall time")
+        for curve, axis in ((section.by_trial, "trials"), (section.by_time, "wall time"))
+        if curve
+    ]
+    origins = _bars("Where the best schedules came from", section.origins, "{:,}".format)
+    hidden = section.kernel_count - len(section.kernels)
+    rest = (
+        f"<p>And {counted(hidden, 'more kernel')}; <code>tunebook stats --all</code> lists all.</p>"
+    )
+    return (
+        f'<h2 id="target-{number}">{_title(section)}</h2><p>{" ".join(notes)}</p>'
+        f"{_cards(charts)}{_cards([*overview, origins])}{_kernels(section.kernels)}"
+        f"{rest if hidden else ''}"
+    )
+
+
+class _Column(NamedTuple):
+    title: str
+    style: str
+    #: Gives markup, or something false where the log has no data.
+    cell: Callable[[KernelRow], object]
+
+
+def _kernels(kernels: list[KernelRow]) -> str:
+    largest = max((kernel.share or 0 for kernel in kernels), default=0)
+
+    def share(k: KernelRow) -> object:
+        return k.share and f"{_bar(k.share / largest, '64px')}<span>{k.share:.1%}</span>"
+
+    def gain(k: KernelRow) -> object:
+        return k.default_s and k.best_s and f"{k.default_s / k.best_s:.2f}&times;"
+
+    columns = [
+        _Column("Kernel", "name", lambda k: _text(_short(k.name), 200)),
+        _Column("Calls", "", lambda k: k.weight and f"{k.weight:g}"),
+        _Column("Best", "wide", lambda k: duration(k.best_s) if k.best_s else "failed"),
+        _Column("Share", "share", share),
+        _Column(
+            "GFLOP/s", "", lambda k: k.flops and k.best_s and f"{k.flops / k.best_s / 1e9:,.1f}"
+        ),
+        _Column("Over default", "wide", gain),
+        _Column("Trials", "", lambda k: f"{k.trials:,}"),
+        _Column("Failed", "", lambda k: k.failed and f"{k.failed:,}"),
+        _Column("Progress", "wide", lambda k: sparkline(k.curve)),
+        _Column("Found by", "wide", lambda k: k.origin and _text(k.origin, 11)),
+    ]
+    cells = [[column.cell(kernel) or "" for column in columns] for kernel in kernels]
+    used = [at for at in range(len(columns)) if any(row[at] for row in cells)]
+
+    def line(row: Sequence[object]) -> str:
+        return "".join(f'<span class="{columns[at].style}">{row[at]}</span>' for at in used)
+
+    rows = (
+        f"<details><summary>{line(row)}</summary>{_details(kernel)}</details>"
+        for kernel, row in zip(kernels, cells, strict=True)
+    )
+    head = line([column.title for column in columns])
+    return f'<div class="kernels"><div class="head">{head}</div>\n' + "\n".join(rows) + "</div>"
+
+
+def _short(key: str) -> str:
+    """Put a key's sizes where they can be seen: drop its punctuation, and cut a long hash."""
+
+    def words(value: Any) -> list[str]:
+        if not isinstance(value, list):
+            return [] if value in ("TENSOR", "float32", None) else [str(value)]
+        if value and all(type(size) is int for size in value):
+            return ["\u00d7".join(map(str, value))]
+        return [word for item in value for word in words(item)]
+
+    try:
+        return re.sub(r"([0-9a-f]{8})[0-9a-f]{8,}", r"\1", "  ".join(words(json.loads(key)))) or key
+    except (ValueError, RecursionError):
+        return key
+
+
+def _details(kernel: KernelRow) -> str:
+    facts = {
+        "Kernel": kernel.name != kernel.key and kernel.name,
+        "Workload": kernel.key,
+        "Record": kernel.place,
+        "Taken from": kernel.donor,
+        "Decisions": kernel.decisions,
+    }
+    terms = "".join(f"<dt>{name}<dd>{_text(value)}" for name, value in facts.items() if value)
+    schedule = f"<pre>{_text(kernel.schedule, 40_000)}</pre>" if kernel.schedule else ""
+    return f"<dl>{terms}</dl>{schedule}"
