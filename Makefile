@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUST := Cargo.toml Cargo.lock $(shell find rust/core rust/bindings -name '*.rs' -o -name Cargo.toml)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench dist
 
 demo: .venv/base.stamp
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,16 @@ bench: .venv/bench.stamp
 	$(BIN)/python benches/tuner_live.py
 	$(BIN)/python benches/scheduling.py
 	$(BIN)/python benches/sharing.py
+	$(BIN)/python benches/fleet.py
+	$(BIN)/python benches/soak.py
+	for part in 'distill ansor' 'distill autotvm' metaschedule query startup report; do \
+		$(BIN)/python benches/logs.py $$part || exit; \
+	done
+
+dist: .venv/dev.stamp
+	rm -rf dist
+	$(BIN)/maturin build --release --locked --sdist --out dist
+	for package in dist/*; do PYTHON=$(PYTHON) .ci/try-package $$package || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -4,6 +4,7 @@
     python benches/logs.py metaschedule [--records 2000] [--rounds 3]
     python benches/logs.py query [--keys 1000000]
     python benches/logs.py startup
+    python benches/logs.py report [--megabytes 1000]
 
 `distill` makes its input with ../shared/bench/make_log.py. Inputs are kept in benches/work/.
 """
@@ -67,9 +68,13 @@ def made(path, command):
     return path
 
 
-def distill(options):
+def generated(options):
     maker = [sys.executable, SHARED / "bench/make_log.py", options.format, str(options.megabytes)]
-    log = made(WORK / f"{options.format}-{options.megabytes}.json", maker)
+    return made(WORK / f"{options.format}-{options.megabytes}.json", maker)
+
+
+def distill(options):
+    log = generated(options)
     ours, theirs = WORK / "distilled.json", WORK / "distilled-by-orjson.json"
     commands = {
         "wc -l": ["wc", "-l", log],
@@ -157,11 +162,18 @@ def startup(_):
     print(f"tunebook stats: {statistics.median(times):.3f} s, at most {max(times):.3f} s")
 
 
+def report(options):
+    log, page = generated(options), WORK / "report.html"
+    seconds, peak_mb, printed = run([*TUNEBOOK, "report", log, "-o", page])
+    print(f"{printed.decode().strip()} {seconds:.1f} s, {peak_mb:.0f} MB peak, ", end="")
+    print(f"a page of {page.stat().st_size / 1e6:.1f} MB")
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    benches = {bench.__name__: bench for bench in (distill, metaschedule, query, startup)}
+    benches = {bench.__name__: bench for bench in (distill, metaschedule, query, startup, report)}
     parser.add_argument("bench", choices=benches)
     parser.add_argument("format", nargs="?", choices=["ansor", "autotvm"], default="ansor")
     parser.add_argument("--megabytes", type=int, default=1000)

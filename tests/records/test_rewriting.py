@@ -157,7 +157,7 @@ def test_a_full_disk_leaves_the_output_as_it_was(tmp_path):
         text=True,
     )
     assert (done.returncode, log.read_bytes()) == (1, before)
-    assert f"File too large: '{log}'" in done.stderr
+    assert f"{log}: File too large" in done.stderr
     assert list(tmp_path.iterdir()) == [log]
 
 

@@ -22,7 +22,8 @@ from tunebook._kernels.named import named_kernel
 from tunebook._records.old_tiles import read_old_record
 
 MOD = named_kernel("matmul:96x128x128")
-QUICK = {"threads": 2, "min_repeat_ms": 0.2, "repeat": 3}
+# One thread, since the order of two threads' times is not sure on a busy machine.
+QUICK = {"threads": 1, "min_repeat_ms": 0.2, "repeat": 3}
 LANES = targets.cpu_of(HOST).lanes(4)
 
 

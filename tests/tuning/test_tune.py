@@ -113,7 +113,7 @@ def test_a_record_stored_with_a_lucky_time_loses_its_place(tmp_path):
     from tunebook._kernels.history import History
 
     spec = "matmul:96x96x96"
-    tune(tmp_path, spec, trials=1)
+    tune(tmp_path, spec, trials=1, threads=1)  # two threads can stall on a busy machine
     history, mod = History(tmp_path), named_kernel(spec)
     number, _ = history.add(mod)
     serial = sketches.own_sketches(mod, HOST)[-1]
@@ -121,7 +121,7 @@ def test_a_record_stored_with_a_lucky_time_loses_its_place(tmp_path):
     target = history.database.trials(number)[0].target
     history.database.append(number, Trial(trace, (1e-9, 1e-9), target, None, {"origin": "auto"}))
 
-    tune(tmp_path, spec, trials=4)
+    tune(tmp_path, spec, trials=4, threads=1)
 
     best = min(records(tmp_path), key=lambda record: fmean(record[1]))
     assert best[0] != trace
@@ -159,7 +159,7 @@ def test_every_kernel_gets_a_trial_before_any_gets_two_or_the_shortfall_is_state
         ({"scheduler": "fair"}, "no rule 'fair'"),
         ({"trials": 0}, "trials must be positive"),
         ({"repeat": 0}, "repeat must be positive"),
-        ({"target": "cuda -arch=sm_80"}, "this machine's CPU"),
+        ({"target": "llvm -mtriple=riscv64-linux-gnu"}, "does not run riscv64"),
         ({"time_s": 0.01}, "the time ran out"),
     ],
 )

@@ -42,9 +42,10 @@ def _rows(result: TuneResult) -> list[tuple[str, ...]]:
 
 def _status(result: TuneResult) -> str:
     timed = [kernel for kernel in result.kernels if kernel.best_s]
+    total = f", {duration(sum(map(_time, timed)))} in all" if timed else ""
     return (
         f"{result.wall_s:.0f} s: {result.trials} trials, {result.failed} failed; {len(timed)} of "
-        f"{len(result.kernels)} kernels timed, {duration(sum(map(_time, timed)) or None)} in all"
+        f"{len(result.kernels)} kernels timed{total}"
     )
 
 

@@ -1,6 +1,7 @@
 """The commands that tune, and that serve the tuners. Each imports its part only when it runs."""
 
 import dataclasses
+import os
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,7 @@ import click
 
 from tunebook._cli import options
 from tunebook._cli.output import json_option, plain, print_json, print_table, warn
-from tunebook._units import duration
+from tunebook._units import counted, duration
 
 if TYPE_CHECKING:
     from tunebook.search import Scheduler
@@ -81,6 +82,8 @@ def tune(models: tuple[str, ...], rank_model: str | None, as_json: bool, **chose
     started = time.monotonic() - time.process_time()  # starting Python counts too
     if (chosen["tuner"] == "round") != (rank_model is not None):
         raise click.UsageError("--tuner round and --rank-model go together; see `tunebook train`")
+    # The tuners' matrices are small, and BLAS threads would spin on cores that builds need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from tunebook._cli.progress import Progress, print_summary
     from tunebook._measure.jobs import Timing
     from tunebook._measure.tracker import Tracker
@@ -134,7 +137,7 @@ def train(paths: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
         print_json(dataclasses.asdict(result))
         return
     print_table(("covers", "records"), result.families.items(), "<>")
-    click.echo(plain(f"\nWrote {result.output} from {result.workloads} workloads."))
+    click.echo(f"\nWrote {plain(result.output)} from {counted(result.workloads, 'workload')}.")
     if (quality := result.quality) is None:
         click.echo("Its quality is unknown: holding one out takes at least two workloads.")
         return

@@ -67,7 +67,7 @@ def _long_duration(seconds: float) -> str:
 def _facts(summary: Summary) -> str:
     stats, sections = summary.stats, summary.sections
     facts = {"trials": f"{stats.records:,}", "failed": f"{stats.failed:,}"}
-    facts["kernels"] = f"{stats.workloads:,}"
+    facts["kernel" if stats.workloads == 1 else "kernels"] = f"{stats.workloads:,}"
     if len(stats.by_target) > 1:
         facts["targets"] = f"{len(stats.by_target):,}"
     elif sections:

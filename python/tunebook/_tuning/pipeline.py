@@ -109,11 +109,11 @@ class Pipeline:
     def _dispatch(self) -> None:
         for entry in list(self._ready):
             task = entry.task
+            if len(self._racing) >= self._bench.slots:
+                return
             if entry.built is None or entry.built.value is not None or entry.is_repeat:
                 self._ready.remove(entry)
                 self._finish(entry)
-            elif len(self._racing) >= self._bench.slots:
-                return
             # Until a kernel has a best to be timed beside, its candidates go one at a time.
             elif task.best or all(other.task is not task for other in self._racing.values()):
                 self._ready.remove(entry)

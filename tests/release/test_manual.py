@@ -1,0 +1,146 @@
+"""Runs the manual's examples as written, but on a small model, briefly, and on 127.0.0.1."""
+
+import contextlib
+import json
+import os
+import re
+import runpy
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import psutil
+import pytest
+from tvm_support import Net, invoke
+
+import tunebook
+from tunebook._cli import main
+from tunebook._measure.tracker import Tracker
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = re.compile(r"^```(console|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+MATMUL = ["matmul", 1024, 1024, 1024, "float32"]
+
+
+@pytest.fixture(scope="module")
+def belongings(tmp_path_factory):
+    """What the examples take a reader to have."""
+    folder = tmp_path_factory.mktemp("belongings")
+    net = Net(input=[1, 3, 224, 224])
+    net.op("Conv", "input", net.weights(8, 3, 2, 2), strides=[8, 8], name="logits")
+    for name in ("resnet18.onnx", "model.onnx"):
+        onnx.save(net.model("logits"), folder / name)
+    np.savez(folder / "in.npz", input=np.ones((1, 3, 224, 224), "float32"))
+    (folder / "logs").mkdir()
+    ansor = {"i": [[json.dumps(MATMUL), "llvm"], [[], []]], "r": [[0.1], 0, 1, 1]}
+    config = {"index": 1, "code_hash": None, "entity": [["tile_x", "sp", [-1, 4]]]}
+    autotvm = {"input": ["llvm", "dense", [8], {}], "config": config, "result": [[0.1], 0, 1, 1]}
+    (folder / "logs/ansor.json").write_text(json.dumps(ansor) + "\n")
+    (folder / "logs/autotvm.log").write_text(json.dumps(autotvm | {"version": 0.2}) + "\n")
+    shutil.copytree(ROOT / "tests/reuse/data/tvm-0.26", folder / "old-db")
+    shutil.copytree(ROOT / "tests/release/stored/0.1/db", folder / "other-db")
+    shutil.copytree(folder / "other-db", folder / "db")
+    return folder
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def adapted(text):
+    text = re.sub(r"10\.0\.0\.\d+", "127.0.0.1", text.replace("\\\n", ""))
+    text = re.sub(r"--time \w+", "--trials 1", re.sub(r"time_s=\d+", "trials=1", text))
+    text = re.sub(r"llvm -mtriple=aarch64[^'\"]*", "llvm", text)
+    for port in ("9190", "9090", "8786"):
+        text = text.replace(port, free_port())
+    return text
+
+
+def stop(process):
+    for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.kill()
+    process.wait()
+
+
+def wait_for_devices(words):
+    host, _, port = words[words.index("--rpc") + 1].partition(":")
+    for _ in range(600):
+        with contextlib.suppress(tunebook.TunebookError):
+            return Tracker(host, int(port), words[words.index("--key") + 1]).count_devices()
+        time.sleep(0.1)
+    raise AssertionError("the documented commands started no device")
+
+
+def run_command(line, servers):
+    program, *words = shlex.split(line, comments=True)
+    path = Path(sys.executable).with_name(program)
+    if program == "tunebook":
+        if "--rpc" in words:
+            wait_for_devices(words)
+        invoke(*words)
+    elif words[-1] == "&":
+        assert "--host 127.0.0.1" in line
+        environment = os.environ | {"TMPDIR": str(Path.cwd())}
+        servers.callback(stop, subprocess.Popen([path, *words[:-1]], env=environment))
+    elif program not in ("pip", "make"):  # `make dist` tests installing, and this is `make test`
+        subprocess.run([path, *words], check=True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCKS.search(page.read_text())], ids=lambda page: page.name
+)
+def test_the_examples_of_a_page_run_in_order(page, belongings, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "work"))
+    names = {}
+    with contextlib.ExitStack() as servers:
+        for language, block in BLOCKS.findall(adapted(page.read_text())):
+            if language == "python":
+                exec(compile(block, page.name, "exec"), names)
+            for line in re.findall(r"^\$ (.*)", block, re.MULTILINE):
+                run_command(line, servers)
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "expected"),
+    [
+        ("own_pipeline.py", ["db", "2"], "matches NumPy"),
+        ("mine_logs.py", ["logs"], "matmul"),
+        ("tune_function.py", [], "block"),
+    ],
+)
+def test_the_example_scripts_run(
+    belongings, tmp_path, monkeypatch, capsys, script, arguments, expected
+):
+    monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "work"))
+    monkeypatch.setattr(sys, "argv", [script, *arguments])
+    runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+    assert expected in capsys.readouterr().out
+
+
+def test_the_reference_has_every_command_flag_and_name():
+    text = (ROOT / "docs/reference.md").read_text()
+    flags = {flag for command in main.commands.values() for p in command.params for flag in p.opts}
+    wanted = {*main.commands, *tunebook.__all__, *tunebook.search.__all__}
+    wanted |= {flag for flag in flags if flag.startswith("--")}
+    assert {word for word in wanted if not re.search(rf"(?<![\w-]){word}(?![\w-])", text)} == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^#)]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]

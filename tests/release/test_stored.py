@@ -1,0 +1,48 @@
+"""Files that releases have written, which every later release must open whole. Never edit them."""
+
+import json
+import lzma
+import shutil
+from pathlib import Path
+
+import pytest
+from tvm_support import invoke, notes, stock_database
+
+import tunebook
+from tunebook._kernels import targets
+from tunebook._kernels.history import History
+from tunebook._kernels.sketches.decoding import Decoder
+
+KERNELS, TARGET = ["matmul:32x48x64", "softmax:16x64"], "llvm -num-cores=2"
+RELEASES = sorted((Path(__file__).parent / "stored").iterdir())
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def stored(request, tmp_path):
+    folder = shutil.copytree(request.param, tmp_path / "stored")
+    (folder / "rank.json").write_bytes(lzma.decompress((folder / "rank.json.xz").read_bytes()))
+    return folder
+
+
+def test_every_record_keeps_its_notes_and_its_decisions(stored):
+    history, target, count = History(stored / "db"), targets.resolve(TARGET), 0
+    for key in history.database.keys():  # noqa: SIM118 (it is no dict)
+        for number, line in history.database.workloads(key):
+            decoder = Decoder(history.module(line), target)
+            for trial in history.database.trials(number):
+                sketch, point = decoder.decode(trial.trace)
+                assert sketch.name == trial.notes["sketch"]
+                assert json.loads(json.dumps(point)) == trial.notes["point"]
+                count += 1
+    assert count == len(notes(stored / "db")) == len(stock_database(stored / "db")) == 20
+
+
+def test_records_serve_their_own_shape_and_others_and_tuning_goes_on(stored):
+    def source(kernel):
+        options = "--db", stored / "db", "--target", TARGET, "-o", stored / "kernel.so", "--json"
+        return json.loads(invoke("compile", kernel, *options).stdout)["kernels"][0]["source"]
+
+    assert [*map(source, KERNELS), source("matmul:64x48x64")] == ["exact", "exact", "borrowed"]
+    options = {"tuner": "round", "rank_model": stored / "rank.json", "target": TARGET}
+    result = tunebook.tune(KERNELS, db=stored / "db", trials=22, **options)
+    assert (result.new_trials, result.warnings) == (2, ())
