@@ -20,7 +20,6 @@ from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as the command line does
 
-import tvm
 import tvm_ffi
 from common import HERE, fresh, row
 from tvm import tirx

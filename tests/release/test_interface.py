@@ -22,6 +22,7 @@ from tunebook._cli import main
 
 PINNED = Path(__file__).with_name("interface.txt")
 STORED = Path(__file__).parent / "stored/0.1/db"
+NEVER_BUILT_BY_USERS = {"Found", "KernelResult", "RankModel", "Record", "Records", "TuneResult"}
 PROGRAM = Path(sys.executable).with_name("tunebook")
 
 
@@ -45,20 +46,20 @@ def members(name, value, seen):
     seen.add(value)
     value = getattr(value, "_cls", value)  # TVM wraps its databases
     if inspect.isclass(value):
-        is_built_by_users = "__init__" in vars(value) and not name.startswith("result ")
-        yield f"{name}{signature(value.__init__) if is_built_by_users else ''}"
-        fields = (
-            [f.name for f in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
-        )
+        is_result = name.startswith("result ") or value.__name__ in NEVER_BUILT_BY_USERS
+        is_built = "__init__" in vars(value) and not is_result
+        yield f"{name}{signature(value.__init__) if is_built else ''}"
+        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+        fields = {field.name: field.type for field in fields if not field.name.startswith("_")}
         own = {n: m for n, m in vars(value).items() if not n.startswith("_")}
         for member in sorted({*fields, *own}):
             method = getattr(own.get(member), "__func__", own.get(member))
             yield f"{name}.{member}{signature(method) if inspect.isfunction(method) else ''}"
-        kinds = [f.type for f in dataclasses.fields(value)] if fields else []
+        kinds = fields.values()
     else:
         yield f"{name}{signature(value)}"
         kinds = [inspect.signature(value).return_annotation]
-    for kind in (inner for kind in kinds for inner in (kind, *typing.get_args(kind))):
+    for kind in (inner for outer in kinds for inner in (outer, *typing.get_args(outer))):
         if dataclasses.is_dataclass(kind) and kind not in seen:
             yield from members(f"result {kind.__name__}", kind, seen)
 

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -60,9 +61,9 @@ def adapted(text):
     text = re.sub(r"10\.0\.0\.\d+", "127.0.0.1", text.replace("\\\n", ""))
     text = re.sub(r"--time \w+", "--trials 1", re.sub(r"time_s=\d+", "trials=1", text))
     text = re.sub(r"llvm -mtriple=aarch64[^'\"]*", "llvm", text)
-    for port in ("9190", "9090", "8786"):
-        text = text.replace(port, free_port())
-    return text
+    ports = defaultdict(free_port)
+    text = re.sub(r"--port (9190|9090)", r"\g<0> --port-end 65536", text)
+    return re.sub(r"\b(9190|9090|8786)\b", lambda port: ports[port[0]], text)
 
 
 def stop(process):
@@ -70,6 +71,12 @@ def stop(process):
         with contextlib.suppress(psutil.NoSuchProcess):
             member.kill()
     process.wait()
+
+
+def wait_for_port(server, port):
+    while all(c.laddr.port != port for c in psutil.net_connections() if c.status == "LISTEN"):
+        assert server.poll() is None
+        time.sleep(0.1)
 
 
 def wait_for_devices(words):
@@ -91,7 +98,9 @@ def run_command(line, servers):
     elif words[-1] == "&":
         assert "--host 127.0.0.1" in line
         environment = os.environ | {"TMPDIR": str(Path.cwd())}
-        servers.callback(stop, subprocess.Popen([path, *words[:-1]], env=environment))
+        servers.callback(stop, server := subprocess.Popen([path, *words[:-1]], env=environment))
+        if "--port" in words:
+            wait_for_port(server, int(words[words.index("--port") + 1]))
     elif program not in ("pip", "make"):  # `make dist` tests installing, and this is `make test`
         subprocess.run([path, *words], check=True)
 
@@ -138,7 +147,9 @@ def test_the_reference_has_every_command_flag_and_name():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([^#)]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in re.findall(
+        r"\]\((?!https:)([^#)]*)#?([^)]*)\)", BLOCKS.sub("", page.read_text())
+    ):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:

@@ -47,7 +47,7 @@ class Page(HTMLParser):
         self.links += [value for name, value in attributes if name in ("href", "src")]
 
     def handle_data(self, data):
-        self.text += f" {data}" if self.tags[-1] != "style" else ""
+        self.text += f" {data}" if self.tags[-1:] != ["style"] else ""
 
 
 def page_of(tmp_path, *paths, **options):

@@ -22,8 +22,7 @@ from tunebook._kernels.named import named_kernel
 from tunebook._records.old_tiles import read_old_record
 
 MOD = named_kernel("matmul:96x128x128")
-# One thread, since the order of two threads' times is not sure on a busy machine.
-QUICK = {"threads": 1, "min_repeat_ms": 0.2, "repeat": 3}
+QUICK = {"threads": 2, "min_repeat_ms": 0.2, "repeat": 3}
 LANES = targets.cpu_of(HOST).lanes(4)
 
 
@@ -61,8 +60,9 @@ def test_a_wrong_ranking_is_corrected_and_the_input_is_left_alone(tmp_path):
     commit_stock_record(old, MOD, 0.3, targets.resolve("cuda -arch=sm_80"))
     before = snapshot(old)
 
-    first = tunebook.replay(old, output=new, top=1, **QUICK)
-    result = tunebook.replay(old, output=new, **QUICK)
+    options = QUICK | {"threads": 1}  # two threads can stall on a busy machine
+    first = tunebook.replay(old, output=new, top=1, **options)
+    result = tunebook.replay(old, output=new, **options)
 
     (kernel,) = result.kernels
     assert (first.measured, result.measured, kernel.records, kernel.failed) == (1, 2, 3, 0)
@@ -71,8 +71,8 @@ def test_a_wrong_ranking_is_corrected_and_the_input_is_left_alone(tmp_path):
     assert (kernel.old_winner[-2:], kernel.new_winner[-2:]) == (":1", ":2")
     assert max(fmean(times) for _, times, _, _ in records(new)) < 0.1
     assert len(stock_database(new)) == 3
-    assert tunebook.replay(old, output=new, **QUICK).measured == 0
-    assert tunebook.tune(MOD, db=new, trials=2, **QUICK).new_trials == 2
+    assert tunebook.replay(old, output=new, **options).measured == 0
+    assert tunebook.tune(MOD, db=new, trials=2, **options).new_trials == 2
     assert "among the inputs" in invoke("replay", tmp_path, "-o", old, status=1).stderr
     assert snapshot(old) == before
 
