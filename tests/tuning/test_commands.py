@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -164,7 +165,7 @@ def test_stopping_a_run_keeps_its_trials_and_leaves_nothing_behind(tmp_path, how
 def test_a_terminal_gets_a_live_table_and_the_time_limit_ends_the_run(tmp_path):
     screen, terminal = pty.openpty()
     command = [sys.executable, "-m", "tunebook", "tune", "matmul:32x32x32", "--db", tmp_path]
-    env = os.environ | {"TERM": "xterm", "COLUMNS": "80"}
+    env = os.environ | {"TERM": "xterm", "COLUMNS": "80", "NO_COLOR": "1"}
     with subprocess.Popen(
         [*command, "--time", "15s"], stdout=subprocess.PIPE, stderr=terminal, env=env
     ) as tuner:
@@ -178,6 +179,7 @@ def test_a_terminal_gets_a_live_table_and_the_time_limit_ends_the_run(tmp_path):
 
     assert tuner.returncode == 0
     assert shown.count(b"GFLOP/s") > 1
+    assert not re.search(rb"\x1b\[(\d+;)*[39]\d[;m]", shown)
     assert f"{len(notes(tmp_path))} trials" in summary
 
 

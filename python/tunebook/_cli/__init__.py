@@ -1,5 +1,6 @@
 """The command line: it parses, calls the library and prints."""
 
+import os
 from typing import Any
 
 import click
@@ -50,3 +51,5 @@ def main() -> None:
       tunebook tune model.onnx --db db --time 2m
       tunebook compile model.onnx --db db -o model.so
     """
+    # The tuners' matrices are small, and BLAS threads would spin on cores that builds need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

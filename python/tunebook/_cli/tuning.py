@@ -1,7 +1,6 @@
 """The commands that tune, and that serve the tuners. Each imports its part only when it runs."""
 
 import dataclasses
-import os
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -82,8 +81,6 @@ def tune(models: tuple[str, ...], rank_model: str | None, as_json: bool, **chose
     started = time.monotonic() - time.process_time()  # starting Python counts too
     if (chosen["tuner"] == "round") != (rank_model is not None):
         raise click.UsageError("--tuner round and --rank-model go together; see `tunebook train`")
-    # The tuners' matrices are small, and BLAS threads would spin on cores that builds need.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from tunebook._cli.progress import Progress, print_summary
     from tunebook._measure.jobs import Timing
     from tunebook._measure.tracker import Tracker

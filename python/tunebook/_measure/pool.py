@@ -145,10 +145,10 @@ class Pool:
                     watch()
                     continue
                 else:
-                    os.kill(worker.pid, signal.SIGKILL)
-                    is_last = True
-                    value = Failure(f"{self._activity} timeout", f"over {allowed_s:g} s")
-                    worker.jobs_done = _JOBS_PER_WORKER
+                    self._end(worker)
+                    outcome.value = Failure(f"{self._activity} timeout", f"over {allowed_s:g} s")
+                    outcome.wall_s += allowed_s
+                    return outcome
                 outcome.wall_s += (time.monotonic() - heard) * (allowed_s != float("inf"))
                 heard = time.monotonic()
                 allowed_s = value.seconds if isinstance(value, Allow) else timeout_s

@@ -54,10 +54,13 @@ struct Asked<'a> {
 /// Answers queries about the log it was built from, which must not have changed since.
 pub struct Selector {
     pub index: Index,
-    /// The successful rows by workload, then target, then cost, then position.
-    ranked: Vec<u32>,
-    /// For each workload, its targets and their parts of `ranked`.
-    runs: Vec<Vec<(u32, std::ops::Range<u32>)>>,
+    /// The successful rows and their costs, by workload, then target, then cost, then position.
+    /// Flat arrays, because a compatible query spends its time on cache misses.
+    ranked: Vec<(u32, f64)>,
+    /// Each target of each workload, and its part of `ranked`.
+    runs: Vec<(u32, std::ops::Range<u32>)>,
+    /// Where each workload's part of `runs` starts, and where the last one ends.
+    starts: Vec<u32>,
 }
 
 impl Selector {
@@ -77,17 +80,20 @@ impl Selector {
             })
             .collect();
         entries.sort_unstable();
-        let mut runs = vec![Vec::new(); log.catalog.workloads.len()];
+        let (mut runs, mut starts) = (Vec::new(), Vec::new());
         let mut start = 0;
         for run in entries.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
-            runs[run[0].0 as usize].push((run[0].1, start..start + run.len() as u32));
+            starts.resize(run[0].0 as usize + 1, runs.len() as u32);
+            runs.push((run[0].1, start..start + run.len() as u32));
             start += run.len() as u32;
         }
-        let ranked = entries.into_iter().map(|entry| entry.3).collect();
+        starts.resize(log.catalog.workloads.len() + 1, runs.len() as u32);
+        let ranked = entries.iter().map(|entry| (entry.3, f64::from_bits(entry.2))).collect();
         Self {
             index: Index::new(&log.catalog.workloads),
             ranked,
             runs,
+            starts,
         }
     }
 
@@ -103,7 +109,7 @@ impl Selector {
                 return self.best_for_key(log, asked, text, &key)
             }
             Some((_, name)) => self.index.named(&name).to_vec(),
-            None => (0..self.runs.len() as u32).collect(),
+            None => (0..log.catalog.workloads.len() as u32).collect(),
         };
         let mut found = Vec::new();
         for workload in workloads {
@@ -154,7 +160,8 @@ impl Selector {
         let is_wanted = query
             .format
             .is_none_or(|f| f == log.catalog.workloads[workload as usize].format);
-        self.runs[workload as usize]
+        let [start, end] = [0, 1].map(|next| self.starts[workload as usize + next] as usize);
+        self.runs[start..end]
             .iter()
             .flat_map(move |(target, run)| {
                 let tuned = &log.catalog.targets[*target as usize];
@@ -168,8 +175,8 @@ impl Selector {
                 self.ranked[run.start as usize..run.end as usize]
                     .iter()
                     .take(count)
-                    .map(move |&row| {
-                        let scaled_s = log.store.rows[row as usize].outcome.mean_s * factor;
+                    .map(move |&(row, mean_s)| {
+                        let scaled_s = mean_s * factor;
                         (
                             *target,
                             Hit {
