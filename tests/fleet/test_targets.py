@@ -113,7 +113,9 @@ def test_an_untuned_model_compiles_for_cuda(tmp_path):
 
 def test_with_made_up_times_cuda_tuning_builds_a_database_that_serves(tmp_path, monkeypatch):
     def race(_, job, __):
-        (done := Future()).set_result(Outcome([[1 / (1 + int(Path(p).stem))] * 5 for p in job.libraries]))
+        (done := Future()).set_result(
+            Outcome([[1 / (1 + int(Path(p).stem))] * 5 for p in job.libraries])
+        )
         return done
 
     monkeypatch.setattr(targets, "require_runs_here", lambda _: None)
@@ -121,7 +123,11 @@ def test_with_made_up_times_cuda_tuning_builds_a_database_that_serves(tmp_path, 
     result = tunebook.tune("matmul:64x128x64", db=tmp_path, target=CUDA, trials=10)
 
     assert (result.failed, len(stock_database(tmp_path))) == (0, 10)
-    assert {note["sketch"].partition("-")[0] for note in notes(tmp_path)} == {"dlight", "threads", "trace"}
+    assert {note["sketch"].partition("-")[0] for note in notes(tmp_path)} == {
+        "dlight",
+        "threads",
+        "trace",
+    }
     for rows, source in ((64, "exact"), (256, "borrowed")):
         options = "--db", tmp_path, "--target", CUDA, "-o", tmp_path / "kernel.so", "--json"
         compiled = json.loads(invoke("compile", f"matmul:{rows}x128x64", *options).stdout)

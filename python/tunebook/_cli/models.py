@@ -1,7 +1,6 @@
 """The commands that list, compile and run a model. Each imports TVM only when it runs."""
 
 import dataclasses
-import statistics
 from collections import Counter
 from pathlib import Path
 
@@ -165,7 +164,7 @@ def run(
     times = sorted(done.samples_s)
     low, median, high = (
         times[len(times) // 10],
-        statistics.median(times),
+        (times[len(times) // 2] + times[(len(times) - 1) // 2]) / 2,
         times[len(times) * 9 // 10],
     )
     if as_json:

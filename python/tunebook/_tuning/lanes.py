@@ -105,6 +105,10 @@ class Lanes:
                 self._recall(lane, *entry)
         return lane
 
+    def lead_with(self, sketch: Sketch) -> None:
+        """Try a sketch's guesses from the start."""
+        self._opening.append(self.add(sketch))
+
     def remember(self, sketch: str, point: Any, samples: Sequence[float]) -> None:
         """Take in a trial of an earlier run. Its lane may not have been made yet."""
         self._history.append((sketch, point, samples))

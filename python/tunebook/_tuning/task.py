@@ -13,7 +13,7 @@ from tunebook._kernels import sketches, stock
 from tunebook._kernels.history import History
 from tunebook._kernels.preparing import Prepared
 from tunebook._kernels.sketches import Point, Sketch
-from tunebook._kernels.targets import as_json
+from tunebook._kernels.targets import as_json, is_gpu
 from tunebook._kernels.tasks import Kernel
 from tunebook._measure.bench import Bench
 from tunebook._measure.jobs import Subject
@@ -48,6 +48,9 @@ class Task:
         self.make_stock = functools.cache(lambda: sketches.stock_sketches(mod, target))
         horizon = settings.horizon(len(prepared.kernels), bench.devices)
         self.lanes = Lanes(self.own, self.make_stock, settings, seed, horizon)
+        # On a GPU, only stock's sketches have tiles to search.
+        for sketch in self.make_stock() if is_gpu(target) else ():
+            self.lanes.lead_with(sketch)
         #: None unless a rank model covers the kernel.
         self.ranked: Ranked | None = None
         if model := settings.rank_model:

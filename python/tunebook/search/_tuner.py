@@ -171,7 +171,30 @@ class Random(Tuner):
 
 
 class Grid(Tuner):
+    """Sweeps in order, but hurries through a long stretch of points that are not allowed.
+
+    A second sweep then takes whatever the first has stepped over.
+    """
+
+    def __init__(self, knobs: Knobs, **common: Any) -> None:
+        super().__init__(knobs, **common)
+        self._next_number = 0
+
     def _propose(self) -> Indices | None:
+        stride = 1
+        for refused in itertools.count(1):
+            if self._next_number >= self._space.size:
+                break
+            number, digits = self._next_number, []
+            for length in reversed(self._space.lengths):
+                number, digit = divmod(number, length)
+                digits.append(digit)
+            if self._claim(indices := tuple(reversed(digits))):
+                self._next_number += 1
+                return indices
+            # An odd stride keeps changing the knobs that have two values.
+            stride = 2 * stride + 1 if refused % _DRAWS == 0 else stride
+            self._next_number += stride
         return self._in_order()
 
 

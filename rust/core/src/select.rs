@@ -88,7 +88,10 @@ impl Selector {
             start += run.len() as u32;
         }
         starts.resize(log.catalog.workloads.len() + 1, runs.len() as u32);
-        let ranked = entries.iter().map(|entry| (entry.3, f64::from_bits(entry.2))).collect();
+        let ranked = entries
+            .iter()
+            .map(|entry| (entry.3, f64::from_bits(entry.2)))
+            .collect();
         Self {
             index: Index::new(&log.catalog.workloads),
             ranked,
@@ -161,34 +164,32 @@ impl Selector {
             .format
             .is_none_or(|f| f == log.catalog.workloads[workload as usize].format);
         let [start, end] = [0, 1].map(|next| self.starts[workload as usize + next] as usize);
-        self.runs[start..end]
-            .iter()
-            .flat_map(move |(target, run)| {
-                let tuned = &log.catalog.targets[*target as usize];
-                let distance = *distances[*target as usize]
-                    .get_or_init(|| query.target.map_or(0, |wanted| tuned.distance(wanted)));
-                let count = if is_wanted && (distance < 2 || query.any_kind) {
-                    query.top
-                } else {
-                    0
-                };
-                self.ranked[run.start as usize..run.end as usize]
-                    .iter()
-                    .take(count)
-                    .map(move |&(row, mean_s)| {
-                        let scaled_s = mean_s * factor;
-                        (
-                            *target,
-                            Hit {
-                                row,
-                                factor,
-                                distance,
-                                is_exact,
-                                scaled_s,
-                            },
-                        )
-                    })
-            })
+        self.runs[start..end].iter().flat_map(move |(target, run)| {
+            let tuned = &log.catalog.targets[*target as usize];
+            let distance = *distances[*target as usize]
+                .get_or_init(|| query.target.map_or(0, |wanted| tuned.distance(wanted)));
+            let count = if is_wanted && (distance < 2 || query.any_kind) {
+                query.top
+            } else {
+                0
+            };
+            self.ranked[run.start as usize..run.end as usize]
+                .iter()
+                .take(count)
+                .map(move |&(row, mean_s)| {
+                    let scaled_s = mean_s * factor;
+                    (
+                        *target,
+                        Hit {
+                            row,
+                            factor,
+                            distance,
+                            is_exact,
+                            scaled_s,
+                        },
+                    )
+                })
+        })
     }
 }
 
