@@ -108,7 +108,7 @@ def _from_onnx(proto: Any, shapes: Shapes) -> Model:
     missing = [
         f"input {name!r} has the symbolic dimensions "
         f"{', '.join(size for size in sizes if isinstance(size, str))}: "
-        f"give its shape, as in --shape {name}={_spell(sizes).upper()}"
+        f"give its shape, as in --shape {name}={_spell([str(size).upper() for size in sizes])}"
         for name, sizes in declared.items()
         if name not in shapes and any(isinstance(size, str) for size in sizes)
     ]

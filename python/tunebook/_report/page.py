@@ -37,11 +37,12 @@ def render(summary: Summary, paths: Sequence[str]) -> str:
     for reason, count in stats.unrecorded.items():
         failures[reason] = failures.get(reason, 0) + count
     overview = [
-        _bars("Where the tuning time went, summed over workers", summary.seconds, _long_duration),
+        _bars("Where the workers' time went", summary.seconds, _long_duration),
         _bars("Failures by reason", failures, "{:,}".format, "bad"),
     ]
     is_single = len(sections) == 1
     links = (f'<a href="#target-{at}">{_title(own)}</a>' for at, own in enumerate(sections))
+    targets = f"<figure><figcaption>Targets</figcaption><nav>{''.join(links)}</nav></figure>"
     return "\n".join(
         [
             '<!doctype html><html lang="en"><meta charset="utf-8">',
@@ -52,7 +53,7 @@ def render(summary: Summary, paths: Sequence[str]) -> str:
             f"<h1>Tuning report</h1><p>{names} &middot; tunebook {__version__}</p>",
             *(f"<p>{notice}</p>" for notice in notices),
             _facts(summary),
-            *([] if is_single else [_cards(overview), f"<nav>{''.join(links)}</nav>"]),
+            _cards([*overview, targets] if len(sections) > 1 else []),
             *(_section(at, own, overview if is_single else []) for at, own in enumerate(sections)),
             "</html>\n",
         ]
@@ -75,12 +76,10 @@ def _facts(summary: Summary) -> str:
         if section.by_time:
             facts["of tuning"] = _long_duration(section.by_time[-1][0])
         if section.by_trial:
-            facts["for all kernels, at best"] = duration(section.by_trial[-1][1])
-        compared = [(k.weight or 1, k.default_s, k.best_s) for k in section.kernels]
-        before = sum(weight * old for weight, old, new in compared if old and new)
-        after = sum(weight * new for weight, old, new in compared if old and new)
-        if after:
-            facts["the defaults' speed"] = f"{before / after:.2f}&times;"
+            facts["sum of best times"] = duration(section.by_trial[-1][1])
+        if compared := [(k.share, k.gain) for k in section.kernels if k.share and k.gain]:
+            gain = sum(share * gain for share, gain in compared) / sum(s for s, _ in compared)
+            facts["the defaults' speed"] = f"{gain:.2f}&times;"
     cells = (f"<div><b>{value}</b><span>{name}</span></div>" for name, value in facts.items())
     return f'<div class="cards facts">{"".join(cells)}</div>'
 
@@ -116,8 +115,8 @@ def _section(number: int, section: Section, overview: list[str]) -> str:
     is_weighted = any(kernel.weight for kernel in section.kernels)
     notes = [f"{counted(section.records, 'trial')} of {counted(section.kernel_count, 'kernel')}."]
     if section.by_trial and section.kernel_count > 1:
-        how = "times its calls" if is_weighted else "once"
-        notes.append(f"The total counts each kernel's best so far {how}, or else its first time.")
+        how = "for every call" if is_weighted else "once"
+        notes.append(f"Curves add up each kernel's best so far, or its first time, {how}.")
     if section.by_time:
         notes.append(f"Pauses of over {PAUSE_S / 60:g} minutes are left out.")
     charts = [
@@ -150,9 +149,6 @@ def _kernels(kernels: list[KernelRow]) -> str:
     def share(k: KernelRow) -> object:
         return k.share and f"{_bar(k.share / largest, '64px')}<span>{k.share:.1%}</span>"
 
-    def gain(k: KernelRow) -> object:
-        return k.default_s and k.best_s and f"{k.default_s / k.best_s:.2f}&times;"
-
     columns = [
         _Column("Kernel", "name", lambda k: _text(_short(k.name), 200)),
         _Column("Calls", "", lambda k: k.weight and f"{k.weight:g}"),
@@ -161,7 +157,7 @@ def _kernels(kernels: list[KernelRow]) -> str:
         _Column(
             "GFLOP/s", "", lambda k: k.flops and k.best_s and f"{k.flops / k.best_s / 1e9:,.1f}"
         ),
-        _Column("Over default", "wide", gain),
+        _Column("Over default", "wide", lambda k: k.gain and f"{k.gain:.2f}&times;"),
         _Column("Trials", "", lambda k: f"{k.trials:,}"),
         _Column("Failed", "", lambda k: k.failed and f"{k.failed:,}"),
         _Column("Progress", "wide", lambda k: sparkline(k.curve)),

@@ -12,7 +12,7 @@ from tunebook import _core
 from tunebook._records.counting import Stats, stats_of
 from tunebook._records.old_tiles import read_old_record
 from tunebook._records.sources import Loaded
-from tunebook._report.annotations import Annotations, Label, date_of
+from tunebook._report.annotations import Annotations, Label, date_of, positive
 from tunebook._report.schedules import readable
 
 Array = NDArray[Any]
@@ -36,7 +36,8 @@ class KernelRow:
     curve: Curve
     #: The rest is missing if every trial failed.
     best_s: float | None = None
-    default_s: float | None = None
+    #: The default's time over the best's, as the search saw them with the machine's drift removed.
+    gain: float | None = None
     share: float | None = None
     flops: float | None = None
     origin: str | None = None
@@ -70,11 +71,10 @@ def summarize(loaded: Loaded, annotations: Annotations) -> Summary:
     table = _Table(loaded.log, annotations)
     counts = np.bincount(table.target)
     shown = [at for at in np.argsort(-counts, kind="stable")[:MOST_TARGETS] if counts[at]]
-    sections, room = [], MOST_KERNELS
-    for place, target in enumerate(shown):
-        fewest_for_others = 10 * (len(shown) - place - 1)
-        sections.append(table.section(int(target), room - fewest_for_others))
-        room -= len(sections[-1].kernels)
+    sections, room = list[Section](), MOST_KERNELS
+    for target in reversed(shown):  # the room that small targets leave goes to the large ones
+        sections.insert(0, table.section(int(target), room // (len(shown) - len(sections))))
+        room -= len(sections[0].kernels)
     seconds = {phase: total for phase, total in annotations.seconds.items() if total}
     return Summary(stats_of(loaded), sections, seconds)
 
@@ -125,10 +125,11 @@ class _Table:
         self.target, self._workload = stored("target"), stored("workload")
         self._cost = np.where(stored("status"), np.inf, stored("mean_s"))
         self._date = stored("timestamp").copy()
-        self._is_default = np.zeros(len(log), bool)
+        self._default_s = np.full(len(log), np.inf)
         for row, fields in annotations.by_row.items():
             self._date[row] = date_of(fields)
-            self._is_default[row] = fields.get("origin") == "default"
+            if fields.get("origin") == "default":
+                self._default_s[row] = positive(fields.get("steady_s")) or np.inf
 
     def section(self, target: int, room: int) -> Section:
         rows = np.flatnonzero(self.target == target)
@@ -177,11 +178,11 @@ class _Table:
         row = int(rows[cost.argmin()])
         text, fields = self._log.text(row), self._annotations.by_row.get(row, {})
         file, line, format, *_ = self._log.row(row)
-        default_s = float(cost[self._is_default[rows]].min(initial=np.inf))
+        default_s, steady_s = float(self._default_s[rows].min()), positive(fields.get("steady_s"))
         return KernelRow(
             *common,
             best_s=best_s,
-            default_s=default_s if default_s < math.inf else None,
+            gain=default_s / steady_s if steady_s and default_s < math.inf else None,
             share=best_s * (label.weight if label else 1) / total_s,
             flops=label.flops if label else None if format == "metaschedule" else _flops(text),
             origin=str(fields["origin"]) if "origin" in fields else None,
