@@ -16,6 +16,7 @@ from tunebook._kernels.messages import quiet
 from tunebook._kernels.sketches.base import Point, Sketch, at_most, extent, fuse
 from tunebook._kernels.sketches.traced import Stored, Traced
 from tunebook._kernels.stages import Stage, constant, describe, find
+from tunebook._kernels.targets import as_json
 
 # Stock's post-processing refuses more.
 _MOST_VIRTUAL_THREADS = 8
@@ -75,12 +76,13 @@ def by_rule(mod: tvm.IRModule, target: Target) -> Sketch | None:
     """Return the schedule of TVM's dlight rules, if it replays from its trace and fits."""
     from tvm.s_tir.dlight import gpu
 
-    if stock.may_use_tensor_cores(mod, target):
-        stock.load_intrinsics(target)
+    # Their schedules for tensor cores take a minute to load, and then fail the check of limits.
+    is_cuda = target.kind.name == "cuda"
+    plain = Target(as_json(target) | {"arch": "sm_60"}) if is_cuda else target
     for rule in (gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction()):
         # A rule asserts and raises in many ways on a kernel that it was not written for.
-        with contextlib.suppress(Exception), quiet(), target:
-            if (sch := rule.apply(mod["main"], target, False)) is not None:
+        with contextlib.suppress(Exception), quiet(), plain:
+            if (sch := rule.apply(mod["main"], plain, False)) is not None:
                 sketch = Stored(stock.trace_json(sch.trace), is_retargeted=False)
                 verify(sketch.apply(mod, target, {}), target)
                 sketch.name = sketch.family = "dlight"
