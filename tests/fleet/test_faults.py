@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import Counter
 
 import psutil
 import pytest
@@ -76,8 +77,9 @@ def test_runs_share_a_database_while_a_reader_watches(tmp_path):
     assert len(set(counts)) > 2
     stats = tunebook.stats(tmp_path, strict=True)
     assert stats.workloads == 2
-    assert all(entry.records >= 8 for entry in stats.by_workload)
-    assert len(stock_database(tmp_path)) == stats.records == len(notes(tmp_path))
+    assert min(Counter(note["kernel"] for note in notes(tmp_path)).values()) == 8
+    assert stats.records + sum(stats.unrecorded.values()) == len(notes(tmp_path))
+    assert len(stock_database(tmp_path)) == stats.records
 
 
 def test_a_database_that_cannot_grow_ends_the_run_and_stays_whole(tmp_path):

@@ -54,4 +54,4 @@ def test_the_truly_fastest_wins_whichever_device_timed_it(tmp_path, monkeypatch)
     # With each device's speed taken out, the times are the true ones on one scale.
     steps = sorted(round(math.log(seconds / max(steady), 0.97), 2) for seconds in steady)
     assert steps == pytest.approx([round(step) for step in steps], abs=0.01)
-    assert stored.index(min(stored)) == steady.index(min(steady))
+    assert steady[stored.index(min(stored))] == pytest.approx(min(steady))

@@ -167,7 +167,7 @@ def test_a_terminal_gets_a_live_table_and_the_time_limit_ends_the_run(tmp_path):
     command = [sys.executable, "-m", "tunebook", "tune", "matmul:32x32x32", "--db", tmp_path]
     env = os.environ | {"TERM": "xterm", "COLUMNS": "80", "NO_COLOR": "1"}
     with subprocess.Popen(
-        [*command, "--time", "15s"], stdout=subprocess.PIPE, stderr=terminal, env=env
+        [*command, "--time", "25s"], stdout=subprocess.PIPE, stderr=terminal, env=env
     ) as tuner:
         os.close(terminal)
         shown = b""

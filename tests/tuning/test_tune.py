@@ -27,8 +27,8 @@ SPEC = "matmul:24x48x32"
 MOD = named_kernel(SPEC)
 
 
-def tune(db, model=SPEC, **options):
-    return tunebook.tune(model, db=db, threads=2, min_repeat_ms=0.2, **options)
+def tune(db, model=SPEC, threads=2, **options):
+    return tunebook.tune(model, db=db, threads=threads, min_repeat_ms=0.2, **options)
 
 
 def test_a_second_run_goes_on_and_tries_nothing_twice(tmp_path):
