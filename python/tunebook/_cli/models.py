@@ -150,6 +150,8 @@ def run(
     Example:
       tunebook run net.so --inputs in.npz --outputs out.npz
     """
+    import statistics  # slow to import, and every command loads this module
+
     from tunebook._measure.tracker import Tracker
 
     if tracker := Tracker.chosen(rpc, key):
@@ -164,7 +166,7 @@ def run(
     times = sorted(done.samples_s)
     low, median, high = (
         times[len(times) // 10],
-        (times[len(times) // 2] + times[(len(times) - 1) // 2]) / 2,
+        statistics.median(times),
         times[len(times) * 9 // 10],
     )
     if as_json:

@@ -1,6 +1,5 @@
 """The devices that a tracker has under one key. The tracker decides which gets each job."""
 
-import contextlib
 import math
 import threading
 import time
@@ -73,13 +72,13 @@ class Fleet:
     def _recount(self) -> None:
         """Notice devices that come and go, and raise once there has long been none."""
         if time.monotonic() > self._counted + _RECOUNT_S and self._counting.acquire(False):
-            with contextlib.ExitStack() as stack:
-                stack.callback(self._counting.release)
-                try:
-                    self.size = self.tracker.count_devices()
-                    self._seen, self._absence = time.monotonic(), ""
-                except TunebookError as error:
-                    self._absence = str(error)
+            try:
+                self.size = self.tracker.count_devices()
+                self._seen, self._absence = time.monotonic(), ""
+            except TunebookError as error:
+                self._absence = str(error)
+            finally:
                 self._counted = time.monotonic()
+                self._counting.release()
         if self._absence and time.monotonic() > self._seen + ABSENCE_S:
             raise TunebookError(f"no device for {ABSENCE_S:g} s, as {self._absence}")

@@ -2,13 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tunebook import _core
 from tunebook._records import notes
 from tunebook._records.excerpts import load_on
-from tunebook._records.sources import BadLine, Loaded, PathLike, Progress, find_sources, load
+from tunebook._records.sources import (
+    BadLine,
+    Loaded,
+    PathLike,
+    Progress,
+    WorkloadStats,
+    find_sources,
+    load,
+)
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -21,18 +29,6 @@ class Share:
     records: int
     failed: int
     workloads: int
-
-
-@dataclass(frozen=True)
-class WorkloadStats:
-    """The records of one workload on one target."""
-
-    workload: str
-    target: str
-    format: str
-    records: int
-    failed: int
-    best_s: float | None
 
 
 @dataclass(frozen=True)
@@ -64,12 +60,13 @@ def _share(entries: list[WorkloadStats]) -> Share:
 
 def by_workload(loaded: Loaded) -> list[WorkloadStats]:
     found: dict[tuple[str, str, str], WorkloadStats] = {}
-    for workload, target, format, records, failed, best_s in loaded.tallies():
-        if twin := found.get((workload, target, format)):
-            records, failed = records + twin.records, failed + twin.failed
-            best_s = min(filter(None, (best_s, twin.best_s)), default=None)
-        entry = WorkloadStats(workload, target, format, records, failed, best_s)
-        found[workload, target, format] = entry
+    for entry in loaded.tallies():
+        place = entry.workload, entry.target, entry.format
+        if twin := found.get(place):  # another module or file with the same key
+            records, failed = entry.records + twin.records, entry.failed + twin.failed
+            best_s = min(filter(None, (entry.best_s, twin.best_s)), default=None)
+            entry = replace(entry, records=records, failed=failed, best_s=best_s)
+        found[place] = entry
     return list(found.values())
 
 
@@ -78,7 +75,7 @@ def _failures(loaded: Loaded) -> tuple[Counter[str], Counter[str]]:
     failures = Counter(dict(zip(_core.STATUSES[1:], loaded.statuses()[1:], strict=True)))
     unrecorded: Counter[str] = Counter()
     for source in loaded.sources:
-        noted = [note for content in notes.contents([source]) for note in notes.parse(content)]
+        noted = list(notes.read([source]))
         unrecorded.update(note.failure() or "unstated" for note in noted if not note.recorded)
         if any(note.recorded and b'"reason"' in note.line for note in noted):
             log = load([source]).log

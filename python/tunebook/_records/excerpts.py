@@ -10,6 +10,7 @@ from __future__ import annotations
 import zlib
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,7 +20,7 @@ from tunebook._records.sources import (
     Loaded,
     Progress,
     Source,
-    Tally,
+    WorkloadStats,
     byte_counter,
     column,
     each_log,
@@ -105,11 +106,11 @@ def load_on(
     log.settle()
     workloads = log.workloads()
 
-    def respelled(tally: Tally) -> Tally:
+    def respelled(tally: WorkloadStats) -> WorkloadStats:
         """Of the spellings of one key, the first in all the logs is the one shown."""
         same = (workloads[number] for number in log.exact(tally.workload))
         key = next((key for format, key in same if format == tally.format), tally.workload)
-        return tally._replace(workload=key)
+        return replace(tally, workload=key)
 
     counts = Counts(
         [sum(part.statuses[at] for part in parts) for at in range(len(_core.STATUSES))],

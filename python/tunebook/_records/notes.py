@@ -84,6 +84,10 @@ def contents(sources: Iterable[Source]) -> list[bytes]:
     return [path.read_bytes() for path in paths if path]
 
 
+def read(sources: Iterable[Source]) -> Iterator[Note]:
+    return (note for content in contents(sources) for note in parse(content))
+
+
 def failures(log: _core.Log, notes: Iterable[Note]) -> dict[int, str]:
     """Return the kind of failure for each failed row that a note explains."""
     kinds = {(n.workload, n.trial): n.failure() for n in notes if b'"reason"' in n.line}

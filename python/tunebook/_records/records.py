@@ -15,7 +15,14 @@ from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._records import notes
 from tunebook._records.excerpts import load_on
-from tunebook._records.sources import BadLine, Loaded, PathLike, Progress, find_sources
+from tunebook._records.sources import (
+    BadLine,
+    Loaded,
+    PathLike,
+    Progress,
+    array_column,
+    find_sources,
+)
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -112,10 +119,7 @@ class Records:
         """Return one of :attr:`columns`. A missing number is NaN, and a missing text None."""
         import numpy as np  # the commands do without it, and start sooner
 
-        def stored(name: str) -> NDArray[Any]:
-            code, data = self._log.column(name)
-            return np.frombuffer(data, dtype=code).copy()
-
+        stored = functools.partial(array_column, self._log)
         if name in ("line", "timestamp"):
             return stored(name)
         if name == "failed":
@@ -215,8 +219,7 @@ class Records:
 
     @functools.cached_property
     def _failures(self) -> dict[int, str]:
-        contents = notes.contents(self._loaded.sources)
-        return notes.failures(self._log, (n for text in contents for n in notes.parse(text)))
+        return notes.failures(self._log, notes.read(self._loaded.sources))
 
 
 def read(

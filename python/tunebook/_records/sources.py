@@ -4,12 +4,16 @@ import errno
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tunebook import _core
 from tunebook._errors import NotALogError, TunebookError
 from tunebook._records import files
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 PathLike = str | os.PathLike[str]
 Progress = Callable[[int, int | None], object]
@@ -115,8 +119,9 @@ def find_sources(paths: Iterable[PathLike]) -> list[Source]:
     return list(found.values())
 
 
-class Tally(NamedTuple):
-    """The records of one workload on one target. Modules that share a key have one each."""
+@dataclass(frozen=True)
+class WorkloadStats:
+    """The records of one workload on one target."""
 
     workload: str
     target: str
@@ -130,7 +135,7 @@ class Counts(NamedTuple):
     """Of everything that was read, kept or not."""
 
     statuses: list[int]
-    tallies: list[Tally]
+    tallies: list[WorkloadStats]
     bad_line_count: int
     bad_lines: list[BadLine]
 
@@ -144,12 +149,14 @@ class Loaded(NamedTuple):
     def statuses(self) -> list[int]:
         return self.counts.statuses if self.counts else self.log.statuses()
 
-    def tallies(self) -> list[Tally]:
+    def tallies(self) -> list[WorkloadStats]:
         if self.counts:
             return self.counts.tallies
         workloads, targets = self.log.workloads(), [target.text for target in self.log.targets()]
         return [
-            Tally(workloads[at][1], targets[target], workloads[at][0], records, failed, best_s)
+            WorkloadStats(
+                workloads[at][1], targets[target], workloads[at][0], records, failed, best_s
+            )
             for at, target, records, failed, best_s in self.log.tallies()
         ]
 
@@ -231,3 +238,10 @@ def require_apart(output: PathLike, sources: Sequence[Source]) -> None:
 def column(log: _core.Log, name: str) -> Sequence[int]:
     """Return a column of integers without NumPy, which is slow to import."""
     return memoryview(log.column(name)[1]).cast("q")
+
+
+def array_column(log: _core.Log, name: str) -> "NDArray[Any]":
+    import numpy as np  # the commands do without it, and start sooner
+
+    code, data = log.column(name)
+    return np.frombuffer(data, dtype=code).copy()

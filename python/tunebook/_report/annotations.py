@@ -46,7 +46,7 @@ def read_annotations(loaded: Loaded, *, by_row: bool = True) -> Annotations:
     log, found = loaded.log, Annotations()
     keys = {identity: key for key, identity, _ in map(log.module, range(log.module_count()))}
     recorded: dict[str, list[tuple[str, dict[str, Any]]]] = defaultdict(list)
-    for note in (note for text in notes.contents(loaded.sources) for note in notes.parse(text)):
+    for note in notes.read(loaded.sources):
         if note.workload not in keys or not (whole := note.fields()):
             continue
         fields = whole["notes"]

@@ -1,5 +1,6 @@
 """Works out everything that a report shows, as plain data."""
 
+import functools
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from tunebook import _core
 from tunebook._records.counting import Stats, stats_of
 from tunebook._records.old_tiles import read_old_record
-from tunebook._records.sources import Loaded
+from tunebook._records.sources import Loaded, array_column
 from tunebook._report.annotations import Annotations, Label, date_of, positive
 from tunebook._report.schedules import readable
 
@@ -116,15 +117,12 @@ def _thinned(x: Array, y: Array, steps: int) -> Curve:
 
 class _Table:
     def __init__(self, log: _core.Log, annotations: Annotations) -> None:
-        def stored(name: str) -> Array:
-            code, data = log.column(name)
-            return np.frombuffer(data, dtype=code)
-
+        stored = functools.partial(array_column, log)
         self._log, self._annotations = log, annotations
         self._keys = [key for _, key in log.workloads()]
         self.target, self._workload = stored("target"), stored("workload")
         self._cost = np.where(stored("status"), np.inf, stored("mean_s"))
-        self._date = stored("timestamp").copy()
+        self._date = stored("timestamp")
         self._default_s = np.full(len(log), np.inf)
         for row, fields in annotations.by_row.items():
             self._date[row] = date_of(fields)
@@ -139,11 +137,12 @@ class _Table:
         cost, best = self._cost[rows], np.full(len(workloads), np.inf)
         np.minimum.at(best, kernel, cost)
         times = np.where(np.isfinite(best), best * weights, 0)
+        total_s = float(times.sum())
 
         order = np.argsort(kernel, kind="stable")
         starts = np.searchsorted(kernel[order], np.arange(len(workloads) + 1))
         kernels = [
-            self._kernel(rows[order[starts[at] : starts[at + 1]]], labels[at], float(times.sum()))
+            self._kernel(rows[order[starts[at] : starts[at + 1]]], labels[at], total_s)
             for at in np.argsort(-times, kind="stable")[:room]
         ]
         trials = np.arange(1, len(rows) + 1)

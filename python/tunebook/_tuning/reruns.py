@@ -56,7 +56,7 @@ class Reruns:
                 self.skipped["with no workload file"] += 1
             else:
                 old[format, key].append(row)
-        noted = (note for text in notes.contents(loaded.sources) for note in notes.parse(text))
+        noted = notes.read(loaded.sources)
         with_math = {note.workload for note in noted if b'"vector_math":true' in note.line}
         for module, rows in modules.items():
             self._add_stored(module, rows, self._log.module(module)[1] in with_math)

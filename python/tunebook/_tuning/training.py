@@ -79,7 +79,7 @@ def train(*paths: PathLike, output: PathLike, seed: int = 0, strict: bool = Fals
 def _steady_times(loaded: Loaded) -> dict[tuple[str, str], float]:
     """Return the times that our runs noted with the machine's drift taken out."""
     found = {}
-    for note in (note for text in notes.contents(loaded.sources) for note in notes.parse(text)):
+    for note in notes.read(loaded.sources):
         seconds = (note.fields() or {}).get("notes", {}).get("steady_s")
         if isinstance(seconds, float) and seconds > 0:
             found[note.workload, note.trial] = seconds

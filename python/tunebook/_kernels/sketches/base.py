@@ -83,6 +83,14 @@ def fuse(sch: Schedule, loops: Sequence[Any]) -> Any:
     return loops[0] if len(loops) == 1 else sch.fuse(*loops)
 
 
+def try_inline(sch: Schedule, block: Any) -> bool:
+    try:
+        sch.compute_inline(block)
+    except tvm.s_tir.ScheduleError:
+        return False
+    return True
+
+
 def peel(sch: Schedule, loop: Any) -> None:
     """Have lowering cut off the loop's last, partial step, so the rest runs with no bounds test."""
     sch.annotate(loop, "pragma_loop_partition_hint", 1)

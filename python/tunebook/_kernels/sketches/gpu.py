@@ -13,7 +13,7 @@ from tvm.target import Target
 from tunebook._errors import TunebookError
 from tunebook._kernels import stock
 from tunebook._kernels.messages import quiet
-from tunebook._kernels.sketches.base import Point, Sketch, at_most, extent, fuse
+from tunebook._kernels.sketches.base import Point, Sketch, at_most, extent, fuse, try_inline
 from tunebook._kernels.sketches.traced import Stored, Traced
 from tunebook._kernels.stages import Stage, constant, describe, find
 from tunebook._kernels.targets import as_json
@@ -112,7 +112,7 @@ class Threads(Sketch):
         sch, blocks, _ = self._begin(mod, point)
         stages, kept = describe(mod["main"]), []
         for block, stage in zip(blocks, stages or itertools.repeat(None), strict=False):
-            if stage is None or stage.reduced or stage.is_costly or not _inline(sch, block):
+            if stage is None or stage.reduced or stage.is_costly or not try_inline(sch, block):
                 kept.append(block)
         for block in kept:
             self._bind(sch, block, point)
@@ -148,14 +148,6 @@ class Threads(Sketch):
 
 def _is_long(stage: Stage) -> bool:
     return stage.size(stage.reduced) >= 64
-
-
-def _inline(sch: Schedule, block: Any) -> bool:
-    try:
-        sch.compute_inline(block)
-    except tvm.s_tir.ScheduleError:
-        return False
-    return True
 
 
 class BoundTiles(Traced):

@@ -21,6 +21,7 @@ from tunebook._kernels.sketches.base import (
     extent,
     fuse,
     peel,
+    try_inline,
     vectorize,
 )
 from tunebook._kernels.stages import Stage, describe
@@ -183,14 +184,6 @@ def _split_sum(sch: Schedule, block: Any, stage: Stage, axis: int, width: int) -
         sums = []  # TVM cannot take the initialisation out of a sum that has a bounds test
     total = Nest(block, list(sch.get_loops(block))[:count])
     return [Nest(partial, loops[:count], [], sums), total]
-
-
-def try_inline(sch: Schedule, block: Any) -> bool:
-    try:
-        sch.compute_inline(block)
-    except tvm.s_tir.ScheduleError:
-        return False
-    return True
 
 
 def _is_worth_inlining(stage: Stage, stages: list[Stage]) -> bool:
