@@ -27,6 +27,7 @@ def test_each_fault_is_recorded_against_its_own_candidate_and_the_run_goes_on(
     monkeypatch.setattr(sketches, "own_sketches", lambda *_: [Faulty()])
     monkeypatch.setattr(sketches, "stock_sketches", lambda *_: [])
     limits = {"build_timeout_s": 4, "run_timeout_s": 1}
+    others = set(psutil.Process().children(recursive=True))  # such as multiprocessing's tracker
     result = tunebook.tune(
         "matmul:8x8x8", db=tmp_path, trials=len(Faulty.FAULTS), tuner="grid", **limits
     )
@@ -46,7 +47,7 @@ def test_each_fault_is_recorded_against_its_own_candidate_and_the_run_goes_on(
     assert (result.trials, result.failed) == (9, 7)
     assert sorted(times[0] == 1e10 for _, times, _, _ in records(tmp_path)) == [0, 0, 1, 1, 1]
     assert len(stock_database(tmp_path)) == 5
-    assert not psutil.Process().children(recursive=True)
+    assert set(psutil.Process().children(recursive=True)) <= others
 
 
 def test_workers_live_across_jobs_and_one_that_died_idle_costs_nothing():

@@ -76,9 +76,10 @@ def test_early_stopping_and_a_callback_each_end_a_run(tmp_path):
 
 @pytest.mark.parametrize("rule", ["default", "published", "round-robin"])
 def test_a_run_follows_the_scheduler_and_plan_goes_on_from_its_rounds(tmp_path, rule):
-    specs = ["softmax:4x16", "matmul:128x256x256", "softmax:4x32"]
+    # Picks follow measured times, so these differ a thousandfold and no second thread can stall.
+    specs = ["softmax:4x16", "matmul:256x768x768", "softmax:4x32"]
     scheduler = tunebook.search.Scheduler(rule, round_trials=2)
-    result = tune(tmp_path, tvm_module(specs), trials=9, scheduler=scheduler)
+    result = tune(tmp_path, tvm_module(specs), threads=1, trials=9, scheduler=scheduler)
 
     rounds = [note["round"] for note in notes(tmp_path)]
     assert rounds == sorted(rounds)
