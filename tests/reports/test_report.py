@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+from collections import Counter
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -89,6 +90,14 @@ def test_our_own_database_shows_every_part(tmp_path):
     assert matmul.flops == 2 * 32 * 48 * 64
     assert matmul.best_s == tunebook.read(STORED).best(matmul.key).cost_s
     assert re.search(r"split\(l\d+, None, \d+\)", matmul.schedule)
+
+
+def test_origins_count_the_kernels_that_are_not_listed_too(monkeypatch):
+    (whole,) = summary_of(STORED).sections
+    monkeypatch.setattr(summary, "MOST_KERNELS", 1)
+    (cut,) = summary_of(STORED).sections
+    assert len(cut.kernels) < len(whole.kernels)
+    assert cut.origins == Counter(kernel.origin for kernel in whole.kernels)
 
 
 def test_parts_with_no_data_are_left_out_until_a_model_gives_it(tmp_path):

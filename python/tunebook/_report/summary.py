@@ -153,8 +153,15 @@ class _Table:
             kernels=kernels,
             by_trial=_thinned(trials, _total_so_far(kernel, cost, weights), _STEPS),
             by_time=self._by_time(self._date[rows], kernel, cost, weights),
-            origins=dict(Counter(k.origin for k in kernels if k.origin).most_common()),
+            origins=self._origins(rows, kernel, cost, best),
         )
+
+    def _origins(self, rows: Array, kernel: Array, cost: Array, best: Array) -> dict[str, int]:
+        """Count over all kernels, also those that the page has no room for."""
+        lowest = np.flatnonzero(np.isfinite(cost) & (cost == best[kernel]))
+        winners = rows[lowest[np.unique(kernel[lowest], return_index=True)[1]]]
+        noted = (self._annotations.by_row.get(row, {}) for row in winners.tolist())
+        return dict(Counter(str(n["origin"]) for n in noted if "origin" in n).most_common())
 
     @staticmethod
     def _by_time(dates: Array, kernel: Array, cost: Array, weights: Array) -> Curve:
