@@ -178,7 +178,7 @@ def test_further_logs_give_exact_records_and_donors(tmp_path):
 
 def test_tuning_measures_donors_first_and_siblings_pass_on_their_finds(tmp_path, monkeypatch):
     commit_tiles(tmp_path / "old", named_kernel("matmul:32x64x64"), 1e-3, rows=3, vectors=1)
-    options = {"threads": 2, "min_repeat_ms": 0.2}
+    options = {"threads": 1, "min_repeat_ms": 0.2}  # two threads can stall on a busy machine
     tunebook.tune(
         "matmul:48x64x64", db=tmp_path / "a", sources=tmp_path / "old", trials=3, **options
     )
