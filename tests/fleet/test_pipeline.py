@@ -25,6 +25,9 @@ class Devices:
         self._threads, self._rng = ThreadPoolExecutor(self.size), random.Random(0)
         self._seen = {}
 
+    def threads(self, _):
+        return 2
+
     def _true_s(self, library):
         """Each is a little faster than the one before, so the best changes under most races."""
         return 0.97 ** self._seen.setdefault(Path(library).read_bytes(), len(self._seen))

@@ -10,13 +10,15 @@ import time
 import numpy as np
 import psutil
 import pytest
+import tvm
 from faulty_sketch import Faulty
 from rpc_hosts import HOST, Hosts
-from tvm import rpc
-from tvm_support import invoke, notes, onnx_outputs, small_model, stock_database
+from tvm import relax, rpc, tirx
+from tvm_support import invoke, notes, onnx_outputs, records, small_model, stock_database
 
 import tunebook
 from tunebook._kernels import sketches
+from tunebook._kernels.named import named_kernel
 from tunebook._measure import fleet
 
 KERNEL = "matmul:32x32x32"
@@ -114,6 +116,12 @@ def test_a_run_that_is_cut_off_leaves_the_servers_fit_for_the_next(hosts, tmp_pa
     assert tunebook.tune(KERNEL, db=tmp_path, trials=6, **where).failed == 0
 
 
+def test_records_have_the_threads_that_ran_when_the_server_allows_fewer(hosts, tmp_path):
+    where = {"rpc": hosts.address, "key": "pair"}
+    assert tunebook.tune(KERNEL, db=tmp_path, trials=1, threads=8, **where).threads == 2
+    assert (notes(tmp_path)[0]["threads"], records(tmp_path)[0][2]["num-cores"]) == (2, 2)
+
+
 def test_losing_every_device_ends_the_run_and_keeps_its_trials(hosts, tmp_path, monkeypatch):
     groups = hosts.add("doomed", 1)
     monkeypatch.setattr(fleet, "ABSENCE_S", 1)
@@ -141,6 +149,32 @@ def test_a_model_runs_on_a_device_with_its_own_names(hosts, tmp_path):
     for name, expected in zip(outputs, onnx_outputs(tmp_path / "net.onnx", feeds), strict=True):
         np.testing.assert_allclose(outputs[name], expected, atol=1e-5)
     assert (timing["runs"], timing["threads"]) == (4, 1)
+    np.savez(tmp_path / "in.npz", mask=np.zeros(1))
+    refused = invoke("run", tmp_path / "net.so", *files, *where, status=1)
+    assert "Error: the model takes image/0, ids; the file has mask" in refused.stderr
+
+
+def test_a_run_leaves_a_silent_device_for_another_or_says_that_there_is_none(hosts, tmp_path):
+    """The model hangs only in the call that makes its folder."""
+    made = tirx.call_extern("int32", "mkdir", str(tmp_path / "tried"), 0o700)  # 0, or else -1
+    sleep = tirx.call_extern("int32", "sleep", 600 * (made + 1))
+    builder = relax.BlockBuilder()
+    kernel = named_kernel("softmax:2x2")["main"].with_body(tirx.Evaluate(sleep))
+    x = relax.Var("x", relax.TensorType((2, 2), "float32"))
+    with builder.function("main", [x]):
+        function = builder.add_func(kernel.without_attr("global_symbol"), "kernel")
+        builder.emit_func_output(builder.emit(relax.call_tir(function, x, x.ty)))
+    tvm.compile(builder.get(), "llvm").export_library(str(tmp_path / "net.so"))
+    np.savez(tmp_path / "in.npz", x=np.ones((2, 2), "float32"))
+    command = ["run", tmp_path / "net.so", "--inputs", tmp_path / "in.npz", "--repeat", 3]
+    command += ["--rpc", hosts.address, "--run-timeout", 2, "--key"]
+
+    hosts.add("alone", 1)
+    assert "gave no answer for over 2 s" in invoke(*command, "alone", status=1).stderr
+    (tmp_path / "tried").rmdir()
+    hosts.add("spare")
+    assert "of 3 runs" in invoke(*command, "spare").stdout
+    assert (tmp_path / "tried").exists()
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="the target must not be this machine")

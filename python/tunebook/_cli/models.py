@@ -133,6 +133,13 @@ def compile_command(
 )
 @options.threads
 @options.rpc
+@click.option(
+    "--run-timeout",
+    "run_timeout_s",
+    type=options.Seconds(),
+    default="60s",
+    help="For one run on a remote device.  [default: 60s]",
+)
 @json_option
 def run(
     library: Path,
@@ -142,6 +149,7 @@ def run(
     threads: int | None,
     rpc: str | None,
     key: str | None,
+    run_timeout_s: float,
     as_json: bool,
 ) -> None:
     """Run and time a compiled model.
@@ -160,7 +168,7 @@ def run(
 
     if outputs is not None:
         _require_folder(outputs)
-    done = running.run(library, inputs, repeat, threads, tracker)
+    done = running.run(library, inputs, repeat, threads, tracker, run_timeout_s)
     if outputs is not None:
         running.write_arrays(outputs, done.outputs)
     times = sorted(done.samples_s)

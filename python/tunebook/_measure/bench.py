@@ -54,8 +54,10 @@ class Bench:
         self.fleet = None if tracker is None else Fleet(server, tracker)
         if self.fleet is None:
             targets.require_runs_here(self.target)
-        elif threads is None and targets.is_cpu(self.target):
-            self.target = targets.resolve(target, usual_threads=self.fleet.threads(deadline))
+        elif targets.is_cpu(self.target):
+            most = self.fleet.threads(deadline)
+            asked = int(targets.resolve(target, threads, most).attrs["num-cores"])
+            self.target = targets.resolve(target, min(asked, most))
         self.threads = int(self.target.attrs.get("num-cores", 1))
         self._suffix = linking.library_suffix(self.target)
         self._building = Pool(server, targets.usable_cores(), "build", threads=1)

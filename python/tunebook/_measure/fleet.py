@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from tunebook._errors import TunebookError
-from tunebook._measure.jobs import FIRST_CALL, LOST, CountThreads, Failure, Outcome, Race
+from tunebook._measure.jobs import FIRST_CALL, LOST, CountThreads, Failure, Outcome, Race, RunModel
 from tunebook._measure.pool import Forkserver, Pool
 from tunebook._measure.tracker import Tracker
 
@@ -47,7 +47,19 @@ class Fleet:
         job = replace(job, tracker=self.tracker)
         return self.pool.minders.submit(self._do, job, job.timing.run_timeout_s, deadline)
 
-    def _do(self, job: Race | CountThreads, timeout_s: float, deadline: float) -> Outcome | None:
+    def run(self, job: RunModel) -> Outcome:
+        """A lone device gets no second try, since the user would wait for it to come back."""
+        outcome = self._do(job, job.timeout_s, math.inf, min(_STRIKES, self.size))
+        assert outcome is not None
+        return outcome
+
+    def _do(
+        self,
+        job: Race | CountThreads | RunModel,
+        timeout_s: float,
+        deadline: float,
+        most_strikes: int = _STRIKES,
+    ) -> Outcome | None:
         """A dead device looks just like a kernel that hangs or crashes, except on a second try."""
         strikes = 0
         for _ in range(_ATTEMPTS):
@@ -62,7 +74,7 @@ class Fleet:
                 outcome.value = Failure("crash", "its first call ended the session on the device")
             else:
                 return outcome
-            if strikes == _STRIKES:
+            if strikes == most_strikes:
                 return outcome
             self.retries += 1
         raise TunebookError(

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from tunebook._kernels.sketches import Point, Sketch
     from tunebook._measure.tracker import Tracker
 
-#: A race reports this just before it first calls its first library.
+#: A job reports this just before it first calls its first library.
 FIRST_CALL = "first call"
 #: The kind of failure when a remote device goes away. It is never stored.
 LOST = "device lost"
@@ -149,6 +149,20 @@ class CountThreads:
     """Ask a device how many threads it runs kernels on."""
 
     tracker: "Tracker"
+
+
+@dataclass(frozen=True)
+class RunModel:
+    """Run and time a compiled model on a device."""
+
+    tracker: "Tracker"
+    library: str
+    #: Arrays by name, or None for random ones.
+    inputs: dict[str, Any] | None
+    repeat: int | None
+    threads: int | None
+    #: For one run of the model.
+    timeout_s: float
 
 
 @dataclass

@@ -1,7 +1,9 @@
 """Runs and times a compiled model, with its inputs and outputs in ``.npz`` files."""
 
+import functools
 import time
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,11 +19,17 @@ from tunebook._kernels.messages import reason
 from tunebook._kernels.signature import Input, Signature
 from tunebook._measure import devices
 from tunebook._measure.bench import timing_turn
+from tunebook._measure.devices import Report
+from tunebook._measure.fleet import Fleet
+from tunebook._measure.jobs import FIRST_CALL, Allow, Failure, RunModel, SetupError
+from tunebook._measure.pool import Forkserver
 from tunebook._measure.threads import kernel_thread
 from tunebook._measure.tracker import Tracker
 
 _TIMING_S, _FEWEST_RUNS, _MOST_RUNS = 1.0, 5, 10_000
-_ATTEMPTS = 3
+
+#: A model's outputs, and the time of each run.
+Measured = tuple[list[Array], list[float]]
 
 
 @dataclass(frozen=True)
@@ -36,28 +44,49 @@ def run(
     inputs: Path | None,
     repeat: int | None,
     threads: int | None,
-    tracker: Tracker | None = None,
+    tracker: Tracker | None,
+    device_timeout_s: float,
 ) -> Run:
     """Run a model once for its outputs, then ``repeat`` times, or else for about a second."""
     given = None if inputs is None else read_arrays(inputs)
     if tracker is None:
         threads = targets.thread_count(threads)
         with timing_turn(), kernel_thread(threads) as thread:
-            return Run(*thread.submit(_run, library, None, given, repeat).result(), threads)
-    for _ in range(_ATTEMPTS):
-        tracker.count_devices()
-        try:
-            with devices.borrowed(tracker, 0, lambda _: None) as session:
-                used = devices.set_threads(session, threads)
-                session.upload(str(library))
-                return Run(*_run(library, session, given, repeat), used)
-        except devices.DeviceLostError as error:
-            cause = str(error)
-    raise TunebookError(f"the devices of {tracker} failed {_ATTEMPTS} times in a row: {cause}")
+            done = thread.submit(_run, library, None, given, repeat, _measure_here)
+            return Run(*done.result(), threads)
+    # TVM's client waits for ever for a silent device, and only a worker can be stopped.
+    with Forkserver() as server:
+        job = RunModel(tracker, str(library), given, repeat, threads, device_timeout_s)
+        result: Run | Failure = Fleet(server, tracker).run(job).value
+    if not isinstance(result, Failure):
+        return result
+    messages = {
+        "run timeout": f"the device gave no answer for {result.detail}. If the model is that "
+        "slow, raise --run-timeout.",
+        "crash": f"the model crashed: {result.detail}",
+    }
+    raise TunebookError(messages.get(result.kind, f"the model failed: {result.detail}"))
+
+
+def on_device(job: RunModel, report: Report) -> Run:
+    library = Path(job.library)
+    measure = functools.partial(_measure_remotely, job.timeout_s, report)
+    try:
+        with devices.borrowed(job.tracker, 0, report) as session:
+            threads = devices.set_threads(session, job.threads)
+            report(Allow(devices.transfer_s(library.stat().st_size)))
+            session.upload(job.library)
+            return Run(*_run(library, session, job.inputs, job.repeat, measure), threads)
+    except TunebookError as error:
+        raise SetupError(str(error)) from None  # which reaches the user whole
 
 
 def _run(
-    library: Path, session: Any, given: dict[str, Array] | None, repeat: int | None
+    library: Path,
+    session: Any,
+    given: dict[str, Array] | None,
+    repeat: int | None,
+    measure: Callable[[Any, Any, list[Array], int | None], Measured],
 ) -> tuple[dict[str, Array], list[float]]:
     place = session.device if session else tvm.device
     try:
@@ -85,7 +114,7 @@ def _run(
     else:
         raise TunebookError(f"tunebook did not compile {library}, so give --inputs, in order")
     try:
-        outputs, samples = _measure(machine, device, arrays, repeat, is_remote=bool(session))
+        outputs, samples = measure(machine, device, arrays, repeat)
     except (RuntimeError, ValueError, TypeError) as error:
         raise TunebookError(f"the model failed: {reason(error)}") from error
     names = signature.outputs if signature else []
@@ -94,21 +123,33 @@ def _run(
     return dict(zip(names, outputs, strict=True)), samples
 
 
-def _measure(
-    machine: Any, device: Any, arrays: list[Array], repeat: int | None, *, is_remote: bool
-) -> tuple[list[Array], list[float]]:
+def _measure_remotely(
+    timeout_s: float,
+    report: Report,
+    machine: Any,
+    device: Any,
+    arrays: list[Array],
+    repeat: int | None,
+) -> Measured:
+    """A tuple cannot be returned over RPC, and a call's time would include the network's."""
+
+    def timed(count: int, each_s: float) -> list[float]:
+        report(Allow(timeout_s + 2 * count * each_s))
+        timer = machine.time_evaluator("invoke_stateful", device, number=1, repeat=count)
+        return list(timer("main").results)
+
+    report(Allow(devices.transfer_s(sum(array.nbytes for array in arrays))))
+    tensors = [tvm.runtime.tensor(array, device) for array in arrays]
+    machine.set_input("main", *tensors)
+    report(FIRST_CALL)
+    machine.invoke_stateful("main")
+    outputs = _flattened(machine.get_outputs("main"))
+    each_s = max(timed(1, timeout_s)[0], _TIMING_S / _MOST_RUNS)
+    return outputs, timed(repeat or max(_FEWEST_RUNS, int(_TIMING_S / each_s)), each_s)
+
+
+def _measure_here(machine: Any, device: Any, arrays: list[Array], repeat: int | None) -> Measured:
     tensors, main = [tvm.runtime.tensor(array, device) for array in arrays], machine["main"]
-    if is_remote:  # a tuple cannot be returned over RPC, and a call's time includes the network's
-        machine.set_input("main", *tensors)
-        machine.invoke_stateful("main")
-        outputs = _flattened(machine.get_outputs("main"))
-
-        def timed(count: int) -> list[float]:
-            timer = machine.time_evaluator("invoke_stateful", device, number=1, repeat=count)
-            return list(timer("main").results)
-
-        count = repeat or int(_TIMING_S / max(timed(1)[0], _TIMING_S / _MOST_RUNS))
-        return outputs, timed(repeat or max(_FEWEST_RUNS, count))
     outputs, samples = _flattened(main(*tensors)), list[float]()
     end = time.perf_counter() + _TIMING_S
     while len(samples) < (repeat or _MOST_RUNS):

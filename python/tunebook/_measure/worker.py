@@ -20,7 +20,7 @@ from tunebook._kernels.messages import reason
 from tunebook._kernels.tasks import workload_module
 from tunebook._kernels.upgrade import upgrade_trace
 from tunebook._kernels.vector_math import with_vector_math
-from tunebook._measure import cases, devices, timer
+from tunebook._measure import cases, devices, running, timer
 from tunebook._measure.devices import Report
 from tunebook._measure.jobs import (
     LOST,
@@ -32,6 +32,7 @@ from tunebook._measure.jobs import (
     MakeCase,
     PackedBuild,
     Race,
+    RunModel,
     Scheduled,
     SetupError,
     Upgrade,
@@ -58,7 +59,8 @@ def serve(connection: Connection) -> None:
         except SetupError as error:
             value = error
         except Exception as error:  # whatever it was, it is this job's result
-            value = _failure(error, "run" if isinstance(job, Race | CountThreads) else "build")
+            is_run = isinstance(job, Race | CountThreads | RunModel)
+            value = _failure(error, "run" if is_run else "build")
         connection.send((True, value))
 
 
@@ -82,6 +84,8 @@ def _do(job: Any, threads: int, report: Report) -> Any:
             return cases.make(_module(job.subject.workload)).save(job.subject.case)
         case Upgrade():
             return _upgrade(job, report)
+        case RunModel():
+            return running.on_device(job, report)
         case CountThreads():
             with devices.borrowed(job.tracker, 0, report) as session:
                 return devices.set_threads(session, None)
