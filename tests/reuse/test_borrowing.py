@@ -2,6 +2,8 @@
 
 import json
 import random
+from concurrent.futures import Future
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +22,7 @@ from tunebook._kernels.history import History
 from tunebook._kernels.named import named_kernel
 from tunebook._kernels.sketches.decoding import Decoder
 from tunebook._kernels.stock import trace_json
+from tunebook._measure.bench import Bench
 from tunebook._records.database import Trial
 
 OTHER_CPU = targets.resolve("llvm -mcpu=nehalem", 2)
@@ -176,22 +179,30 @@ def test_further_logs_give_exact_records_and_donors(tmp_path):
     assert borrowed.note == f"from 32x64, 64x64, 32x64 on {HOST.attrs['mcpu']} (factor 4)"
 
 
-def test_tuning_measures_donors_first_and_siblings_pass_on_their_finds(tmp_path, monkeypatch):
+def test_tuning_measures_donors_first(tmp_path):
     commit_tiles(tmp_path / "old", named_kernel("matmul:32x64x64"), 1e-3, rows=3, vectors=1)
-    options = {"threads": 1, "min_repeat_ms": 0.2}  # two threads can stall on a busy machine
-    tunebook.tune(
-        "matmul:48x64x64", db=tmp_path / "a", sources=tmp_path / "old", trials=3, **options
-    )
+    tunebook.tune("matmul:48x64x64", db=tmp_path / "a", sources=tmp_path / "old", trials=3)
     default, borrowed, _ = notes(tmp_path / "a")
     assert (default["origin"], borrowed["origin"]) == ("default", "borrowed")
     assert (borrowed["point"]["rows"], borrowed["point"]["vectors"]) == (3, 1)
 
-    # A poor default makes sure that the first kernel finds something to pass on.
-    def guesses(sketch):
-        return [sketch.model.around({"rows": 1, "vectors": 1}), sketch._guesses[-1]]
 
-    monkeypatch.setattr(sketches.Tiles, "guesses", guesses)
+def test_siblings_pass_on_their_finds(tmp_path, monkeypatch):
+    race = Bench.race
+
+    def later_is_faster(bench, job, deadline):
+        """Whether a real gain is significant depends on the machine's noise."""
+        outcome, done = race(bench, job, deadline).result(), Future()
+        outcome.value = [[0.5 ** int(Path(path).stem)] * 5 for path in job.libraries]
+        done.set_result(outcome)
+        return done
+
+    monkeypatch.setattr(Bench, "race", later_is_faster)
     specs = ["matmul:96x128x128", "matmul:96x128x120"]
     turns = tunebook.search.Scheduler("round-robin", round_trials=2)
-    tunebook.tune(tvm_module(specs), db=tmp_path / "b", trials=6, scheduler=turns, **options)
-    assert [note.get("from") for note in notes(tmp_path / "b")][4] == "k0"
+    tunebook.tune(tvm_module(specs), db=tmp_path, trials=6, scheduler=turns)
+    found, passed = notes(tmp_path)[3:5]
+    assert (found["kernel"], passed["kernel"], passed["from"]) == ("k0", "k1", "k0")
+    assert [passed["point"][knob] for knob in ("rows", "vectors")] == [
+        found["point"][knob] for knob in ("rows", "vectors")
+    ]

@@ -60,7 +60,8 @@ def test_a_wrong_ranking_is_corrected_and_the_input_is_left_alone(tmp_path):
     commit_stock_record(old, MOD, 0.3, targets.resolve("cuda -arch=sm_80"))
     before = snapshot(old)
 
-    options = QUICK | {"threads": 1}  # two threads can stall on a busy machine
+    # On a busy machine two threads can stall, and a short sample can be mostly a pause.
+    options = {"threads": 1, "min_repeat_ms": 20}
     first = tunebook.replay(old, output=new, top=1, **options)
     result = tunebook.replay(old, output=new, **options)
 

@@ -187,5 +187,6 @@ def test_a_terminal_gets_a_live_table_and_the_time_limit_ends_the_run(tmp_path):
 def test_the_judge_accepts_our_database(tmp_path):
     invoke("tune", "matmul:128x768x768", "--db", tmp_path, "--trials", 3)
     command = [sys.executable, "-B", SHARED / "bench/judge.py", "matmul:128x768x768", tmp_path]
-    assert json.loads(subprocess.check_output(command))[str(tmp_path)]["speed"] == 1
+    env = os.environ | {"TVM_NUM_THREADS": "1"}  # two stall for minutes on a busy machine
+    assert json.loads(subprocess.check_output(command, env=env))[str(tmp_path)]["speed"] == 1
     assert len(records(tmp_path)) == 3
