@@ -20,7 +20,7 @@ from tunebook._kernels.messages import reason
 from tunebook._kernels.tasks import workload_module
 from tunebook._kernels.upgrade import upgrade_trace
 from tunebook._kernels.vector_math import with_vector_math
-from tunebook._measure import cases, devices, running, timer
+from tunebook._measure import cases, devices, timer
 from tunebook._measure.devices import Report
 from tunebook._measure.jobs import (
     LOST,
@@ -85,6 +85,8 @@ def _do(job: Any, threads: int, report: Report) -> Any:
         case Upgrade():
             return _upgrade(job, report)
         case RunModel():
+            from tunebook._measure import running  # or every tuning run would wait for it
+
             return running.on_device(job, report)
         case CountThreads():
             with devices.borrowed(job.tracker, 0, report) as session:
