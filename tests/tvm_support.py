@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from tunebook._cli import main
 from tunebook._kernels import sketches, stock, targets
 from tunebook._kernels.history import History
 from tunebook._kernels.named import named_kernel
+from tunebook._measure.jobs import Outcome
 from tunebook._measure.threads import kernel_thread
 from tunebook._records.database import Trial
 
@@ -91,6 +93,13 @@ def run_executable(executable, *arrays):
     run = relax.VirtualMachine(executable, tvm.cpu())["main"]
     result = on_two_threads(run, *map(tvm.runtime.tensor, arrays))
     return [t.numpy() for t in ([result] if isinstance(result, tvm.runtime.Tensor) else result)]
+
+
+def later_is_faster(_, job, __):
+    """Stands in for Bench.race, with made-up times that fall from each library to the next."""
+    done = Future()
+    done.set_result(Outcome([[1 / (1 + int(Path(path).stem))] * 5 for path in job.libraries]))
+    return done
 
 
 def cli(*arguments, env=None, status=0):

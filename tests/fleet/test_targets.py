@@ -5,7 +5,6 @@ import random
 import re
 import shutil
 import subprocess
-from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ import pytest
 import tvm
 import tvm_ffi
 from tvm import te
-from tvm_support import invoke, notes, onnx_outputs, small_model, stock_database
+from tvm_support import invoke, later_is_faster, notes, onnx_outputs, small_model, stock_database
 
 import tunebook
 from tunebook._kernels import linking, sketches, stock, targets
@@ -23,7 +22,6 @@ from tunebook._kernels.tasks import normalize
 from tunebook._kernels.vector_math import with_vector_math
 from tunebook._measure import cases
 from tunebook._measure.bench import Bench
-from tunebook._measure.jobs import Outcome
 
 CUDA = targets.resolve("cuda -arch=sm_80")
 SMALL_GPU = targets.resolve(
@@ -112,14 +110,8 @@ def test_an_untuned_model_compiles_for_cuda(tmp_path):
 
 
 def test_with_made_up_times_cuda_tuning_builds_a_database_that_serves(tmp_path, monkeypatch):
-    def race(_, job, __):
-        (done := Future()).set_result(
-            Outcome([[1 / (1 + int(Path(p).stem))] * 5 for p in job.libraries])
-        )
-        return done
-
     monkeypatch.setattr(targets, "require_runs_here", lambda _: None)
-    monkeypatch.setattr(Bench, "race", race)
+    monkeypatch.setattr(Bench, "race", later_is_faster)
     result = tunebook.tune("matmul:64x128x64", db=tmp_path, target=CUDA, trials=10)
 
     assert (result.failed, len(stock_database(tmp_path))) == (0, 10)

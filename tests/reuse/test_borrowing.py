@@ -2,8 +2,6 @@
 
 import json
 import random
-from concurrent.futures import Future
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +10,15 @@ import tvm_ffi
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tvm import te
-from tvm_support import HOST, commit_stock_record, commit_tiles, notes, run_executable, tvm_module
+from tvm_support import (
+    HOST,
+    commit_stock_record,
+    commit_tiles,
+    later_is_faster,
+    notes,
+    run_executable,
+    tvm_module,
+)
 
 import tunebook
 from tunebook._kernels import sketches, targets
@@ -188,15 +194,7 @@ def test_tuning_measures_donors_first(tmp_path):
 
 
 def test_siblings_pass_on_their_finds(tmp_path, monkeypatch):
-    race = Bench.race
-
-    def later_is_faster(bench, job, deadline):
-        """Whether a real gain is significant depends on the machine's noise."""
-        outcome, done = race(bench, job, deadline).result(), Future()
-        outcome.value = [[0.5 ** int(Path(path).stem)] * 5 for path in job.libraries]
-        done.set_result(outcome)
-        return done
-
+    # Whether a real gain is significant depends on the machine's noise.
     monkeypatch.setattr(Bench, "race", later_is_faster)
     specs = ["matmul:96x128x128", "matmul:96x128x120"]
     turns = tunebook.search.Scheduler("round-robin", round_trials=2)
