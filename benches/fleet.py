@@ -25,9 +25,11 @@ from common import HERE, fresh, row
 from tvm import tirx
 
 import tunebook
-from tunebook._kernels import linking, sketches, stock, targets
-from tunebook._kernels.named import named_kernel
+from tunebook._compiler import link
+from tunebook._compiler.frontend.named import named_kernel
 from tunebook._measure.jobs import Outcome, Scheduled
+from tunebook._schedules import backends
+from tunebook._tvm import meta_schedule, targets
 
 sys.path.append(str(HERE.parent / "tests"))
 
@@ -53,14 +55,14 @@ class Builders(ThreadPoolExecutor):
     def __init__(self, size, folder, call_ms):
         super().__init__(size)
         mod, target = named_kernel(KERNEL), targets.resolve()
-        sch = sketches.default_schedule(mod, target)
-        self._trace, self._info = stock.trace_json(sch.trace), stock.args_info(mod)
+        sch = backends.default_schedule(mod, target)
+        self._trace, self._info = meta_schedule.trace_json(sch.trace), meta_schedule.args_info(mod)
         self._libraries = []
         for step in range(SPEEDS):
             sleep = tirx.call_packed("simulated.work", round(call_ms * (1 + step / SPEEDS)))
             func = mod["main"].with_body(tirx.SeqStmt([mod["main"].body, tirx.Evaluate(sleep)]))
             built = tirx.build(func.with_attr("global_symbol", "main"), target)
-            linking.link_kernel(built, target, folder / "kernel.so")
+            link.link_kernel(built, target, folder / "kernel.so")
             self._libraries.append((folder / "kernel.so").read_bytes())
 
     def submit(self, _, *arguments):

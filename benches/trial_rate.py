@@ -22,18 +22,18 @@ sys.path.append(str(SHARED / "bench"))
 from stock_tune import skip_intrinsics
 from tvm.s_tir import meta_schedule as ms
 
-from tunebook._kernels import stock, targets
-from tunebook._kernels.tasks import workload_module
 from tunebook._measure.bench import Bench
 from tunebook._measure.jobs import Build, Failure, MakeCase, Race, Subject, Timing
 from tunebook._measure.pool import Forkserver
+from tunebook._tvm import meta_schedule, targets
+from tunebook._tvm.workloads import workload_module
 
 TARGET = targets.resolve()
 
 
 def theirs(workload, traces):
     mod = workload_module(workload)
-    mods = [stock.replay(trace, mod, TARGET).mod for trace in traces]
+    mods = [meta_schedule.replay(trace, mod, TARGET).mod for trace in traces]
     info = ms.arg_info.ArgInfo.from_prim_func(mod["main"])
     builder, runner = ms.builder.LocalBuilder(initializer=skip_intrinsics), ms.runner.LocalRunner()
     started = time.perf_counter()

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import tvm
 from tvm import tirx
 
-from tunebook._kernels.named import named_kernel
-from tunebook._kernels.sketches import Sketch
-from tunebook._kernels.tasks import workload_line
+from tunebook._compiler.frontend.named import named_kernel
 from tunebook._measure.jobs import Build, Subject
+from tunebook._schedules.backends import Sketch
+from tunebook._tvm.workloads import workload_line
 
 
 class Faulty(Sketch):

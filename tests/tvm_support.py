@@ -17,12 +17,13 @@ from tvm import relax
 from tvm.s_tir import meta_schedule as ms
 
 from tunebook._cli import main
-from tunebook._kernels import sketches, stock, targets
-from tunebook._kernels.history import History
-from tunebook._kernels.named import named_kernel
+from tunebook._compiler.frontend.named import named_kernel
+from tunebook._dispatch.history import History
 from tunebook._measure.jobs import Outcome
 from tunebook._measure.threads import kernel_thread
 from tunebook._records.database import Trial
+from tunebook._schedules import backends
+from tunebook._tvm import meta_schedule, targets
 
 HOST = targets.resolve(threads=2)
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -138,7 +139,7 @@ def stock_database(db):
 def commit_stock_record(db, mod, seconds, target=HOST, seed=1):
     """Sample one of stock's own sketches and store it with stock's own writer."""
     Path(db).mkdir(exist_ok=True)
-    generator = stock._generator(mod, HOST)
+    generator = meta_schedule._generator(mod, HOST)
     sch = tvm.s_tir.Schedule(mod, seed=seed)
     sketch = generator.generate_design_space(mod)[-1].trace.simplified(True)
     tvm.s_tir.Trace(sketch.insts, {}).apply_to_schedule(sch, remove_postproc=True)
@@ -155,13 +156,13 @@ def commit_stock_record(db, mod, seconds, target=HOST, seed=1):
 
 def commit_tiles(db, mod, seconds, target=HOST, rng=None, **tile):
     """Store our leading sketch's default, with this tile or with any that is allowed."""
-    sketch = sketches.own_sketches(mod, target)[0]
+    sketch = backends.own_sketches(mod, target)[0]
     point = sketch.model.around(tile) if tile else sketch.guesses()[0]
     for _ in range(50 if rng else 0):
         drawn = {knob: rng.choice(values) for knob, values in sketch.knobs.items()}
         point = drawn if getattr(sketch, "model", sketch).allowed(drawn) else point
     history = History(db, must_exist=False)
-    trace = stock.trace_json(sketch.apply(mod, target, point).trace)
+    trace = meta_schedule.trace_json(sketch.apply(mod, target, point).trace)
     trial = Trial(trace, (seconds,) if seconds else (), targets.as_json(target), None, None)
     history.database.append(history.add(mod)[0], trial)
 

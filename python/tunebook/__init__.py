@@ -8,9 +8,14 @@ from tunebook._errors import RecordError, TunebookError
 
 if TYPE_CHECKING:
     from tunebook import search
-    from tunebook._kernels.compiling import compile
-    from tunebook._kernels.dispatch import ApplyHistoryBest
-    from tunebook._kernels.preparing import prepare
+    from tunebook._api.compile import compile
+    from tunebook._api.migrate import migrate
+    from tunebook._api.plan import plan
+    from tunebook._api.prepare import prepare
+    from tunebook._api.replay import replay
+    from tunebook._api.train import train
+    from tunebook._api.tune import tune
+    from tunebook._dispatch.lookup import ApplyHistoryBest
     from tunebook._records.counting import stats
     from tunebook._records.exporting import export
     from tunebook._records.records import Record, Records, read
@@ -18,25 +23,20 @@ if TYPE_CHECKING:
     from tunebook._records.rewriting import distill, merge, split
     from tunebook._report.comparing import diff
     from tunebook._report.reporting import report
-    from tunebook._tuning import tune
-    from tunebook._tuning.migrating import migrate
-    from tunebook._tuning.planning import plan
-    from tunebook._tuning.replaying import replay
     from tunebook._tuning.results import KernelResult, TuneResult
-    from tunebook._tuning.training import train
 
 # Names load on first use: TVM takes seconds to import, and a log command must start at once.
 _HOMES: dict[str, str] = {
-    "ApplyHistoryBest": "tunebook._kernels.dispatch",
+    "ApplyHistoryBest": "tunebook._dispatch.lookup",
     "KernelResult": "tunebook._tuning.results",
     "TuneResult": "tunebook._tuning.results",
-    "compile": "tunebook._kernels.compiling",
-    "prepare": "tunebook._kernels.preparing",
-    "tune": "tunebook._tuning",
-    "migrate": "tunebook._tuning.migrating",
-    "plan": "tunebook._tuning.planning",
-    "replay": "tunebook._tuning.replaying",
-    "train": "tunebook._tuning.training",
+    "compile": "tunebook._api.compile",
+    "prepare": "tunebook._api.prepare",
+    "tune": "tunebook._api.tune",
+    "migrate": "tunebook._api.migrate",
+    "plan": "tunebook._api.plan",
+    "replay": "tunebook._api.replay",
+    "train": "tunebook._api.train",
     "stats": "tunebook._records.counting",
     "distill": "tunebook._records.rewriting",
     "merge": "tunebook._records.rewriting",

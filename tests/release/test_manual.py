@@ -45,7 +45,7 @@ def belongings(tmp_path_factory):
     autotvm = {"input": ["llvm", "dense", [8], {}], "config": config, "result": [[0.1], 0, 1, 1]}
     (folder / "logs/ansor.json").write_text(json.dumps(ansor) + "\n")
     (folder / "logs/autotvm.log").write_text(json.dumps(autotvm | {"version": 0.2}) + "\n")
-    shutil.copytree(ROOT / "tests/reuse/data/tvm-0.26", folder / "old-db")
+    shutil.copytree(ROOT / "tests/api/data/tvm-0.26", folder / "old-db")
     shutil.copytree(ROOT / "tests/release/stored/0.1/db", folder / "other-db")
     shutil.copytree(folder / "other-db", folder / "db")
     return folder

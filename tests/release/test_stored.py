@@ -9,9 +9,9 @@ import pytest
 from tvm_support import invoke, notes, stock_database
 
 import tunebook
-from tunebook._kernels import targets
-from tunebook._kernels.history import History
-from tunebook._kernels.sketches.decoding import Decoder
+from tunebook._dispatch.history import History
+from tunebook._schedules.decode import Decoder
+from tunebook._tvm import targets
 
 KERNELS, TARGET = ["matmul:32x48x64", "softmax:16x64"], "llvm -num-cores=2"
 RELEASES = sorted((Path(__file__).parent / "stored").iterdir())

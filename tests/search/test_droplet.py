@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tunebook import _core, search
-from tunebook._kernels.sketches.traced import tilings
+from tunebook._schedules.traced import tilings
 from tunebook.search._significance import p_value
 
 

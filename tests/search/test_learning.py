@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tunebook import search
-from tunebook._kernels.sketches.traced import tilings
+from tunebook._schedules.traced import tilings
 from tunebook.search._dqn import Agent, Learning, Network
 from tunebook.search._ga_dqn import reward_for
 from tunebook.search._gaussian import GaussianProcess

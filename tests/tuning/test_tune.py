@@ -17,11 +17,12 @@ from tvm_support import (
 )
 
 import tunebook
-from tunebook._kernels import sketches, stock
-from tunebook._kernels.named import named_kernel
+from tunebook._compiler.frontend.named import named_kernel
 from tunebook._records.database import Trial
+from tunebook._schedules import backends
 from tunebook._tuning import finals
 from tunebook._tuning.task import Candidate
+from tunebook._tvm import meta_schedule
 
 SPEC = "matmul:24x48x32"
 MOD = named_kernel(SPEC)
@@ -40,7 +41,9 @@ def test_a_second_run_goes_on_and_tries_nothing_twice(tmp_path):
     traces = [trace for trace, *_ in records(tmp_path)]
     assert (result.trials, result.new_trials, len(traces)) == (11, 6, 11)
     assert traces[:5] == first
-    assert len({tvm_ffi.structural_hash(stock.replay(t, MOD, HOST).mod) for t in traces}) == 11
+    assert (
+        len({tvm_ffi.structural_hash(meta_schedule.replay(t, MOD, HOST).mod) for t in traces}) == 11
+    )
     assert {note["threads"] for note in notes(tmp_path)} == {2}
     assert tune(tmp_path, trials=11).new_trials == 0
 
@@ -98,7 +101,7 @@ def test_droplet_polishes_stocks_best_record(tmp_path):
     commit_stock_record(tmp_path, MOD, 0.5, seed=1)
     best = commit_stock_record(tmp_path, MOD, 0.1, seed=2)
     before = records(tmp_path)
-    sketch = sketches.Traced(stock.trace_json(best.trace))
+    sketch = backends.Traced(meta_schedule.trace_json(best.trace))
 
     result = tune(tmp_path, trials=4, tuner="droplet")
 
@@ -111,14 +114,14 @@ def test_droplet_polishes_stocks_best_record(tmp_path):
 
 
 def test_a_record_stored_with_a_lucky_time_loses_its_place(tmp_path):
-    from tunebook._kernels.history import History
+    from tunebook._dispatch.history import History
 
     spec = "matmul:96x96x96"
     tune(tmp_path, spec, trials=1, threads=1)  # two threads can stall on a busy machine
     history, mod = History(tmp_path), named_kernel(spec)
     number, _ = history.add(mod)
-    serial = sketches.own_sketches(mod, HOST)[-1]
-    trace = stock.trace_json(serial.apply(mod, HOST, {"vectors": 1, "parallel": 0}).trace)
+    serial = backends.own_sketches(mod, HOST)[-1]
+    trace = meta_schedule.trace_json(serial.apply(mod, HOST, {"vectors": 1, "parallel": 0}).trace)
     target = history.database.trials(number)[0].target
     history.database.append(number, Trial(trace, (1e-9, 1e-9), target, None, {"origin": "auto"}))
 

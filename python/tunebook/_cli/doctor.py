@@ -31,13 +31,14 @@ def _examine() -> dict[str, Any]:
     ]
     facts["problems"] = []
     try:
-        from tunebook._kernels import linking, targets
+        from tunebook._compiler import link
         from tunebook._measure.noise import timing_noise
+        from tunebook._tvm import targets
 
         target, threads = targets.resolve(), targets.thread_count()
         facts |= {"target": f"llvm -mcpu={target.attrs['mcpu']}", "threads": threads}
         facts["noise"] = timing_noise(target, threads)
-        facts["linker"] = linking.linker(target)
+        facts["linker"] = link.linker(target)
     except TunebookError as error:
         facts["problems"].append(str(error))
     return facts

@@ -41,9 +41,9 @@ def tasks(
     Example:
       tunebook tasks resnet18.onnx --shape input=1x3x224x224
     """
-    from tunebook._kernels import targets
-    from tunebook._kernels.preparing import prepare_all
-    from tunebook._kernels.tasks import select
+    from tunebook._compiler.kernels import select
+    from tunebook._compiler.prepared import prepare_all
+    from tunebook._tvm import targets
 
     prepared = prepare_all(models, targets.resolve(target), shapes, rewrite)
     kernels = select(prepared.kernels, only, skip)
@@ -101,16 +101,17 @@ def compile_command(
     Example:
       tunebook compile resnet18.onnx --shape input=1x3x224x224 --db db -o net.so
     """
-    from tunebook._kernels import linking, targets
-    from tunebook._kernels.compiling import compile_model
-    from tunebook._kernels.dispatch import Dispatch
+    from tunebook._api.compile import compile_model
+    from tunebook._compiler import link
+    from tunebook._dispatch.lookup import Dispatch
+    from tunebook._tvm import targets
 
     _require_folder(output)
     resolved = targets.resolve(target, threads)
-    linking.options_for(resolved, output)  # fails before the work, if there is no linker
+    link.options_for(resolved, output)  # fails before the work, if there is no linker
     dispatch = Dispatch(db, sources, compatible)
     compiled = compile_model(model, dispatch, resolved, shapes, rewrite)
-    linking.export(compiled.executable, resolved, output)
+    link.export(compiled.executable, resolved, output)
     if as_json:
         kernels = [dataclasses.asdict(kernel) for kernel in compiled.kernels]
         print_json({"output": str(output), "kernels": kernels, "warnings": compiled.warnings})

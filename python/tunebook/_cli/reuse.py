@@ -33,8 +33,8 @@ def replay(paths: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
     Example:
       tunebook replay db -o db-here --top 8
     """
+    from tunebook._api import replay as replaying
     from tunebook._cli.progress import counting
-    from tunebook._tuning import replaying
 
     timing = options.take(chosen, options.TIMING)
     try:
@@ -80,8 +80,8 @@ def migrate(paths: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
     Example:
       tunebook migrate old-db -o db
     """
+    from tunebook._api import migrate as migrating
     from tunebook._cli.progress import counting
-    from tunebook._tuning import migrating
 
     with counting() as progress:
         result = migrating.migrate(*paths, progress=progress, **chosen)

@@ -81,10 +81,10 @@ def tune(models: tuple[str, ...], rank_model: str | None, as_json: bool, **chose
     started = time.monotonic() - time.process_time()  # starting Python counts too
     if (chosen["tuner"] == "round") != (rank_model is not None):
         raise click.UsageError("--tuner round and --rank-model go together; see `tunebook train`")
+    from tunebook._api.tune import tune_models
     from tunebook._cli.progress import Progress, print_summary
     from tunebook._measure.jobs import Timing
     from tunebook._measure.tracker import Tracker
-    from tunebook._tuning import tune_models
     from tunebook._tuning.settings import Settings
     from tunebook.search import RankModel
 
@@ -125,7 +125,7 @@ def train(paths: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
     Example:
       tunebook train db1 db2 -o rank.json
     """
-    from tunebook._tuning import training
+    from tunebook._api import train as training
 
     result = training.train(*paths, **chosen)
     for cause, count in result.skipped.items():
@@ -165,7 +165,7 @@ def plan(paths: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
     Example:
       tunebook plan db --model resnet18.onnx --shape input=1x3x224x224
     """
-    from tunebook._tuning import planning
+    from tunebook._api import plan as planning
 
     scheduler = _scheduler(chosen)
     result = planning.plan(*paths, scheduler=scheduler, **chosen)

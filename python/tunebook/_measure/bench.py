@@ -13,12 +13,13 @@ from typing import Any
 
 import filelock
 
-from tunebook._kernels import linking, targets
+from tunebook._compiler import link
 from tunebook._measure.cluster import Cluster
 from tunebook._measure.fleet import Fleet
 from tunebook._measure.jobs import Build, MakeCase, Outcome, Race, Timing
 from tunebook._measure.pool import Forkserver, Pool
 from tunebook._measure.tracker import Tracker
+from tunebook._tvm import targets
 
 # The unscheduled kernel is no candidate, so the user's limits do not apply to it.
 _CASE_TIMEOUT_S = 600.0
@@ -59,7 +60,7 @@ class Bench:
             asked = int(targets.resolve(target, threads, most).attrs["num-cores"])
             self.target = targets.resolve(target, min(asked, most))
         self.threads = int(self.target.attrs.get("num-cores", 1))
-        self._suffix = linking.library_suffix(self.target)
+        self._suffix = link.library_suffix(self.target)
         self._building = Pool(server, targets.usable_cores(), "build", threads=1)
         self._running = self.fleet.pool if self.fleet else Pool(server, 1, "run", self.threads)
         self._running.threads = self.threads

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import tvm
 
-from tunebook._kernels import targets
-from tunebook._kernels.inputs import Array, index_limit, numpy_dtype, random_array, written_params
-from tunebook._kernels.stages import constant, describe, find
+from tunebook._compiler.inputs import Array, index_limit, numpy_dtype, random_array, written_params
+from tunebook._schedules.analysis import constant, describe, find
+from tunebook._tvm import targets
 
 # Above this many steps the unscheduled kernel would take seconds.
 _SLOW_STEPS = 2**28

@@ -13,11 +13,11 @@ import tvm
 from tvm import rpc
 from tvm.target import Target
 
-from tunebook._kernels import targets
-from tunebook._kernels.messages import reason
 from tunebook._measure.cases import Case
 from tunebook._measure.jobs import Allow, SetupError
 from tunebook._measure.tracker import Tracker
+from tunebook._tvm import targets
+from tunebook._tvm.messages import reason
 
 Report = Callable[[Any], None]
 

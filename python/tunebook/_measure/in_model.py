@@ -12,13 +12,13 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from tunebook._kernels.compiling import build, finished, substitute
-from tunebook._kernels.preparing import Prepared
-from tunebook._kernels.signature import Signature
-from tunebook._kernels.sketches import default_schedule
+from tunebook._compiler.build import build, finished, substitute
+from tunebook._compiler.prepared import Prepared
+from tunebook._compiler.signature import Signature
 from tunebook._measure.bench import timing_turn
 from tunebook._measure.running import random_inputs
 from tunebook._measure.threads import kernel_thread
+from tunebook._schedules.backends import default_schedule
 
 _GO_ON, _SKIP_THE_CALL = 0, 1
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from tunebook._errors import TunebookError
 
 if TYPE_CHECKING:
-    from tunebook._kernels.sketches import Point, Sketch
     from tunebook._measure.tracker import Tracker
+    from tunebook._schedules.backends import Point, Sketch
 
 #: A job reports this just before it first calls its first library.
 FIRST_CALL = "first call"

@@ -8,12 +8,12 @@ import numpy as np
 import tvm
 from tvm.target import Target
 
-from tunebook._kernels.named import named_kernel
-from tunebook._kernels.sketches import default_schedule
-from tunebook._kernels.tasks import normalize
+from tunebook._compiler.frontend.named import named_kernel
 from tunebook._measure.bench import timing_turn
 from tunebook._measure.jobs import Timing
 from tunebook._measure.threads import kernel_thread
+from tunebook._schedules.backends import default_schedule
+from tunebook._tvm.workloads import normalize
 
 _SIZE, _LENGTH_S = 256, 1.5
 

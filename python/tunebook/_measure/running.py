@@ -12,11 +12,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from tunebook._compiler.inputs import Array, numpy_dtype, random_array
+from tunebook._compiler.signature import Input, Signature
 from tunebook._errors import TunebookError
-from tunebook._kernels import targets
-from tunebook._kernels.inputs import Array, numpy_dtype, random_array
-from tunebook._kernels.messages import reason
-from tunebook._kernels.signature import Input, Signature
 from tunebook._measure import devices
 from tunebook._measure.bench import timing_turn
 from tunebook._measure.devices import Report
@@ -25,6 +23,8 @@ from tunebook._measure.jobs import FIRST_CALL, Allow, Failure, RunModel, SetupEr
 from tunebook._measure.pool import Forkserver
 from tunebook._measure.threads import kernel_thread
 from tunebook._measure.tracker import Tracker
+from tunebook._tvm import targets
+from tunebook._tvm.messages import reason
 
 _TIMING_S, _FEWEST_RUNS, _MOST_RUNS = 1.0, 5, 10_000
 

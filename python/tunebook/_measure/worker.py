@@ -15,11 +15,8 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from tunebook._kernels import linking, stock, targets
-from tunebook._kernels.messages import reason
-from tunebook._kernels.tasks import workload_module
-from tunebook._kernels.upgrade import upgrade_trace
-from tunebook._kernels.vector_math import with_vector_math
+from tunebook._compiler import link
+from tunebook._compiler.passes.vector_math import with_vector_math
 from tunebook._measure import cases, devices, timer
 from tunebook._measure.devices import Report
 from tunebook._measure.jobs import (
@@ -37,6 +34,10 @@ from tunebook._measure.jobs import (
     SetupError,
     Upgrade,
 )
+from tunebook._tvm import meta_schedule, targets
+from tunebook._tvm.messages import reason
+from tunebook._tvm.upgrade import upgrade_trace
+from tunebook._tvm.workloads import workload_module
 
 _module = functools.lru_cache(maxsize=256)(workload_module)
 
@@ -98,7 +99,7 @@ def _upgrade(job: Upgrade, report: Report) -> None:
     mod = workload_module(job.workload)
     for trace, target in job.records:
         try:
-            stock.replay(trace, mod, tvm.target.Target(target))
+            meta_schedule.replay(trace, mod, tvm.target.Target(target))
             report(upgrade_trace(trace))
         except Exception as error:
             report(Failure("invalid", reason(error)))
@@ -106,28 +107,28 @@ def _upgrade(job: Upgrade, report: Report) -> None:
 
 def _build(job: Build, report: Report) -> Duplicate | Failure | None:
     mod, target = _module(job.subject.workload), tvm.target.Target(job.subject.target)
-    if stock.may_use_tensor_cores(mod, target):
+    if meta_schedule.may_use_tensor_cores(mod, target):
         report(Allow(float("inf")))
-        stock.load_intrinsics(target)
+        meta_schedule.load_intrinsics(target)
         report(None)
     try:
         if job.sketch is None or job.point is None:
-            sch = stock.replay(job.trace, mod, target)
+            sch = meta_schedule.replay(job.trace, mod, target)
         else:
             sch = job.sketch.apply(mod, target, job.point)
     except Exception as error:
         return _failure(error, "invalid")
-    trace, program = stock.trace_json(sch.trace), f"{tvm_ffi.structural_hash(sch.mod):x}"
+    trace, program = meta_schedule.trace_json(sch.trace), f"{tvm_ffi.structural_hash(sch.mod):x}"
     for digest in job.known & {program, trace_digest(trace)}:
         return Duplicate(digest)
-    report(Scheduled(trace, stock.args_info(sch.mod), program))
+    report(Scheduled(trace, meta_schedule.args_info(sch.mod), program))
     func = sch.mod["main"]
     if job.subject.vector_math and targets.is_cpu(target):
         func = with_vector_math(func)
     built = tvm.tirx.build(func.with_attr("global_symbol", "main"), target)
     try:
-        linking.link_kernel(built, target, Path(job.library))
-    except linking.NoLinkerError as error:
+        link.link_kernel(built, target, Path(job.library))
+    except link.NoLinkerError as error:
         raise SetupError(str(error)) from None
     return None
 

@@ -54,9 +54,9 @@ def report(
 
 
 def _labels(models: Sequence[Any], target: Any, shapes: Any, rewrite: bool) -> dict[str, Label]:
-    from tunebook._kernels import targets
-    from tunebook._kernels.preparing import prepare_all
-    from tunebook._kernels.tasks import workload_line
+    from tunebook._compiler.prepared import prepare_all
+    from tunebook._tvm import targets
+    from tunebook._tvm.workloads import workload_line
 
     kernels = prepare_all(models, targets.resolve(target), shapes, rewrite).kernels
     return {

@@ -7,8 +7,8 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from tunebook._kernels.sketches import Point, Sketch
 from tunebook._records.database import Trial
+from tunebook._schedules.backends import Point, Sketch
 
 
 class Candidate:

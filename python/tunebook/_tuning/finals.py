@@ -10,16 +10,16 @@ import time
 from dataclasses import replace
 from statistics import fmean
 
+from tunebook._compiler.pipeline import has_main
+from tunebook._compiler.prepared import Prepared
 from tunebook._errors import TunebookError
-from tunebook._kernels.graph import has_main
-from tunebook._kernels.preparing import Prepared
-from tunebook._kernels.targets import is_cpu
 from tunebook._measure.bench import Bench
 from tunebook._measure.in_model import ModelTimer
 from tunebook._measure.jobs import Failure, Race
 from tunebook._tuning.candidates import Candidate
 from tunebook._tuning.task import Task
 from tunebook._tuning.trials import Trials
+from tunebook._tvm.targets import is_cpu
 
 _FINALISTS, _ROUNDS, _FEWEST_ROUNDS, _HEATS = 5, 15, 3, 4
 # For the transfers and round trips of one race on a remote device.

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from tunebook import search
-from tunebook._kernels.sketches import Point, Sketch
+from tunebook._schedules.backends import Point, Sketch
 from tunebook._tuning.settings import Settings
 
 # A lane is taken for used up after this many points in a row that were programs already tried.

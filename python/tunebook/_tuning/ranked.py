@@ -4,7 +4,7 @@ import random
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
-from tunebook._kernels.sketches import Point, Sketch
+from tunebook._schedules.backends import Point, Sketch
 from tunebook._tuning.lanes import Lane, Lanes, Proposal
 from tunebook._tuning.settings import Settings
 from tunebook.search import RankModel

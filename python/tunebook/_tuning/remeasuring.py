@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import fmean
 
-from tunebook._kernels.history import History
-from tunebook._kernels.preparing import Prepared
+from tunebook._compiler.prepared import Prepared
+from tunebook._dispatch.history import History
 from tunebook._measure.bench import Bench
 from tunebook._tuning.finals import Finals
 from tunebook._tuning.reruns import Rerun, Reruns

@@ -6,24 +6,25 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from tunebook._compiler.frontend.named import named_kernel
+from tunebook._compiler.kernels import Kernel
+from tunebook._compiler.prepared import prepare_all
+from tunebook._dispatch import transfer
+from tunebook._dispatch.borrowing import Borrower
 from tunebook._errors import TunebookError
-from tunebook._kernels import targets
-from tunebook._kernels.named import named_kernel
-from tunebook._kernels.preparing import prepare_all
-from tunebook._kernels.sharing import fitting
-from tunebook._kernels.sharing.borrowing import Borrower
-from tunebook._kernels.sketches import Sketch
-from tunebook._kernels.sketches.decoding import Decoder
-from tunebook._kernels.sketches.traced import Stored
-from tunebook._kernels.stages import calls_outside
-from tunebook._kernels.tasks import Kernel, normalize
-from tunebook._kernels.upgrade import read_workload
 from tunebook._records import notes
 from tunebook._records.database import trial_of
 from tunebook._records.old_tiles import OldRecord, read_old_record
 from tunebook._records.sources import Loaded
+from tunebook._schedules.analysis import calls_outside
+from tunebook._schedules.backends import Sketch
+from tunebook._schedules.decode import Decoder
+from tunebook._schedules.traced import Stored
 from tunebook._tuning.lanes import Proposal
 from tunebook._tuning.settings import Settings
+from tunebook._tvm import targets
+from tunebook._tvm.upgrade import read_workload
+from tunebook._tvm.workloads import normalize
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ class Reruns:
     ) -> str:
         """Add a record's translation, or else return why not."""
         sketch = borrower.tiles
-        point = sketch and fitting.translate(old.tiling, sketch, is_measured=True)
+        point = sketch and transfer.translate(old.tiling, sketch, is_measured=True)
         if not sketch or not point:
             return "of a kernel too small for tiles"
         if str(point) in own:

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from tunebook._compiler.kernels import Kernel, select
+from tunebook._compiler.pipeline import is_graph
+from tunebook._compiler.prepared import prepare_all
+from tunebook._dispatch.donors import Library
+from tunebook._dispatch.history import History
 from tunebook._errors import TunebookError
-from tunebook._kernels.graph import is_graph
-from tunebook._kernels.history import History
-from tunebook._kernels.preparing import prepare_all
-from tunebook._kernels.sharing.library import Library
-from tunebook._kernels.tasks import Kernel, select
 from tunebook._measure.pool import Forkserver
 from tunebook._records.sources import damage
 from tunebook._tuning.finals import Finals
@@ -20,7 +20,7 @@ from tunebook._tuning.rounds import Rounds
 from tunebook._tuning.settings import Settings
 from tunebook._tuning.task import Task
 from tunebook._tuning.trials import Trials
-from tunebook._tuning.warming import Warming
+from tunebook._tuning.warm_start import Warming
 
 # Left at the end for storing new times and for exiting.
 _CLOSING_S = 0.4

@@ -9,21 +9,22 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from tunebook._kernels import sketches, stock
-from tunebook._kernels.history import History
-from tunebook._kernels.preparing import Prepared
-from tunebook._kernels.sketches import Point, Sketch
-from tunebook._kernels.targets import as_json, is_gpu
-from tunebook._kernels.tasks import Kernel
+from tunebook._compiler.kernels import Kernel
+from tunebook._compiler.prepared import Prepared
+from tunebook._dispatch.history import History
 from tunebook._measure.bench import Bench
 from tunebook._measure.jobs import Subject
 from tunebook._measure.worker import trace_digest
 from tunebook._records.database import Trial
+from tunebook._schedules import backends
+from tunebook._schedules.backends import Point, Sketch
 from tunebook._tuning.candidates import Candidate
 from tunebook._tuning.lanes import Lanes, Proposal
 from tunebook._tuning.ranked import Ranked, covered
 from tunebook._tuning.results import KernelResult
 from tunebook._tuning.settings import Settings
+from tunebook._tvm import meta_schedule
+from tunebook._tvm.targets import as_json, is_gpu
 from tunebook.search._significance import is_faster
 
 # A kernel is given up after this many failures with no success.
@@ -44,8 +45,8 @@ class Task:
             line, json.dumps(self.target), prepared.rewrite, bench.new_path(".case")
         )
         seed = zlib.crc32(f"{settings.seed} {kernel.name}".encode())
-        self.own = sketches.own_sketches(mod, target)
-        self.make_stock = functools.cache(lambda: sketches.stock_sketches(mod, target))
+        self.own = backends.own_sketches(mod, target)
+        self.make_stock = functools.cache(lambda: backends.stock_sketches(mod, target))
         horizon = settings.horizon(len(prepared.kernels), bench.devices)
         self.lanes = Lanes(self.own, self.make_stock, settings, seed, horizon)
         # On a GPU, only stock's sketches have tiles to search.
@@ -105,7 +106,7 @@ class Task:
         leaders = sorted(self.candidates, key=lambda candidate: candidate.cost)[:1]
         for trial in history.database.ranked([self.number], self.target):
             is_foreign = trial.notes is None or trial.target != self.target
-            if is_foreign and stock.can_serve(trial.trace, prepared.target):
+            if is_foreign and meta_schedule.can_serve(trial.trace, prepared.target):
                 foreign = Candidate(trial, is_ours=False, scaled=list(trial.run_secs))
                 self.candidates.append(foreign)
                 return [*leaders, foreign]
@@ -145,7 +146,7 @@ class Task:
 
     def polish(self, foreign: Candidate) -> None:
         """Search on from a record that we did not make, now that it has been timed here."""
-        sketch = sketches.Traced(foreign.trace)
+        sketch = backends.Traced(foreign.trace)
         lane = self.lanes.add(sketch)
         lane.tell(sketch.guesses()[0], foreign.scaled)
         lane.is_polishing = self._settings.tuner == "droplet"

@@ -1,0 +1,1 @@
+"""The entry points that need TVM, one to a file, each with its result type."""

@@ -1,0 +1,110 @@
+"""Tunes models into a database."""
+
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+from tunebook._errors import TunebookError
+from tunebook._measure.jobs import Timing
+from tunebook._measure.pool import Forkserver
+from tunebook._measure.tracker import Tracker
+from tunebook._records.sources import as_paths
+from tunebook._tuning.results import TuneResult
+from tunebook._tuning.settings import Settings
+from tunebook._versions import require_compatible_tvm
+from tunebook.search import RankModel, Scheduler
+
+
+def tune(
+    mod: Any,
+    *,
+    db: str | os.PathLike[str],
+    sources: Iterable[str | os.PathLike[str]] = (),
+    time_s: float | None = None,
+    trials: int | None = None,
+    tuner: str = "auto",
+    tuner_options: Mapping[str, Any] | None = None,
+    rank_model: RankModel | str | os.PathLike[str] | None = None,
+    early_stopping: int | None = None,
+    scheduler: Scheduler | str = "default",
+    target: Any = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    rewrite: bool = True,
+    only: Iterable[str] = (),
+    skip: Iterable[str] = (),
+    seed: int = 0,
+    threads: int | None = None,
+    pvalue: float = 0.05,
+    number: int = Timing.number,
+    repeat: int = Timing.repeat,
+    min_repeat_ms: float = Timing.min_repeat_ms,
+    build_timeout_s: float = Timing.build_timeout_s,
+    run_timeout_s: float = Timing.run_timeout_s,
+    rpc: str | None = None,
+    key: str | None = None,
+    executor: Executor | None = None,
+    progress: Callable[[TuneResult], None] | None = None,
+) -> TuneResult:
+    """Tune a model, or a list of models, into the database folder ``db``, or go on tuning.
+
+    A model is an ``IRModule``, a ``PrimFunc``, an ONNX model, the path of a file that holds one, or
+    a name such as ``"matmul:128x768x768"``. Tuning ends after ``time_s`` seconds, or once the
+    database holds ``trials`` of our trials for these kernels; with neither, after two minutes.
+    ``sources`` are logs of any format to start from. Candidates are timed here, or on the devices
+    that the tracker at ``rpc`` has under ``key``, and built here or on ``executor``. ``progress``
+    is called with the result so far, and may raise ``StopIteration`` to end the search.
+    """
+    if isinstance(rank_model, str | os.PathLike):
+        rank_model = RankModel.load(rank_model)
+    if isinstance(scheduler, str):
+        try:
+            scheduler = Scheduler(scheduler)
+        except ValueError as error:
+            raise TunebookError(str(error)) from None
+    settings = Settings(
+        db=db,
+        sources=as_paths(sources),
+        time_s=time_s,
+        trials=trials,
+        tuner=tuner,
+        tuner_options=tuner_options or {},
+        rank_model=rank_model,
+        early_stopping=early_stopping,
+        scheduler=scheduler,
+        target=target,
+        shapes=shapes,
+        rewrite=rewrite,
+        only=only,
+        skip=skip,
+        seed=seed,
+        threads=threads,
+        pvalue=pvalue,
+        timing=Timing(number, repeat, min_repeat_ms, build_timeout_s, run_timeout_s),
+        tracker=Tracker.chosen(rpc, key),
+        executor=executor,
+    )
+    models = list(mod) if isinstance(mod, list | tuple) else [mod]
+    result = tune_models(models, settings, time.monotonic(), progress)
+    for message in result.warnings:
+        warnings.warn(message, stacklevel=2)
+    return result
+
+
+def tune_models(
+    models: list[Any],
+    settings: Settings,
+    started: float,
+    progress: Callable[[TuneResult], None] | None,
+) -> TuneResult:
+    """Tune, counting the time from ``started`` on the monotonic clock."""
+    require_compatible_tvm()
+    if settings.tracker:
+        settings.tracker.require_listening()
+    with Forkserver() as server:
+        # Imported only now, so that this process and the workers' load TVM at the same time.
+        from tunebook._tuning.run import Run
+
+        return Run(models, settings, server, started, progress).tune()

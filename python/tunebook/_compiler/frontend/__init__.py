@@ -1,0 +1,1 @@
+"""Turns anything that a user calls a model into a Relax module."""

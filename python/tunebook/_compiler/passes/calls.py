@@ -1,0 +1,75 @@
+"""Reading and replacing the calls of a Relax graph."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import tvm
+from tvm import relax
+
+from tunebook._schedules.analysis import constant
+
+Array = npt.NDArray[Any]
+#: Given the builder, the variable being bound and its call, returns a replacement or None.
+Rule = Callable[[relax.BlockBuilder, Any, Any], Any]
+
+
+def op_name(call: Any) -> str:
+    return str(getattr(call.op, "name", "")).removeprefix("relax.")
+
+
+def array_of(expr: Any) -> Array | None:
+    """Return the value of a constant tensor."""
+    if isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.value, tvm.runtime.Tensor):
+        return np.asarray(expr.value.numpy())
+    return None
+
+
+def is_weights(expr: Any) -> bool:
+    return isinstance(expr, tvm.ir.GenericConst) and dtype_of(expr) == "float32"
+
+
+def dtype_of(expr: Any) -> str | None:
+    is_known = isinstance(expr.ty, relax.TensorType) and expr.ty.dtype is not None
+    return str(expr.ty.dtype.dtype) if is_known else None
+
+
+def shape_of(expr: Any) -> list[int | None] | None:
+    """Return a tensor's sizes, None standing for a symbolic one or for an unknown shape."""
+    shape = getattr(expr.ty, "shape", None)
+    return [constant(size) for size in shape.values] if isinstance(shape, relax.ShapeExpr) else None
+
+
+def graphs(mod: tvm.IRModule) -> Iterator[tuple[Any, Any]]:
+    return ((var, func) for var, func in mod.functions_items() if isinstance(func, relax.Function))
+
+
+def calls(mod: tvm.IRModule) -> list[Any]:
+    """Return the calls of every graph function, in order."""
+    found: list[Any] = []
+    for _, func in graphs(mod):
+        relax.analysis.post_order_visit(func, found.append)
+    return [expr for expr in found if isinstance(expr, tvm.ir.Call)]
+
+
+@relax.expr_functor.mutator
+class _Rewriter(relax.PyExprMutator):  # type: ignore[misc]
+    def __init__(self, mod: tvm.IRModule, rule: Rule) -> None:
+        super().__init__(mod)
+        self._rule = rule
+
+    def visit_var_binding_(self, binding: Any) -> None:
+        value = self.visit_expr(binding.value)
+        if isinstance(value, tvm.ir.Call):
+            replacement = self._rule(self.builder_, binding.var, value)
+            value = value if replacement is None else self.builder_.normalize(replacement)
+        self.builder_.emit_normalized(relax.VarBinding(binding.var, value))
+
+
+def rewrite(mod: tvm.IRModule, rule: Rule) -> tvm.IRModule:
+    """Offer each call to ``rule``. A replacement must have the type of the call it replaces."""
+    rewriter = _Rewriter(mod, rule)
+    for var, func in graphs(mod):
+        rewriter.builder_.update_func(var, rewriter.visit_expr(func))
+    return rewriter.builder_.finalize()

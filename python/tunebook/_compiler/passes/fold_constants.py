@@ -1,0 +1,73 @@
+"""Folds the common operators on constants with NumPy.
+
+TVM's own folding compiles a kernel for each, which takes many seconds for a model's batch norms.
+It still runs afterwards, on whatever is left.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from tunebook._compiler.passes.calls import Array, array_of, dtype_of, op_name, rewrite, shape_of
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+    "sqrt": np.sqrt,
+    "isnan": np.isnan,
+    "where": np.where,
+}
+_BROADCASTING = ("add", "subtract", "multiply", "divide", "maximum", "minimum")
+
+
+def fold_constants(mod: tvm.IRModule) -> tvm.IRModule:
+    known: dict[Any, Any] = {}
+
+    def rule(_: relax.BlockBuilder, var: Any, call: Any) -> Any:
+        args = [known.get(arg, arg) if isinstance(arg, relax.Var) else arg for arg in call.args]
+        value = _evaluate(call, args)
+        if value is None:
+            return _with_equal_ranks(call, args)
+        known[var] = relax.const(np.asarray(value, order="C"), dtype_of(call))
+        return known[var]
+
+    return rewrite(mod, rule)
+
+
+def _evaluate(call: Any, args: list[Any]) -> Array | None:
+    name, shape = op_name(call), shape_of(call)
+    if shape is None or None in shape or dtype_of(call) not in ("float32", "int64", "bool"):
+        return None
+    if name == "shape_to_tensor":
+        sizes = [getattr(size, "value", None) for size in args[0].ty.values or [None]]
+        return None if None in sizes else np.array(sizes)
+    if name in ("reshape", "expand_dims", "squeeze", "permute_dims"):
+        value = array_of(args[0])
+        if value is None or name != "permute_dims":
+            return None if value is None else value.reshape([size or 0 for size in shape])
+        return value.transpose(call.attrs.axes and [int(axis) for axis in call.attrs.axes])
+    if name not in _ELEMENTWISE or dtype_of(call) == "int64":  # TVM divides integers its own way
+        return None
+    if not all(isinstance(arg, tvm.ir.GenericConst) for arg in args):
+        return None
+    with np.errstate(all="ignore"):
+        return np.asarray(_ELEMENTWISE[name](*map(array_of, args)))
+
+
+def _with_equal_ranks(call: Any, args: list[Any]) -> Any:
+    """Give a constant operand an image's four dimensions, or no change of layout can pass it."""
+    if op_name(call) not in _BROADCASTING or len(shape_of(call) or ()) != 4:
+        return None
+    for place, arg in enumerate(args):
+        if isinstance(arg, tvm.ir.GenericConst) and 0 < len(shape_of(arg) or ()) < 4:
+            value = array_of(arg)
+            assert value is not None
+            padded = value.reshape((1,) * (4 - value.ndim) + value.shape)
+            args[place] = relax.const(padded, dtype_of(arg))
+            return tvm.ir.Call(call.op, args, call.attrs)
+    return None

@@ -1,0 +1,133 @@
+"""Folds constant scales and shifts, such as a batch norm's, into the weights before them."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+
+from tunebook._compiler.passes.calls import (
+    Array,
+    array_of,
+    dtype_of,
+    graphs,
+    is_weights,
+    op_name,
+    rewrite,
+    shape_of,
+)
+from tunebook._schedules.analysis import describe, find
+
+
+@dataclass(frozen=True)
+class _Affine:
+    """A convolution or matmul with constant weights, times ``scale``, plus ``shift``."""
+
+    call: Any
+    #: The result's channel axis, counted from the end, and the same axis of the weights.
+    axis: int
+    weight_axis: int
+    scale: Array
+    shift: Array
+    steps: int = 0
+
+
+def fold_into_weights(mod: tvm.IRModule) -> tvm.IRModule:
+    uses: Counter[Any] = Counter()
+    for _, func in graphs(mod):
+        for block in func.body.blocks:
+            for binding in block.bindings:
+                uses.update(relax.analysis.free_vars(binding.value))
+        uses.update(relax.analysis.free_vars(func.body.body))
+    affine: dict[Any, _Affine] = {}
+
+    def rule(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
+        if op_name(call) == "call_tir":
+            return _as_operator(builder.get()[call.args[0]], call)
+        if start := _start(call):
+            affine[var] = start
+        elif step := _step(call, affine, uses):
+            affine[var] = step
+            if step.steps > 1 or op_name(call) != "add":
+                return _emit(builder, step)
+        return None
+
+    return rewrite(mod, rule)
+
+
+def _start(call: Any) -> _Affine | None:
+    name = op_name(call)
+    if name not in ("nn.conv2d", "matmul") or not is_weights(call.args[1]):
+        return None
+    shape = shape_of(call.args[1]) or []
+    if name == "nn.conv2d":
+        axis = str(call.attrs.out_layout).index("C") - 4
+        weight_axis = str(call.attrs.kernel_layout).index("O")
+    else:
+        axis, weight_axis = -1, 1
+    if len(shape) != (4 if name == "nn.conv2d" else 2) or dtype_of(call) != "float32":
+        return None
+    channels = shape[weight_axis] or 0
+    return _Affine(call, axis, weight_axis, np.ones(channels), np.zeros(channels))
+
+
+def _step(call: Any, affine: dict[Any, _Affine], uses: Counter[Any]) -> _Affine | None:
+    name = op_name(call)
+    if name not in ("add", "subtract", "multiply", "divide"):
+        return None
+    left, right = call.args
+    if name in ("add", "multiply") and is_weights(left):
+        left, right = right, left
+    # With a second user, folding would compute the convolution twice.
+    if not is_weights(right) or left not in affine or uses[left] != 1:
+        return None
+    before, value = affine[left], array_of(right)
+    assert value is not None
+    is_per_channel = value.ndim >= -before.axis and value.shape[before.axis] == value.size
+    if not (value.size == 1 or is_per_channel) or shape_of(call) != shape_of(left):
+        return None
+    value = value.reshape(-1).astype("float64")
+    if not np.isfinite(value).all() or (name == "divide" and not value.all()):
+        return None
+    after = replace(before, steps=before.steps + 1)
+    if name in ("add", "subtract"):
+        return replace(after, shift=before.shift + (value if name == "add" else -value))
+    factor = value if name == "multiply" else 1 / value
+    return replace(after, scale=before.scale * factor, shift=before.shift * factor)
+
+
+def _emit(builder: relax.BlockBuilder, affine: _Affine) -> Any:
+    call, weights = affine.call, array_of(affine.call.args[1])
+    assert weights is not None
+    scale = affine.scale.reshape(-1, *[1] * (weights.ndim - 1 - affine.weight_axis))
+    scaled = relax.const((weights * scale).astype("float32"))
+    result = builder.emit(tvm.ir.Call(call.op, [call.args[0], scaled], call.attrs))
+    shape = [1] * call.ty.ndim
+    shape[affine.axis] = -1
+    shift = affine.shift.reshape(shape).astype("float32")
+    return relax.op.add(result, relax.const(shift))
+
+
+def _as_operator(func: Any, call: Any) -> Any:
+    """Turn a bound by a scalar back into an operator, which can follow a change of layout.
+
+    TVM's ONNX importer lowers Clip at once, and that would pin the layout at every ReLU6.
+    """
+    stages, args = describe(func), list(call.args[1])
+    if not stages or len(stages) != 1 or stages[0].reduced or len(args) > 2:
+        return None
+    (store,) = find(func.body, tirx.BufferStore)
+    operator = {tirx.Max: relax.op.maximum, tirx.Min: relax.op.minimum}.get(type(store.value))
+    if operator is None or not isinstance(store.value.a, tvm.ir.TensorLoad):
+        return None
+    data, bound = store.value.a, store.value.b
+    if not data.source.same_as(func.params[0]) or not stages[0].is_aligned(stages[0].reads[0]):
+        return None
+    if shape_of(call) != shape_of(args[0]):
+        return None
+    if isinstance(bound, tirx.FloatImm):
+        return operator(args[0], relax.const(bound.value, dtype_of(call)))
+    is_scalar = isinstance(bound, tvm.ir.TensorLoad) and shape_of(args[-1]) == []
+    return operator(*args) if is_scalar and len(args) == 2 else None

@@ -1,0 +1,31 @@
+"""From what the user gave to prepared modules and their kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tvm.target import Target
+
+from tunebook._compiler import pipeline
+from tunebook._compiler.frontend.models import Model, ModelLike, Shapes, load_all
+from tunebook._compiler.kernels import Kernel, kernels_of
+from tunebook._tvm.messages import quiet
+
+
+@dataclass(frozen=True)
+class Prepared:
+    models: list[Model]
+    kernels: list[Kernel]
+    target: Target
+    rewrite: bool
+
+
+def prepare_all(
+    sources: Sequence[ModelLike], target: Target, shapes: Shapes | None, rewrite: bool
+) -> Prepared:
+    with quiet():
+        loaded = load_all(sources, shapes)
+        models = [
+            replace(model, mod=pipeline.prepare(model.mod, target, rewrite)) for model in loaded
+        ]
+    kernels = kernels_of([model.mod for model in models], [model.name for model in models])
+    return Prepared(models, kernels, target, rewrite)

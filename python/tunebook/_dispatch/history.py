@@ -1,0 +1,86 @@
+"""Finds a kernel's own records in a database."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import tvm
+import tvm_ffi
+from tvm.s_tir import Schedule
+from tvm.target import Target
+
+from tunebook._errors import TunebookError
+from tunebook._records import files
+from tunebook._records.database import Database, Trial, workload_key
+from tunebook._tvm import meta_schedule
+from tunebook._tvm.targets import as_json, from_record
+from tunebook._tvm.upgrade import read_workload
+from tunebook._tvm.workloads import workload_line
+
+PathLike = str | os.PathLike[str]
+
+
+def stored_module(line: str) -> tvm.IRModule | None:
+    """Return a stored workload, or None if it cannot be read or upgraded."""
+    try:
+        return read_workload(line)
+    except TunebookError:
+        return None
+
+
+class History:
+    """A database, seen as modules and schedules."""
+
+    def __init__(self, path: PathLike, *, must_exist: bool = True) -> None:
+        folder = Path(path)
+        if folder.is_file() and folder.name.startswith((files.WORKLOAD_FILE, files.RECORD_FILE)):
+            folder = folder.parent
+        if must_exist and not folder.is_dir():
+            raise TunebookError(f"there is no database folder {folder}; `tunebook tune` makes one")
+        self.database = Database(folder)
+        self._modules: dict[str, tvm.IRModule | None] = {}
+
+    def module(self, line: str) -> tvm.IRModule | None:
+        if line not in self._modules:
+            self._modules[line] = stored_module(line)
+        return self._modules[line]
+
+    def _is_same(self, line: str, mod: tvm.IRModule) -> bool:
+        stored = self.module(line)
+        return stored is not None and bool(tvm_ffi.structural_equal(stored, mod))
+
+    def find(self, mod: tvm.IRModule) -> list[tuple[int, str]]:
+        """Return the number and line of each stored workload that is this kernel.
+
+        Equal kernels may name their blocks differently, so a trace must be applied to the stored
+        workload that it was made for.
+        """
+        same_key = self.database.workloads(workload_key(workload_line(mod)))
+        return [(number, line) for number, line in same_key if self._is_same(line, mod)]
+
+    def add(self, mod: tvm.IRModule) -> tuple[int, str]:
+        self.database.add_workload(workload_line(mod), lambda line: self._is_same(line, mod))
+        return self.find(mod)[0]
+
+    def ranked(
+        self, mod: tvm.IRModule, target: Target | None
+    ) -> Iterator[tuple[Trial, tvm.IRModule, Schedule]]:
+        """Yield the records that serve the target, best first, each with its workload and schedule.
+
+        Only as many traces are replayed as the caller takes.
+        """
+        found = self.find(mod)
+        wanted = None if target is None else as_json(target)
+        for trial in self.database.ranked([number for number, _ in found], wanted):
+            if target is not None and not meta_schedule.can_serve(trial.trace, target):
+                continue
+            for _, line in found:
+                stored = self.module(line)
+                try:
+                    sch = meta_schedule.replay(
+                        trial.trace, stored, target or from_record(trial.target) or Target("llvm")
+                    )
+                except (RuntimeError, ValueError, TypeError):
+                    continue
+                yield trial, stored, sch
+                break

@@ -1,6 +1,0 @@
-"""Everything TVM: models to kernels, schedule spaces, dispatch and compiling."""
-
-from tunebook._versions import require_compatible_tvm
-
-# Every module here imports TVM, and a wrong one crashes the interpreter instead of raising.
-require_compatible_tvm()

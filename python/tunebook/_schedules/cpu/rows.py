@@ -1,0 +1,238 @@
+"""The sketch for kernels bound by memory: element-wise work, softmax, norms, copies.
+
+Cheap stages are inlined. The others run row by row in one parallel loop where they share their
+leading axes, so a row stays in cache from the first stage to the last. Each is vectorised along
+its contiguous axis, a reduction by keeping one partial result per lane.
+"""
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import tvm
+from tvm.s_tir import Schedule
+from tvm.target import Target
+
+from tunebook._schedules.analysis import Stage, describe
+from tunebook._schedules.sketch import (
+    Point,
+    Sketch,
+    at_most,
+    divisors,
+    extent,
+    fuse,
+    peel,
+    try_inline,
+    vectorize,
+)
+from tunebook._tvm.targets import Cpu
+
+
+class Rows(Sketch):
+    name = "rows"
+
+    def __init__(self, stages: list[Stage], cpu: Cpu) -> None:
+        self._stages, self._cpu = stages, cpu
+        self.steps = sum(stage.size() for stage in stages)
+        self.family = "rows/reduction" if any(s.reduced for s in stages) else "rows/element-wise"
+        self.knobs = {"vectors": [1, 2, 4, 8], "parallel": [0, 1]}
+        if any(_vector_axis(stage) in stage.reduced for stage in stages):
+            self.knobs["partials"] = [1, 2, 4, 8]
+        if len(stages) > 1 and any(stage.reduced or stage.selectors for stage in stages):
+            self.knobs["by_row"] = [0, 1]
+
+    def guesses(self) -> list[Point]:
+        longest = max(stage.size(stage.reduced) for stage in self._stages)
+        # More partial results hide the latency of a long sum, but must be combined one by one.
+        partials = 1 if longest < 256 else 2 if longest < 2048 else 4
+        guess = {"vectors": 2, "parallel": 1, "partials": partials, "by_row": 1}
+        return [{knob: guess[knob] for knob in self.knobs}]
+
+    def features(self, point: Point) -> dict[str, Any]:
+        stages = self._stages
+        return {f"rows.{knob}": value for knob, value in point.items()} | {
+            "family": self.family,
+            "steps": self.steps,
+            "sum": max(stage.size(stage.reduced) for stage in stages),
+            "cores": self._cpu.cores,
+        }
+
+    def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
+        sch, blocks, _ = self._begin(mod, point)
+        blocks = [
+            block
+            for stage, block in zip(self._stages, blocks, strict=True)
+            if not (_is_worth_inlining(stage, self._stages) and try_inline(sch, block))
+        ]
+        stages = describe(sch.mod["main"])
+        assert stages is not None, "inlining leaves plain nests plain"
+        shared = _shared_axes(stages) if point.get("by_row") else 0
+        if stages[-1].size(range(shared)) < max(2, self._cpu.cores):
+            shared = 0
+        nests = []
+        for block, stage in zip(blocks, stages, strict=True):
+            if shared and stage.size() == stage.size(range(shared)):
+                nests.append(Nest(block, list(sch.get_loops(block))))  # one value for each row
+            else:
+                widths = point["vectors"], point.get("partials", 1)
+                nests += vectorize_stage(sch, block, stage, self._cpu, *widths)
+        if shared:
+            row = sch.merge(*(fuse(sch, nest.outer[:shared]) for nest in nests))
+            if point["parallel"]:
+                sch.parallel(row)
+        elif point["parallel"]:
+            for nest in nests:
+                nest.parallelize(sch, self._cpu)
+        for nest in nests:
+            nest.finish(sch)
+        return sch
+
+
+class OuterLoops(Sketch):
+    """For kernels of any other form: run each outermost loop in parallel, where TVM agrees."""
+
+    name = family = "outer-loops"
+
+    def __init__(self) -> None:
+        self.knobs = {"parallel": [0, 1]}
+
+    def guesses(self) -> list[Point]:
+        return [{"parallel": 1}]
+
+    def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
+        sch, blocks, _ = self._begin(mod, point)
+        for block in blocks if point["parallel"] else []:
+            loops = [loop for loop in sch.get_loops(block) if extent(sch, loop) != 1]
+            with contextlib.suppress(tvm.s_tir.ScheduleError, IndexError):
+                sch.parallel(loops[0])
+        return sch
+
+
+@dataclass
+class Nest:
+    """A vectorised block, and the loops around it that the last steps need."""
+
+    block: Any
+    #: Spatial loops outside the vectorised axis.
+    outer: list[Any]
+    #: The loop over whole vectors, if it may run in parallel too.
+    steps: list[Any] = field(default_factory=list)
+    sums: list[Any] = field(default_factory=list)
+
+    def parallelize(self, sch: Schedule, cpu: Cpu) -> None:
+        # Each fused loop costs a division in every step, so take no more than the cores need.
+        loops, jobs = [], 1
+        for loop in self.outer + self.steps:
+            if jobs >= 16 * cpu.cores or (jobs >= 4 * cpu.cores and jobs % cpu.cores == 0):
+                break
+            loops.append(loop)
+            jobs *= extent(sch, loop) or 16 * cpu.cores
+        if jobs > 1:
+            sch.parallel(fuse(sch, loops))
+
+    def finish(self, sch: Schedule) -> None:
+        if self.sums:
+            sch.decompose_reduction(self.block, self.sums[0])
+
+
+def vectorize_stage(
+    sch: Schedule, block: Any, stage: Stage, cpu: Cpu, vectors: int = 2, partials: int = 1
+) -> list[Nest]:
+    """Vectorise a stage that still has its own loops."""
+    loops, axis = list(sch.get_loops(block)), _vector_axis(stage)
+    if not loops:
+        return [Nest(block, [])]
+    spatial, sums = [loops[a] for a in stage.spatial], [loops[a] for a in stage.reduced]
+    if axis is None or max(stage.spatial, default=-1) > min(stage.reduced, default=len(loops)):
+        return [Nest(block, loops[: min(stage.reduced, default=len(loops))])]
+    lanes, size = cpu.lanes(stage.write.item_bytes), stage.extents[axis]
+    width = lanes * (partials if axis in stage.reduced else 1 if stage.selectors else vectors)
+    while width > lanes and (size is None or size % width):
+        width //= 2
+    if size is not None and size > width and size % width and not stage.can_peel:
+        width = at_most(divisors(size), 4 * lanes)
+    if axis in stage.reduced:
+        return _split_sum(sch, block, stage, axis, width)
+    *steps, lane = vectorize(sch, loops[axis], width)
+    if sums:
+        sch.reorder(*steps, *spatial[axis + 1 :], *sums, lane)
+    whole = size is not None and size % width == 0
+    selectors = [loops[a] for a in stage.selectors if a < axis]
+    if selectors and whole and not sums:
+        rest = [loops[a] for a in range(axis) if a not in stage.selectors]
+        sch.reorder(*rest, *steps, *selectors, *spatial[axis + 1 :], lane)
+        for loop in selectors:
+            sch.unroll(loop)
+        return [Nest(block, rest, steps)]
+    if steps and not whole and stage.size(stage.spatial[:axis]) == 1:
+        # A peeled loop cannot be fused, but it can be parallel by itself.
+        return [Nest(block, steps, [], sums)]
+    return [Nest(block, spatial[:axis], steps if whole else [], sums)]
+
+
+def _split_sum(sch: Schedule, block: Any, stage: Stage, axis: int, width: int) -> list[Nest]:
+    count, size = len(stage.spatial), stage.extents[axis]
+    _, lane = sch.split(sch.get_loops(block)[axis], [None, width])
+    partial = sch.rfactor(lane, len(stage.write.plain))
+    loops = list(sch.get_loops(partial))
+    lane = loops.pop(axis + 1)
+    sch.reorder(*loops[count:], lane)
+    sch.vectorize(lane)
+    sums = loops[count:]
+    if size is None or size % width:
+        peel(sch, loops[axis])
+        sums = []  # TVM cannot take the initialisation out of a sum that has a bounds test
+    total = Nest(block, list(sch.get_loops(block))[:count])
+    return [Nest(partial, loops[:count], [], sums), total]
+
+
+def _is_worth_inlining(stage: Stage, stages: list[Stage]) -> bool:
+    if stage.reduced or stage.selectors or stage.is_output:
+        return False
+    if not (stage.is_costly or stage.is_guarded):
+        return True
+    loads = [(user, load) for user in stages for load in user.loads(stage.write.buffer)]
+    if sum(user.size() for user, _ in loads) <= stage.size():
+        return True
+    # Copies that end up side by side in one expression are computed once.
+    is_one_expression = not any(later.reduced for later in stages[stage.index :])
+    return is_one_expression and all(user.is_aligned(load) for user, load in loads)
+
+
+def _vector_axis(stage: Stage) -> int | None:
+    """Return the axis to vectorise: the last of the result, unless a sum runs along memory."""
+    spatial = [axis for axis in stage.spatial if stage.extents[axis] != 1]
+    reduced = [axis for axis in stage.reduced if stage.extents[axis] != 1]
+    if reduced and stage.size(reduced[-1:]) >= 16:
+        strides = [read.strides[reduced[-1]] for read in stage.reads if reduced[-1] in read.strides]
+        if strides and all(stride == 1 for stride in strides):
+            return reduced[-1]
+    return spatial[-1] if spatial else None
+
+
+def _shared_axes(stages: list[Stage]) -> int:
+    """Count the leading axes along which each stage needs only the same row of those before."""
+    written = {stage.write.buffer for stage in stages}
+
+    def is_row(stage: Stage, axis: int) -> bool:
+        accesses = [stage.write, *(read for read in stage.reads if read.buffer in written)]
+        vector = _vector_axis(stage)
+        is_per_row = not stage.reduced and stage.size() < max(other.size() for other in stages)
+        return (
+            axis in stage.spatial
+            and stage.extents[axis] is not None
+            and stage.extents[axis] == stages[-1].extents[axis]
+            and axis not in stage.selectors
+            and vector is not None
+            and (axis < vector or (is_per_row and stage.size() == stage.size(range(axis + 1))))
+            and all(access.plain[axis : axis + 1] == (axis,) for access in accesses)
+        )
+
+    count = 0
+    while (
+        len(stages) > 1
+        and count in stages[-1].spatial
+        and all(is_row(stage, count) for stage in stages)
+    ):
+        count += 1
+    return count

@@ -1,0 +1,190 @@
+"""Targets, and what schedules need to know of the processor behind one."""
+
+import json
+import os
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm.target import Target, codegen
+
+from tunebook._errors import TunebookError
+from tunebook._tvm.messages import quiet, reason
+
+TargetLike = Any  # a Target, a dict, its JSON, an option string, or None for this machine
+
+# Options that old releases stored as 0 or 1.
+_FLAGS = ("system-lib", "fast-math", "fast-math-nnan", "fast-math-ninf", "fast-math-nsz")
+
+
+# What every CUDA device allows. TVM fills these in for its named targets only.
+_CUDA_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 * 1024}
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def thread_count(threads: int | None = None) -> int:
+    """Return the threads that kernels run on: as asked, else ``TVM_NUM_THREADS``, else all."""
+    if threads is None:
+        setting = os.environ.get("TVM_NUM_THREADS", "")
+        return int(setting) if setting.isdigit() and int(setting) else usable_cores()
+    if threads < 1:
+        raise TunebookError(f"threads must be at least 1, not {threads}")
+    return threads
+
+
+def resolve(
+    target: TargetLike = None, threads: int | None = None, usual_threads: int | None = None
+) -> Target:
+    """Return a TVM target, with what schedules depend on: a CPU's cores, or a GPU's limits."""
+    if target is None:
+        target = {"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu())}
+    try:
+        if isinstance(target, str) and " -" in target and not target.lstrip().startswith("{"):
+            target = _from_options(target)
+        with quiet():  # it warns when there is no GPU here to ask
+            config = as_json(Target(target))
+        if config["kind"] == "llvm" and (threads or "num-cores" not in config):
+            config["num-cores"] = thread_count(threads or usual_threads)
+        if config["kind"] == "cuda":
+            config = _CUDA_LIMITS | config
+        resolved = Target(config)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise TunebookError(
+            f"cannot use the target {target!r}: {reason(error)}. "
+            "Give one such as 'llvm -mcpu=skylake', or leave it out for this machine."
+        ) from error
+    cpu = config.get("mcpu")
+    if is_cpu(resolved) and cpu and not codegen.llvm_is_valid_cpu(cpu, triple(resolved)):
+        raise TunebookError(f"LLVM knows no processor {cpu!r} for {triple(resolved)}")
+    return resolved
+
+
+def from_record(config: Any) -> Target | None:
+    """Return a record's target, less the options that this TVM has dropped; None if it has none."""
+    if not isinstance(config, dict):
+        return None
+    config = dict(config)
+    if (host := from_record(config.pop("host", None))) is not None:
+        config["host"] = as_json(host)
+    try:
+        options = tvm.target.TargetKind.options_from_name(config["kind"])
+        known = {*map(str, options), "kind", "tag", "keys", "host"}
+        for name in config.keys() & _FLAGS:
+            config[name] = bool(config[name])
+        return Target({name: value for name, value in config.items() if name in known})
+    except (LookupError, ValueError, TypeError, RuntimeError):
+        return None
+
+
+def _from_options(text: str) -> dict[str, Any]:
+    """Read ``llvm -mcpu=skylake``, a form that people know and TVM has dropped."""
+    kind, *options = shlex.split(text)
+    config: dict[str, Any] = {"kind": kind}
+    for option in options:
+        name, has_value, value = option.lstrip("-").partition("=")
+        if name in ("keys", "libs", "mattr"):
+            config[name] = value.split(",")
+        else:
+            config[name] = int(value) if value.isdigit() else value if has_value else True
+    return config
+
+
+def as_json(target: Target) -> dict[str, Any]:
+    config: dict[str, Any] = json.loads(str(target))
+    return config
+
+
+def device_name(config: dict[str, Any] | None) -> str:
+    names = ((config or {}).get(name) for name in ("mcpu", "arch", "model", "device", "kind"))
+    return str(next(filter(None, names), "an unnamed device"))
+
+
+def is_cpu(target: Target) -> bool:
+    return bool(target.kind.name == "llvm")
+
+
+def is_gpu(target: Target) -> bool:
+    return "gpu" in target.keys
+
+
+def triple(target: Target) -> str:
+    """Return LLVM's name for the system that runs the target's code, or that drives its GPU."""
+    cpu = target.host or target
+    return str(cpu.attrs.get("mtriple") or codegen.llvm_get_system_triple())
+
+
+def is_native(target: Target) -> bool:
+    """Tell whether the target's libraries are of the kind that this machine links and loads."""
+
+    def system(text: str) -> tuple[str, bool, bool]:
+        return text.split("-")[0].replace("arm64", "aarch64"), "android" in text, "linux" in text
+
+    return system(triple(target)) == system(str(codegen.llvm_get_system_triple()))
+
+
+def device_type(target: Target) -> int:
+    return int(target.get_target_device_type())
+
+
+def has_feature(target: Target, feature: str) -> bool:
+    return bool(codegen.target_has_features(feature, target))
+
+
+def require_runs_here(target: Target) -> None:
+    """Raise unless this machine can run the target's code."""
+    host = resolve()
+    remedy = "use --rpc to reach another"
+    if not is_native(target):
+        raise TunebookError(f"this machine does not run {triple(target)} code; {remedy}")
+    if not is_cpu(target):
+        if not (is_gpu(target) and tvm.device(device_type(target)).exist):
+            raise TunebookError(f"this machine has no {target.kind.name} device; {remedy}")
+        return
+    for feature in ("avx", "avx2", "fma", "avx512f", "avx512vnni", "avxvnni", "dotprod", "sve"):
+        if has_feature(target, feature) and not has_feature(host, feature):
+            raise TunebookError(f"the target uses {feature}, which this machine lacks; {remedy}")
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """A processor, as far as tile sizes depend on it.
+
+    Cache sizes are the smallest that are common for the instruction set. They come from the target
+    and not from this machine, so that one target gives one default schedule everywhere.
+    """
+
+    vector_bytes: int
+    registers: int
+    l1_bytes: int
+    l2_bytes: int
+    cores: int
+
+    def lanes(self, item_bytes: int) -> int:
+        return max(1, self.vector_bytes // item_bytes)
+
+
+_KIB = 1024
+_FAMILIES: Mapping[str, tuple[int, int, int, int]] = {
+    "avx512f": (64, 32, 32 * _KIB, 1024 * _KIB),
+    "avx": (32, 16, 32 * _KIB, 512 * _KIB),
+    "neon": (16, 32, 32 * _KIB, 512 * _KIB),
+}
+
+
+def cpu_of(target: Target) -> Cpu:
+    cores = int(target.attrs.get("num-cores", 1))
+    for feature, sizes in _FAMILIES.items():
+        if has_feature(target, feature):
+            return Cpu(*sizes, cores)
+    return Cpu(16, 16, 32 * _KIB, 256 * _KIB, cores)
+
+
+def item_bytes(dtype: object) -> int:
+    return max(1, int(tvm.DataType(str(dtype)).bits) // 8)

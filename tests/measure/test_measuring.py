@@ -1,0 +1,98 @@
+"""Real workers, given candidates that go wrong in every way."""
+
+import math
+import os
+import time
+
+import numpy as np
+import psutil
+import pytest
+import tvm
+from faulty_sketch import Faulty
+from tvm import te
+from tvm_support import notes, records, stock_database
+
+import tunebook
+from tunebook._compiler.frontend.named import named_kernel
+from tunebook._compiler.inputs import index_limit
+from tunebook._measure import cases
+from tunebook._measure.jobs import Failure
+from tunebook._measure.pool import Forkserver, Pool
+from tunebook._schedules import backends
+
+
+def test_each_fault_is_recorded_against_its_own_candidate_and_the_run_goes_on(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(backends, "own_sketches", lambda *_: [Faulty()])
+    monkeypatch.setattr(backends, "stock_sketches", lambda *_: [])
+    limits = {"build_timeout_s": 4, "run_timeout_s": 1}
+    others = set(psutil.Process().children(recursive=True))  # such as multiprocessing's tracker
+    result = tunebook.tune(
+        "matmul:8x8x8", db=tmp_path, trials=len(Faulty.FAULTS), tuner="grid", **limits
+    )
+
+    reasons = {note["point"]["fault"]: note.get("reason") for note in notes(tmp_path)}
+    assert reasons.pop("writes nothing").startswith("wrong output: 64 of 64 values")
+    assert reasons == {
+        "none": None,
+        "raises": "invalid: no such loop",
+        "hangs building": "build timeout: over 4 s",
+        "dies building": "crash: the build worker ended with signal 9 (Killed)",
+        "fills memory": "out of memory: MemoryError",
+        "hangs running": "run timeout: over 1 s",
+        "dies running": "crash: the run worker ended with signal 6 (Aborted)",
+        "none again": None,
+    }
+    assert (result.trials, result.failed) == (9, 7)
+    assert sorted(times[0] == 1e10 for _, times, _, _ in records(tmp_path)) == [0, 0, 1, 1, 1]
+    assert len(stock_database(tmp_path)) == 5
+    assert set(psutil.Process().children(recursive=True)) <= others
+
+
+def test_workers_live_across_jobs_and_one_that_died_idle_costs_nothing():
+    from faulty_sketch import pid_job
+
+    def pid(pool):
+        (outcome,) = pool.run([pid_job()], 60, math.inf)
+        assert isinstance(outcome.value, Failure)
+        return int(outcome.value.detail)
+
+    with Forkserver() as server:
+        pool = Pool(server, 1, "build", 1)
+        first = pid(pool)
+        assert pid(pool) == first != os.getpid()
+        psutil.Process(first).kill()
+        while psutil.Process(first).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
+        assert pid(pool) != first
+    assert not server.folder.exists()
+
+
+def module_of(*tensors):
+    return tvm.IRModule({"main": te.create_prim_func(tensors)})
+
+
+def test_indices_stay_in_range_and_logarithms_get_positive_inputs():
+    table, ids = te.placeholder((5, 4)), te.placeholder((300,), "int64")
+    mod = module_of(table, ids, te.compute((300, 4), lambda i, j: te.log(table[ids[i], j])))
+    case = cases.make(mod)
+    assert index_limit(mod["main"]) == 5
+    assert set(case.arguments[1]) == {0, 1, 2, 3, 4}
+    np.testing.assert_allclose(case.expected[2], np.log(case.arguments[0][case.arguments[1]]), 1e-5)
+
+
+def test_the_tolerance_grows_with_the_sum_but_catches_one_dropped_term():
+    short, long = (cases.make(named_kernel(f"matmul:8x8x{k}")) for k in (4, 4096))
+    a, b, _ = long.arguments
+    assert short.tolerance < long.tolerance
+    assert long.mismatch(2, a @ b) is None
+    assert long.mismatch(2, a[:, 1:] @ b[1:]) is not None
+    assert long.mismatch(2, np.full((8, 8), np.nan, "float32")) is not None
+
+
+@pytest.mark.parametrize("spec", ["matmul:9x16x33", "conv2d:1x4x8x8x3x1"])
+def test_the_quick_reference_gives_the_unscheduled_kernels_values(spec, monkeypatch):
+    plain = cases.make(named_kernel(spec))
+    monkeypatch.setattr(cases, "_SLOW_STEPS", 0)
+    np.testing.assert_array_equal(cases.make(named_kernel(spec)).expected[2], plain.expected[2])
