@@ -13,6 +13,7 @@ from tunebook._measure.pool import Forkserver, Pool
 from tunebook._records import notes
 from tunebook._records.database import Trial, trial_of
 from tunebook._records.sources import PathLike, damage, find_sources, load, require_apart
+from tunebook._runtime.threads import usable_cores
 from tunebook._versions import require_compatible_tvm
 
 # For one trace, which may have to import every tensor intrinsic first.
@@ -94,12 +95,11 @@ def migrate(
 class _Migration:
     def __init__(self, output: PathLike, server: Forkserver) -> None:
         from tunebook._dispatch.history import History
-        from tunebook._tvm import targets
 
         self._history = History(output, must_exist=False)
         self._history.database.check_writable()
         # A trace that crashes TVM then costs a worker and its own record, and no more.
-        self._pool = Pool(server, targets.usable_cores(), "upgrade", threads=1)
+        self._pool = Pool(server, usable_cores(), "upgrade", threads=1)
         self._present: dict[int, Counter[Any]] = {}
         self.has_intrinsics = False
 

@@ -9,6 +9,7 @@ import click
 from tunebook import __version__
 from tunebook._cli.output import json_option, plain, print_json
 from tunebook._errors import EXTRAS, TunebookError, install_command
+from tunebook._runtime.threads import thread_count
 
 _NOISY = 0.15
 
@@ -35,7 +36,7 @@ def _examine() -> dict[str, Any]:
         from tunebook._measure.noise import timing_noise
         from tunebook._tvm import targets
 
-        target, threads = targets.resolve(), targets.thread_count()
+        target, threads = targets.resolve(), thread_count()
         facts |= {"target": f"llvm -mcpu={target.attrs['mcpu']}", "threads": threads}
         facts["noise"] = timing_noise(target, threads)
         facts["linker"] = link.linker(target)

@@ -19,6 +19,7 @@ from tunebook._measure.fleet import Fleet
 from tunebook._measure.jobs import Build, MakeCase, Outcome, Race, Timing
 from tunebook._measure.pool import Forkserver, Pool
 from tunebook._measure.tracker import Tracker
+from tunebook._runtime.threads import usable_cores
 from tunebook._tvm import targets
 
 # The unscheduled kernel is no candidate, so the user's limits do not apply to it.
@@ -61,7 +62,7 @@ class Bench:
             self.target = targets.resolve(target, min(asked, most))
         self.threads = int(self.target.attrs.get("num-cores", 1))
         self._suffix = link.library_suffix(self.target)
-        self._building = Pool(server, targets.usable_cores(), "build", threads=1)
+        self._building = Pool(server, usable_cores(), "build", threads=1)
         self._running = self.fleet.pool if self.fleet else Pool(server, 1, "run", self.threads)
         self._running.threads = self.threads
         self._cluster = None if executor is None else Cluster(executor, server, self._building)

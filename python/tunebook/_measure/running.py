@@ -23,6 +23,7 @@ from tunebook._measure.jobs import FIRST_CALL, Allow, Failure, RunModel, SetupEr
 from tunebook._measure.pool import Forkserver
 from tunebook._measure.threads import kernel_thread
 from tunebook._measure.tracker import Tracker
+from tunebook._runtime.threads import thread_count
 from tunebook._tvm import targets
 from tunebook._tvm.messages import reason
 
@@ -50,7 +51,7 @@ def run(
     """Run a model once for its outputs, then ``repeat`` times, or else for about a second."""
     given = None if inputs is None else read_arrays(inputs)
     if tracker is None:
-        threads = targets.thread_count(threads)
+        threads = thread_count(threads)
         with timing_turn(), kernel_thread(threads) as thread:
             done = thread.submit(_run, library, None, given, repeat, _measure_here)
             return Run(*done.result(), threads)

@@ -34,6 +34,7 @@ from tunebook._measure.jobs import (
     SetupError,
     Upgrade,
 )
+from tunebook._runtime.threads import tvm_pool_settings
 from tunebook._tvm import meta_schedule, targets
 from tunebook._tvm.messages import reason
 from tunebook._tvm.upgrade import upgrade_trace
@@ -54,7 +55,7 @@ def serve(connection: Connection) -> None:
 
     while True:
         job, threads = connection.recv()
-        os.environ["TVM_NUM_THREADS"] = str(threads)
+        os.environ.update(tvm_pool_settings(threads))
         try:
             value = _do(job, threads, report)
         except SetupError as error:

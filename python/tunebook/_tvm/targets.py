@@ -1,7 +1,6 @@
 """Targets, and what schedules need to know of the processor behind one."""
 
 import json
-import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import tvm
 from tvm.target import Target, codegen
 
 from tunebook._errors import TunebookError
+from tunebook._runtime.threads import thread_count
 from tunebook._tvm.messages import quiet, reason
 
 TargetLike = Any  # a Target, a dict, its JSON, an option string, or None for this machine
@@ -21,22 +21,6 @@ _FLAGS = ("system-lib", "fast-math", "fast-math-nnan", "fast-math-ninf", "fast-m
 
 # What every CUDA device allows. TVM fills these in for its named targets only.
 _CUDA_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 * 1024}
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def thread_count(threads: int | None = None) -> int:
-    """Return the threads that kernels run on: as asked, else ``TVM_NUM_THREADS``, else all."""
-    if threads is None:
-        setting = os.environ.get("TVM_NUM_THREADS", "")
-        return int(setting) if setting.isdigit() and int(setting) else usable_cores()
-    if threads < 1:
-        raise TunebookError(f"threads must be at least 1, not {threads}")
-    return threads
 
 
 def resolve(

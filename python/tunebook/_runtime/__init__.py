@@ -1,0 +1,1 @@
+"""Loads, calls and times compiled libraries, with TVM's runtime library and not its compiler."""
