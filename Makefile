@@ -21,7 +21,7 @@ lint: .venv/dev.stamp
 	cargo fmt --all --check
 	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --all-targets -- -D warnings
 
-# Needs ../shared/bench, an idle machine and about three hours.
+# Needs an idle machine and about three hours. A benchmark that lacks its outside data is skipped.
 bench: .venv/bench.stamp
 	$(BIN)/python benches/kernel_speed.py
 	$(BIN)/python benches/trial_rate.py

@@ -11,10 +11,19 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 WORK = HERE / "work"
-SHARED = HERE.parents[1] / "shared"
+# Real logs and recorded search spaces are other people's data, so they are not in the repository.
+DATA = HERE.parents[1] / "shared"
 THREADS = len(os.sched_getaffinity(0))
 # Every rival's threads spin for a while after their last job, and must be asleep before the next.
 _SETTLING_S = 0.25
+
+
+def outside_data(name):
+    """Return the path of outside data. Without it, say so and end this benchmark as skipped."""
+    if not (DATA / name).exists():
+        print(f"Skipped: {Path(sys.argv[0]).name} needs {DATA / name}, which is absent.")
+        sys.exit(0)
+    return DATA / name
 
 
 def tunebook(*arguments):
@@ -28,8 +37,8 @@ def tunebook(*arguments):
 
 
 def script(name, *arguments):
-    """Run one of the baseline scripts in ../shared/bench, and return what it printed."""
-    command = [sys.executable, "-B", SHARED / "bench" / name, *map(str, arguments)]
+    """Run another script of this folder, and return what it printed."""
+    command = [sys.executable, "-B", HERE / name, *map(str, arguments)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 

@@ -6,7 +6,7 @@
     python benches/logs.py startup
     python benches/logs.py report [--megabytes 1000]
 
-`distill` makes its input with ../shared/bench/make_log.py. Inputs are kept in benches/work/.
+Large logs are made by make_log.py from the corpus of real logs, and kept in benches/work/.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import subprocess
 import sys
 import time
 
-from common import HERE, SHARED, WORK
+from common import HERE, WORK, outside_data
 
 import tunebook
 
@@ -69,7 +69,8 @@ def made(path, command):
 
 
 def generated(options):
-    maker = [sys.executable, SHARED / "bench/make_log.py", options.format, str(options.megabytes)]
+    outside_data(f"corpus/{options.format}")
+    maker = [sys.executable, HERE / "make_log.py", options.format, str(options.megabytes)]
     return made(WORK / f"{options.format}-{options.megabytes}.json", maker)
 
 
@@ -157,7 +158,7 @@ def query(options):
 
 
 def startup(_):
-    log = SHARED / "corpus/ansor/apache__tvm/resnet-18-cuda-v0.6.json"
+    log = outside_data("corpus/ansor/apache__tvm/resnet-18-cuda-v0.6.json")
     times = [run([*TUNEBOOK, "stats", log])[0] for _ in range(15)]
     print(f"tunebook stats: {statistics.median(times):.3f} s, at most {max(times):.3f} s")
 

@@ -8,7 +8,7 @@ import json
 from collections import defaultdict
 from statistics import fmean, geometric_mean
 
-from common import SHARED, fresh, judge, row, tunebook
+from common import fresh, judge, outside_data, row, tunebook
 from networks import Network
 
 RELATIVES = {
@@ -21,7 +21,6 @@ PAIRS = [
     ("conv2d:1x64x28x64x3x1", "conv2d:1x96x30x128x3x1"),
     ("depthwise:1x96x56x3x1", "depthwise:1x192x48x3x1"),
 ]
-ANSOR = SHARED / "corpus/ansor/AndrewZhaoLuo__TVM-Sandbox"
 
 
 def borrow(seconds):
@@ -60,12 +59,13 @@ def warm(trials=120):
 
 def ansor():
     """One run measures both kinds, each candidate in turns with the kernel's best so far."""
+    logs = outside_data("corpus/ansor/AndrewZhaoLuo__TVM-Sandbox")
     network = Network("resnet18")
     kernels = tunebook("tasks", *network.arguments)[0]["kernels"]
     names = [k["name"] for k in kernels if "conv2d" in k["name"] and "winograd_" not in k["name"]]
     only = [f"--only={name}" for name in names if "untile" not in name]
     turns = "--scheduler", "round-robin", "--round-trials", 16, "--trials", 17 * len(only)
-    db, _ = network.tune("ansor", "--from", ANSOR, "--tuner", "random", *only, *turns)
+    db, _ = network.tune("ansor", "--from", logs, "--tuner", "random", *only, *turns)
     times = defaultdict(lambda: defaultdict(list))
     lines = (db / "database_tuning_record.json").read_text().splitlines()
     notes = [json.loads(line) for line in (db / "tunebook_notes.jsonl").read_text().splitlines()]

@@ -13,11 +13,10 @@ import os
 import sys
 import time
 
-from common import SHARED, THREADS, row, stock_database
+from common import HERE, THREADS, row, stock_database
 
 os.environ["TVM_NUM_THREADS"] = str(THREADS)
-os.environ["PYTHONPATH"] = str(SHARED / "bench")  # stock's workers import its initializer
-sys.path.append(str(SHARED / "bench"))
+os.environ["PYTHONPATH"] = str(HERE)  # stock's workers import its initializer
 
 from stock_tune import skip_intrinsics
 from tvm.s_tir import meta_schedule as ms

@@ -20,12 +20,12 @@ from statistics import fmean
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
-from common import SHARED, THREADS, row
+from common import THREADS, outside_data, row
 
 from tunebook import search
 
 TUNERS = ["random", "grid", "ga", "ga-dqn", "ga-random", "droplet", "xgb", "round", "tpe", "auto"]
-PATHS = sorted((SHARED / "spaces").glob("*/*.csv.xz"))
+PATHS = sorted(outside_data("spaces").glob("*/*.csv.xz"))
 
 
 def is_held_out(path):

@@ -26,6 +26,7 @@ from tunebook._schedules import backends
 from tunebook._tvm import meta_schedule, targets
 
 HOST = targets.resolve(threads=2)
+BENCHES = Path(__file__).resolve().parents[1] / "benches"
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 

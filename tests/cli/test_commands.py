@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 from tvm_support import (
-    SHARED,
+    BENCHES,
     cli,
     invoke,
     notes,
@@ -183,10 +183,9 @@ def test_a_terminal_gets_a_live_table_and_the_time_limit_ends_the_run(tmp_path):
     assert f"{len(notes(tmp_path))} trials" in summary
 
 
-@pytest.mark.skipif(not SHARED.exists(), reason="the independent judge is not here")
 def test_the_judge_accepts_our_database(tmp_path):
     invoke("tune", "matmul:128x768x768", "--db", tmp_path, "--trials", 3)
-    command = [sys.executable, "-B", SHARED / "bench/judge.py", "matmul:128x768x768", tmp_path]
+    command = [sys.executable, "-B", BENCHES / "judge.py", "matmul:128x768x768", tmp_path]
     env = os.environ | {"TVM_NUM_THREADS": "1"}  # two stall for minutes on a busy machine
     assert json.loads(subprocess.check_output(command, env=env))[str(tmp_path)]["speed"] == 1
     assert len(records(tmp_path)) == 3

@@ -6,7 +6,7 @@ import onnx
 import pytest
 import tvm
 import tvm_ffi
-from tvm_support import SHARED, Net, small_model
+from tvm_support import BENCHES, Net, small_model
 
 import tunebook
 from tunebook._compiler.frontend.named import named_kernel
@@ -17,10 +17,9 @@ from tunebook._tvm import targets
 SPECS = ["matmul:8x16x4", "conv2d:2x3x9x4x3x2", "depthwise:1x4x8x5x1", "softmax:3x7"]
 
 
-@pytest.mark.skipif(not SHARED.exists(), reason="the shared benchmark kernels are not here")
 @pytest.mark.parametrize("spec", SPECS)
 def test_named_kernels_are_the_very_modules_of_the_benchmarks(spec):
-    source = importlib.util.spec_from_file_location("theirs", SHARED / "bench/kernels.py")
+    source = importlib.util.spec_from_file_location("theirs", BENCHES / "kernels.py")
     theirs = importlib.util.module_from_spec(source)
     source.loader.exec_module(theirs)
     assert tvm_ffi.structural_equal(named_kernel(spec), theirs.kernel(spec))
