@@ -21,9 +21,9 @@ os.environ["PYTHONPATH"] = str(HERE)  # stock's workers import its initializer
 from stock_tune import skip_intrinsics
 from tvm.s_tir import meta_schedule as ms
 
-from tunebook._measure.bench import Bench
-from tunebook._measure.jobs import Build, Failure, MakeCase, Race, Subject, Timing
-from tunebook._measure.pool import Forkserver
+from tunebook._measure.forkserver import Forkserver
+from tunebook._measure.jobs import Build, Failure, MakeReference, Race, Subject, Timing
+from tunebook._measure.measurer import Measurer
 from tunebook._tvm import meta_schedule, targets
 from tunebook._tvm.workloads import workload_module
 
@@ -49,18 +49,18 @@ def theirs(workload, traces):
 def ours(workload, traces):
     started, timed, best = time.perf_counter(), 0, ()
     with Forkserver() as server:
-        bench = Bench(server, Timing(), threads=THREADS)
-        subject = Subject(workload, str(TARGET), True, bench.new_path(".case"))
-        bench.make_cases([MakeCase(subject)], math.inf)
-        for first in range(0, len(traces), bench.capacity):
-            batch = traces[first : first + bench.capacity]
-            jobs = [Build(subject, bench.new_library(), trace=trace) for trace in batch]
-            builds = [bench.build(job, math.inf) for job in jobs]
+        measurer = Measurer(server, Timing(), threads=THREADS)
+        subject = Subject(workload, str(TARGET), True, measurer.new_path(".reference"))
+        measurer.make_references([MakeReference(subject)], math.inf)
+        for first in range(0, len(traces), measurer.capacity):
+            batch = traces[first : first + measurer.capacity]
+            jobs = [Build(subject, measurer.new_library(), trace=trace) for trace in batch]
+            builds = [measurer.build(job, math.inf) for job in jobs]
             for job, built in zip(jobs, [build.result() for build in builds], strict=True):
                 if isinstance(built.value, Failure):
                     continue
-                race = Race(subject, (job.library, *best), bench.timing, is_challenge=True)
-                samples = bench.race(race, math.inf).result().value
+                race = Race(subject, (job.library, *best), measurer.timing, is_challenge=True)
+                samples = measurer.race(race, math.inf).result().value
                 if not isinstance(samples, Failure):
                     timed += 1
                     best = (job.library,) if sum(samples[0]) <= sum(samples[-1]) else best

@@ -98,7 +98,7 @@ def run_executable(executable, *arrays):
 
 
 def later_is_faster(_, job, __):
-    """Stands in for Bench.race, with made-up times that fall from each library to the next."""
+    """Stands in for Measurer.race, with made-up times that fall from each library to the next."""
     done = Future()
     done.set_result(Outcome([[1 / (1 + int(Path(path).stem))] * 5 for path in job.libraries]))
     return done

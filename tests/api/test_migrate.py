@@ -13,7 +13,7 @@ from tvm_support import HOST, SHARED, invoke, on_two_threads, records, stock_dat
 
 import tunebook
 from tunebook._compiler.frontend.named import named_kernel
-from tunebook._measure import cases
+from tunebook._measure.worker import reference
 from tunebook._tvm import meta_schedule
 from tunebook._tvm.upgrade import upgrade_trace
 
@@ -33,7 +33,7 @@ def unpacked(source, folder):
 
 def assert_right(record):
     mod = record.workload.mod
-    case = cases.make(mod)
+    case = reference.make(mod)
     tensors = [tvm.runtime.tensor(argument) for argument in case.arguments]
     built = tvm.tirx.build(record.as_measure_candidate().sch.mod, HOST)
     on_two_threads(built, *tensors)

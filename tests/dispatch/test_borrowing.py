@@ -25,7 +25,7 @@ from tunebook._api.compile import compile_model
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._dispatch.history import History
 from tunebook._dispatch.lookup import Dispatch
-from tunebook._measure.bench import Bench
+from tunebook._measure.measurer import Measurer
 from tunebook._records.database import Trial
 from tunebook._schedules import backends
 from tunebook._schedules.decode import Decoder
@@ -196,7 +196,7 @@ def test_tuning_measures_donors_first(tmp_path):
 
 def test_siblings_pass_on_their_finds(tmp_path, monkeypatch):
     # Whether a real gain is significant depends on the machine's noise.
-    monkeypatch.setattr(Bench, "race", later_is_faster)
+    monkeypatch.setattr(Measurer, "race", later_is_faster)
     specs = ["matmul:96x128x128", "matmul:96x128x120"]
     turns = tunebook.search.Scheduler("round-robin", round_trials=2)
     tunebook.tune(tvm_module(specs), db=tmp_path, trials=6, scheduler=turns)

@@ -15,9 +15,10 @@ from tvm_support import notes, records, stock_database
 import tunebook
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._compiler.inputs import index_limit
-from tunebook._measure import cases
+from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import Failure
-from tunebook._measure.pool import Forkserver, Pool
+from tunebook._measure.pool import Pool
+from tunebook._measure.worker import reference
 from tunebook._schedules import backends
 
 
@@ -76,14 +77,14 @@ def module_of(*tensors):
 def test_indices_stay_in_range_and_logarithms_get_positive_inputs():
     table, ids = te.placeholder((5, 4)), te.placeholder((300,), "int64")
     mod = module_of(table, ids, te.compute((300, 4), lambda i, j: te.log(table[ids[i], j])))
-    case = cases.make(mod)
+    case = reference.make(mod)
     assert index_limit(mod["main"]) == 5
     assert set(case.arguments[1]) == {0, 1, 2, 3, 4}
     np.testing.assert_allclose(case.expected[2], np.log(case.arguments[0][case.arguments[1]]), 1e-5)
 
 
 def test_the_tolerance_grows_with_the_sum_but_catches_one_dropped_term():
-    short, long = (cases.make(named_kernel(f"matmul:8x8x{k}")) for k in (4, 4096))
+    short, long = (reference.make(named_kernel(f"matmul:8x8x{k}")) for k in (4, 4096))
     a, b, _ = long.arguments
     assert short.tolerance < long.tolerance
     assert long.mismatch(2, a @ b) is None
@@ -93,6 +94,6 @@ def test_the_tolerance_grows_with_the_sum_but_catches_one_dropped_term():
 
 @pytest.mark.parametrize("spec", ["matmul:9x16x33", "conv2d:1x4x8x8x3x1"])
 def test_the_quick_reference_gives_the_unscheduled_kernels_values(spec, monkeypatch):
-    plain = cases.make(named_kernel(spec))
-    monkeypatch.setattr(cases, "_SLOW_STEPS", 0)
-    np.testing.assert_array_equal(cases.make(named_kernel(spec)).expected[2], plain.expected[2])
+    plain = reference.make(named_kernel(spec))
+    monkeypatch.setattr(reference, "_SLOW_STEPS", 0)
+    np.testing.assert_array_equal(reference.make(named_kernel(spec)).expected[2], plain.expected[2])

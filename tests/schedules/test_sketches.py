@@ -13,7 +13,7 @@ from tvm import te
 from tvm_support import HOST, on_two_threads
 
 from tunebook._compiler.frontend.named import named_kernel
-from tunebook._measure import cases
+from tunebook._measure.worker import reference
 from tunebook._schedules import backends
 from tunebook._schedules.analysis import find
 from tunebook._tvm import meta_schedule, targets
@@ -32,7 +32,7 @@ kernels = st.one_of(
 
 
 def assert_right(mod, sch):
-    case = cases.make(mod)
+    case = reference.make(mod)
     tensors = [tvm.runtime.tensor(argument) for argument in case.arguments]
     on_two_threads(tvm.tirx.build(sch.mod, HOST), *tensors)
     assert [case.mismatch(i, tensors[i].numpy()) for i in case.expected] == [None] * len(

@@ -18,8 +18,8 @@ import tunebook
 from tunebook._compiler import link
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._compiler.passes.vector_math import with_vector_math
-from tunebook._measure import cases
-from tunebook._measure.bench import Bench
+from tunebook._measure.measurer import Measurer
+from tunebook._measure.worker import reference
 from tunebook._schedules import backends, gpu
 from tunebook._tvm import meta_schedule, targets
 from tunebook._tvm.workloads import normalize
@@ -58,7 +58,7 @@ def as_serial_loops(mod):
 @pytest.mark.parametrize("spec", SPECS)
 def test_every_gpu_sketch_fits_replays_generates_cuda_and_computes_the_right_values(spec):
     mod, rng = normalize(named_kernel(spec)), random.Random(0)
-    case = cases.make(mod)
+    case = reference.make(mod)
     ((place, _),) = case.expected.items()
     for sketch in [*backends.own_sketches(mod, CUDA), backends.stock_sketches(mod, CUDA)[-1]]:
         for point in points_of(sketch, rng):
@@ -114,7 +114,7 @@ def test_an_untuned_model_compiles_for_cuda(tmp_path):
 
 def test_with_made_up_times_cuda_tuning_builds_a_database_that_serves(tmp_path, monkeypatch):
     monkeypatch.setattr(targets, "require_runs_here", lambda _: None)
-    monkeypatch.setattr(Bench, "race", later_is_faster)
+    monkeypatch.setattr(Measurer, "race", later_is_faster)
     result = tunebook.tune("matmul:64x128x64", db=tmp_path, target=CUDA, trials=10)
 
     assert (result.failed, len(stock_database(tmp_path))) == (0, 10)
@@ -159,7 +159,7 @@ def arm_runner(tmp_path_factory):
 @pytest.mark.parametrize("spec", SPECS)
 def test_aarch64_kernels_compute_the_right_values_under_qemu(arm_runner, tmp_path, spec):
     mod, target = normalize(named_kernel(spec)), targets.resolve(ARM)
-    case, sketch = cases.make(mod), backends.own_sketches(mod, target)[0]
+    case, sketch = reference.make(mod), backends.own_sketches(mod, target)[0]
     ((place, expected),) = case.expected.items()
     for point in points_of(sketch, random.Random(0)):
         func = with_vector_math(sketch.apply(mod, target, point).mod["main"])

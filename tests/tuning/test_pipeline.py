@@ -12,7 +12,7 @@ import pytest
 from tvm_support import notes, records
 
 import tunebook
-from tunebook._measure import bench
+from tunebook._measure import measurer
 from tunebook._measure.jobs import Outcome
 from tunebook._measure.tracker import Tracker
 
@@ -46,7 +46,7 @@ class Devices:
 
 
 def test_the_truly_fastest_wins_whichever_device_timed_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(bench, "Fleet", Devices)
+    monkeypatch.setattr(measurer, "Fleet", Devices)
     monkeypatch.setattr(Tracker, "require_listening", lambda _: None)
     where = {"rpc": "127.0.0.1:1", "key": "made-up", "threads": 2}
     result = tunebook.tune("matmul:32x32x32", db=tmp_path, trials=14, **where)

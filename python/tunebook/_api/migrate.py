@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tunebook._errors import TunebookError
+from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import Failure, Upgrade
-from tunebook._measure.pool import Forkserver, Pool
+from tunebook._measure.pool import Pool
 from tunebook._records import notes
 from tunebook._records.database import Trial, trial_of
 from tunebook._records.sources import PathLike, damage, find_sources, load, require_apart

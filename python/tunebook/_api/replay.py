@@ -9,8 +9,8 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from tunebook._errors import TunebookError
+from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import Timing
-from tunebook._measure.pool import Forkserver
 from tunebook._measure.tracker import Tracker
 from tunebook._records.records import check_top
 from tunebook._records.sources import PathLike, damage, find_sources, load, require_apart
@@ -93,12 +93,12 @@ def replay(
         from tunebook._tuning.remeasuring import Remeasuring
         from tunebook._tuning.reruns import Reruns
 
-        bench = settings.bench(server)
-        reruns = Reruns(loaded, top, list(models), settings, bench.target)
+        measurer = settings.measurer(server)
+        reruns = Reruns(loaded, top, list(models), settings, measurer.target)
         if not reruns.kernels:
             causes = "; ".join(f"{count} {cause}" for cause, count in reruns.skipped.items())
             raise TunebookError(f"no record can be replayed here: {causes or 'there are none'}")
-        work = Remeasuring(reruns, settings, bench, progress)
+        work = Remeasuring(reruns, settings, measurer, progress)
         kernels = [_report(name, results) for name, results in work.run()]
     if not any(kernel.new_best_s for kernel in kernels):
         common = (work.trials.failures + reruns.skipped).most_common(3)
@@ -110,7 +110,7 @@ def replay(
         skipped=dict(reruns.skipped),
         correlation=fmean(known) if known else None,
         wall_s=time.monotonic() - started,
-        warnings=(*damage(*loaded.bad_lines()), *work.warnings, *bench.warnings),
+        warnings=(*damage(*loaded.bad_lines()), *work.warnings, *measurer.warnings),
     )
 
 

@@ -8,8 +8,8 @@ from concurrent.futures import Executor
 from typing import Any
 
 from tunebook._errors import TunebookError
+from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import Timing
-from tunebook._measure.pool import Forkserver
 from tunebook._measure.tracker import Tracker
 from tunebook._records.sources import as_paths
 from tunebook._tuning.results import TuneResult

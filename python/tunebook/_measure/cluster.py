@@ -8,8 +8,9 @@ import time
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 
+from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import Build, Outcome, PackedBuild
-from tunebook._measure.pool import Forkserver, Pool
+from tunebook._measure.pool import Pool
 from tunebook._spreading import Call, WorkersLostError, width
 
 _MOST_JOBS = 1024
@@ -19,13 +20,13 @@ _RECOUNT_S, _IDLE_S = 10.0, 60.0
 class Cluster:
     def __init__(self, executor: Executor, server: Forkserver, fallback: Pool) -> None:
         self._executor, self._server, self._fallback = executor, server, fallback
-        self._minders = ThreadPoolExecutor(_MOST_JOBS)
+        self._waiters = ThreadPoolExecutor(_MOST_JOBS)
         self.size, self._counted = width(executor), time.monotonic()
         #: Why builds had to be done here after all.
         self.trouble = ""
 
     def submit(self, job: Build, timeout_s: float, deadline: float) -> Future[Outcome | None]:
-        return self._minders.submit(self._do, job, timeout_s, deadline)
+        return self._waiters.submit(self._do, job, timeout_s, deadline)
 
     def _do(self, job: Build, timeout_s: float, deadline: float) -> Outcome | None:
         library = Path(job.library)

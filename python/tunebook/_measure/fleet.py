@@ -7,8 +7,9 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from tunebook._errors import TunebookError
+from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import FIRST_CALL, LOST, CountThreads, Failure, Outcome, Race, RunModel
-from tunebook._measure.pool import Forkserver, Pool
+from tunebook._measure.pool import Pool
 from tunebook._measure.tracker import Tracker
 
 _MOST_JOBS = 1024
@@ -45,7 +46,7 @@ class Fleet:
 
     def submit(self, job: Race, deadline: float) -> Future[Outcome | None]:
         job = replace(job, tracker=self.tracker)
-        return self.pool.minders.submit(self._do, job, job.timing.run_timeout_s, deadline)
+        return self.pool.waiters.submit(self._do, job, job.timing.run_timeout_s, deadline)
 
     def run(self, job: RunModel) -> Outcome:
         """A lone device gets no second try, since the user would wait for it to come back."""

@@ -1,64 +1,93 @@
-"""A process that imports TVM once, and forks a worker whenever it is asked for one.
-
-A new worker then costs milliseconds, and it does not matter what threads the user's own process
-has. When that process goes away, however it does, this one takes all workers with it.
-"""
+"""Starts the process that forks workers, and asks it for them."""
 
 import contextlib
-import gc
 import os
-import select
 import shutil
 import signal
 import socket
+import subprocess
 import sys
-import time
-from multiprocessing.connection import Connection
+import tempfile
+import threading
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Self
 
-#: What a worker that is asked to end may take, to leave a remote device in order.
-GRACE_S = 3.0
+from tunebook._measure.jobs import GRACE_S, Failure, Outcome, SetupError
 
-
-def _serve(control: socket.socket, tuner: int) -> None:
-    from tunebook._measure import worker
-
-    gc.freeze()  # or each worker's collector would copy every page of TVM's modules
-    # A process that the tuner has forked can keep the socket open when the tuner is gone.
-    while os.getppid() == tuner:
-        if not select.select([control], [], [], 0.5)[0]:
-            continue
-        request, descriptors, _, _ = socket.recv_fds(control, 64, 1)
-        if not request:
-            return
-        if descriptors:
-            answer = os.fork()
-            if answer == 0:
-                try:
-                    control.close()
-                    worker.serve(Connection(descriptors[0]))
-                finally:
-                    os._exit(0)
-            os.close(descriptors[0])
-        else:
-            os.kill(int(request), signal.SIGKILL)
-            answer = os.waitstatus_to_exitcode(os.waitpid(int(request), 0)[1])
-        control.sendall(b"%d" % answer)
+_LEAST_FREE_BYTES = 2**20
 
 
-def main(descriptor: str, folder: str, tuner: str) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    with contextlib.suppress(ConnectionError):
-        _serve(socket.socket(fileno=int(descriptor)), int(tuner))
-    # Our process group holds the workers and their linkers, and nothing else.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    os.killpg(0, signal.SIGTERM)
-    due = time.monotonic() + GRACE_S
-    with contextlib.suppress(ChildProcessError):  # none is left
-        while os.waitpid(-1, os.WNOHANG)[0] or time.monotonic() < due:
-            time.sleep(0.005)
-    shutil.rmtree(folder, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)
+class Forkserver:
+    """The process that forks workers, and a temporary folder that goes when it does."""
 
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="tunebook-"))
+        self.is_closed = False
+        self._lock = threading.Lock()
+        self._control, theirs = socket.socketpair()
+        # Every worker inherits the other end, so this one reads as closed when the last has gone.
+        self._lifeline, inherited = socket.socketpair()
+        settings = {
+            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            "OPENBLAS_NUM_THREADS": "1",
+            # Long enough to stay awake between samples, short enough to leave builds their cores.
+            "TVM_THREAD_POOL_SPIN_COUNT": "20000",
+            "TMPDIR": str(self.folder),  # so that a killed linker's files go too
+        }
+        arguments = map(str, (theirs.fileno(), self.folder, os.getpid()))
+        with theirs, inherited, (self.folder / "log").open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tunebook._measure.worker", *arguments],
+                env=os.environ | settings,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno(), inherited.fileno()],
+                start_new_session=True,  # so Ctrl-C reaches the tuner alone
+            )
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.is_closed = True
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGTERM)
+            wait([self._lifeline], GRACE_S)
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._control.close()
+        self._lifeline.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def fork(self) -> tuple[int, Connection]:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            return self._request(b"fork", [theirs.fileno()]), Connection(ours.detach())
+
+    def end(self, pid: int) -> int:
+        """Kill a worker unless it has died already, and return its exit code."""
+        return self._request(b"%d" % pid, [])
+
+    def require_room(self, *outcomes: Outcome | None) -> None:
+        """Raise if jobs may have failed for want of room, so that no schedule gets the blame."""
+        has_failed = any(outcome and isinstance(outcome.value, Failure) for outcome in outcomes)
+        if has_failed and (
+            shutil.disk_usage(self.folder).free < _LEAST_FREE_BYTES
+            or any("No space left" in str(outcome.value) for outcome in outcomes if outcome)
+        ):
+            raise SetupError(f"the disk of {self.folder.parent} is full; set TMPDIR to another")
+
+    def _request(self, text: bytes, descriptors: list[int]) -> int:
+        try:
+            with self._lock:
+                socket.send_fds(self._control, [text], descriptors)
+                return int(self._control.recv(64))
+        except (OSError, ValueError):
+            log = b"" if self.is_closed else (self.folder / "log").read_bytes()
+            lines = log.decode(errors="replace").strip().splitlines() or ["their server was killed"]
+            raise SetupError(f"workers cannot start: {lines[-1]}") from None

@@ -15,9 +15,9 @@ from tvm import relax, tirx
 from tunebook._compiler.build import build, finished, substitute
 from tunebook._compiler.prepared import Prepared
 from tunebook._compiler.signature import Signature
-from tunebook._measure.bench import timing_turn
 from tunebook._measure.running import random_inputs
 from tunebook._measure.threads import kernel_thread
+from tunebook._measure.timing_lock import timing_turn
 from tunebook._schedules.backends import default_schedule
 
 _GO_ON, _SKIP_THE_CALL = 0, 1

@@ -4,15 +4,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tunebook._errors import TunebookError
+from tunebook._measure.tracker import Tracker
 
 if TYPE_CHECKING:
-    from tunebook._measure.tracker import Tracker
-    from tunebook._schedules.backends import Point, Sketch
+    from tunebook._schedules.sketch import Point, Sketch
 
 #: A job reports this just before it first calls its first library.
 FIRST_CALL = "first call"
 #: The kind of failure when a remote device goes away. It is never stored.
 LOST = "device lost"
+#: What a worker that is asked to end may take, to leave a remote device in order.
+GRACE_S = 3.0
 
 
 @dataclass(frozen=True)
@@ -68,11 +70,13 @@ class Subject:
     target: str
     vector_math: bool
     #: Where its inputs and expected outputs are kept.
-    case: str
+    reference: str
 
 
 @dataclass(frozen=True)
-class MakeCase:
+class MakeReference:
+    """Run the unscheduled kernel, and save its inputs and outputs as the reference data."""
+
     subject: Subject
 
 
@@ -124,6 +128,8 @@ class Checked:
 
 @dataclass(frozen=True)
 class Duplicate:
+    """The result of a build whose program or trace has been tried already."""
+
     digest: str
 
 
@@ -137,7 +143,7 @@ class Race:
     #: Whether the first is a new candidate, whose outputs must be checked.
     is_challenge: bool
     #: Where to get a device, if not on this machine.
-    tracker: "Tracker | None" = None
+    tracker: Tracker | None = None
 
     @property
     def drops_losers(self) -> bool:
@@ -148,14 +154,14 @@ class Race:
 class CountThreads:
     """Ask a device how many threads it runs kernels on."""
 
-    tracker: "Tracker"
+    tracker: Tracker
 
 
 @dataclass(frozen=True)
 class RunModel:
     """Run and time a compiled model on a device."""
 
-    tracker: "Tracker"
+    tracker: Tracker
     library: str
     #: Arrays by name, or None for random ones.
     inputs: dict[str, Any] | None
@@ -167,6 +173,8 @@ class RunModel:
 
 @dataclass
 class Outcome:
+    """What came of one job."""
+
     #: What the job returned, or a Failure.
     value: Any = None
     #: What it sent on the way.

@@ -9,9 +9,9 @@ import tvm
 from tvm.target import Target
 
 from tunebook._compiler.frontend.named import named_kernel
-from tunebook._measure.bench import timing_turn
 from tunebook._measure.jobs import Timing
 from tunebook._measure.threads import kernel_thread
+from tunebook._measure.timing_lock import timing_turn
 from tunebook._schedules.backends import default_schedule
 from tunebook._tvm.workloads import normalize
 

@@ -2,102 +2,18 @@
 
 import contextlib
 import os
-import shutil
 import signal
-import socket
-import subprocess
-import sys
-import tempfile
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from multiprocessing.connection import Connection, wait
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from tunebook._measure.forkserver import GRACE_S
-from tunebook._measure.jobs import Allow, Failure, Outcome, SetupError
+from tunebook._measure.forkserver import Forkserver
+from tunebook._measure.jobs import GRACE_S, Allow, Failure, Outcome, SetupError
 
 # TVM leaks a little with every build, so a worker is replaced after this many jobs.
 _JOBS_PER_WORKER = 200
 _WATCH_S = 1.0
-_LEAST_FREE_BYTES = 2**20
-
-
-class Forkserver:
-    """The handle of the process in ``forkserver.py``, and of a folder that goes when it does."""
-
-    def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="tunebook-"))
-        self.is_closed = False
-        self._lock = threading.Lock()
-        self._control, theirs = socket.socketpair()
-        # Every worker inherits the other end, so this one reads as closed when the last has gone.
-        self._lifeline, inherited = socket.socketpair()
-        settings = {
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-            "OPENBLAS_NUM_THREADS": "1",
-            # Long enough to stay awake between samples, short enough to leave builds their cores.
-            "TVM_THREAD_POOL_SPIN_COUNT": "20000",
-            "TMPDIR": str(self.folder),  # so that a killed linker's files go too
-        }
-        arguments = map(str, (theirs.fileno(), self.folder, os.getpid()))
-        with theirs, inherited, (self.folder / "log").open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tunebook._measure.forkserver", *arguments],
-                env=os.environ | settings,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno(), inherited.fileno()],
-                start_new_session=True,  # so Ctrl-C reaches the tuner alone
-            )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self.is_closed = True
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGTERM)
-            wait([self._lifeline], GRACE_S)
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        self._control.close()
-        self._lifeline.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-    def fork(self) -> tuple[int, Connection]:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            return self._request(b"fork", [theirs.fileno()]), Connection(ours.detach())
-
-    def end(self, pid: int) -> int:
-        """Kill a worker unless it has died already, and return its exit code."""
-        return self._request(b"%d" % pid, [])
-
-    def require_room(self, *outcomes: Outcome | None) -> None:
-        """Raise if jobs may have failed for want of room, so that no schedule gets the blame."""
-        has_failed = any(outcome and isinstance(outcome.value, Failure) for outcome in outcomes)
-        if has_failed and (
-            shutil.disk_usage(self.folder).free < _LEAST_FREE_BYTES
-            or any("No space left" in str(outcome.value) for outcome in outcomes if outcome)
-        ):
-            raise SetupError(f"the disk of {self.folder.parent} is full; set TMPDIR to another")
-
-    def _request(self, text: bytes, descriptors: list[int]) -> int:
-        try:
-            with self._lock:
-                socket.send_fds(self._control, [text], descriptors)
-                return int(self._control.recv(64))
-        except (OSError, ValueError):
-            log = b"" if self.is_closed else (self.folder / "log").read_bytes()
-            lines = log.decode(errors="replace").strip().splitlines() or ["their server was killed"]
-            raise SetupError(f"workers cannot start: {lines[-1]}") from None
 
 
 class _Worker:
@@ -114,10 +30,10 @@ class Pool:
         self._server, self._activity = server, activity
         self._idle: list[_Worker] = []
         #: A thread for each job under way, which does nothing but wait for its worker.
-        self.minders = ThreadPoolExecutor(size)
+        self.waiters = ThreadPoolExecutor(size)
 
     def submit(self, job: Any, timeout_s: float, deadline: float) -> Future[Outcome | None]:
-        return self.minders.submit(self.do, job, timeout_s, deadline)
+        return self.waiters.submit(self.do, job, timeout_s, deadline)
 
     def run(self, jobs: Sequence[Any], timeout_s: float, deadline: float) -> list[Outcome | None]:
         futures = [self.submit(job, timeout_s, deadline) for job in jobs]
@@ -126,7 +42,7 @@ class Pool:
     def do(
         self, job: Any, timeout_s: float, deadline: float, watch: Callable[[], None] = lambda: None
     ) -> Outcome | None:
-        """Return a job's outcome, or None if the deadline cut it off.
+        """Return a job's outcome, or None if the deadline interrupted it.
 
         The time limit starts again with each report that the job sends. ``watch`` is called now
         and then meanwhile, and may raise.

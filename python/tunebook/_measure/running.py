@@ -15,14 +15,14 @@ from tvm import relax
 from tunebook._compiler.inputs import Array, numpy_dtype, random_array
 from tunebook._compiler.signature import Input, Signature
 from tunebook._errors import TunebookError
-from tunebook._measure import devices
-from tunebook._measure.bench import timing_turn
-from tunebook._measure.devices import Report
 from tunebook._measure.fleet import Fleet
+from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import FIRST_CALL, Allow, Failure, RunModel, SetupError
-from tunebook._measure.pool import Forkserver
 from tunebook._measure.threads import kernel_thread
+from tunebook._measure.timing_lock import timing_turn
 from tunebook._measure.tracker import Tracker
+from tunebook._measure.worker import devices
+from tunebook._measure.worker.devices import Report
 from tunebook._runtime.threads import thread_count
 from tunebook._tvm import targets
 from tunebook._tvm.messages import reason

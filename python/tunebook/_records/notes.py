@@ -6,8 +6,10 @@ A note names its record by content, so it survives renumbering, re-timing and ot
 import hashlib
 import json
 import re
+import typing
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 from tunebook import _core
 from tunebook._records.sources import Source, column
@@ -18,7 +20,75 @@ VERSION = 1
 _START = re.compile(rb'\{"version":1,"workload":"(\w{32})","trial":"(\w{32})","recorded":(t|f)')
 
 
+@dataclass(frozen=True, slots=True)
+class TrialNotes:
+    """What we note about one trial. A field is None where it is unknown or does not apply."""
+
+    date: str | None = None
+    #: The kernel's name in its model, its calls in one run, and its operations in one call.
+    kernel: str | None = None
+    weight: float | None = None
+    flops: float | None = None
+    #: default, guess, borrowed, translated, sibling, replay, or the tuner's name.
+    origin: str | None = None
+    #: The record, as FILE:LINE, or the sibling kernel that the schedule came from.
+    source: str | None = None
+    sketch: str | None = None
+    point: dict[str, Any] | None = None
+    #: A hash of the scheduled module, which two points with one program share.
+    program: str | None = None
+    threads: int | None = None
+    #: The key of the remote devices that timed it.
+    key: str | None = None
+    vector_math: bool | None = None
+    #: The task scheduler's round.
+    round: int | None = None
+    #: The seconds that each part of the trial took.
+    search_s: float | None = None
+    build_s: float | None = None
+    check_s: float | None = None
+    timing_s: float | None = None
+    #: Its mean time with the machine's drift taken out, or else why it failed.
+    steady_s: float | None = None
+    reason: str | None = None
+    #: From the tuner ``round``: its place in the rank model's order, and its group.
+    rank: int | None = None
+    group: str | None = None
+    #: From a replay: names the record that was measured again, and says if it was translated.
+    replayed: str | None = None
+    translated: bool | None = None
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        """Read stored notes. Anyone can edit the file, so a value of the wrong kind is dropped."""
+        fields = {}
+        for key, value in stored.items():
+            kind = type(value)
+            if kind in _TYPES.get(key, ()) and (kind not in _NUMBERS or 0 <= value < 1e30):
+                fields["source" if key == "from" else key] = value
+        return cls(**fields)
+
+    def to_json(self) -> dict[str, Any]:
+        values = {key: getattr(self, "source" if key == "from" else key) for key in _TYPES}
+        return {key: value for key, value in values.items() if value is not None}
+
+
+def _json_types(annotation: Any) -> tuple[type, ...]:
+    kind = typing.get_args(annotation)[0]
+    return _NUMBERS if kind is float else (typing.get_origin(kind) or kind,)
+
+
+_NUMBERS = (float, int)
+# The types that each stored key may have. Python reserves the word "from", hence ``source``.
+_TYPES = {
+    "from" if name == "source" else name: _json_types(annotation)
+    for name, annotation in TrialNotes.__annotations__.items()
+}
+
+
 class Note(NamedTuple):
+    """One line of the notes file, not yet parsed."""
+
     workload: str  # the identity of the module
     trial: str
     recorded: bool  # whether the trial has a line in the record file
@@ -32,11 +102,24 @@ class Note(NamedTuple):
             return None
         return fields if isinstance(fields.get("notes"), dict) else None
 
+    def notes(self) -> TrialNotes | None:
+        """Return what the line says of its trial, or None if it is damaged."""
+        fields = self.fields()
+        return TrialNotes.from_json(fields["notes"]) if fields else None
+
     def failure(self) -> str | None:
         """Return the kind of failure: the part of the reason before its detail."""
-        fields = self.fields()
-        reason = fields["notes"].get("reason") if fields else None
-        return reason.partition(":")[0] if isinstance(reason, str) else None
+        notes = self.notes()
+        return notes.reason.partition(":")[0] if notes and notes.reason else None
+
+
+def trace_text(trace: object) -> bytes:
+    """Return a trace as it stands in a record file."""
+    return json.dumps(trace, separators=(",", ":"), ensure_ascii=False).encode()
+
+
+def trace_digest(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()[:16]
 
 
 def trial_id(trace: object, target: object) -> str:

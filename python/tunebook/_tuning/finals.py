@@ -13,9 +13,9 @@ from statistics import fmean
 from tunebook._compiler.pipeline import has_main
 from tunebook._compiler.prepared import Prepared
 from tunebook._errors import TunebookError
-from tunebook._measure.bench import Bench
 from tunebook._measure.in_model import ModelTimer
 from tunebook._measure.jobs import Failure, Race
+from tunebook._measure.measurer import Measurer
 from tunebook._tuning.candidates import Candidate
 from tunebook._tuning.task import Task
 from tunebook._tuning.trials import Trials
@@ -29,13 +29,15 @@ Field = dict[Task, list[Candidate]]
 
 
 class Finals:
-    def __init__(self, tasks: list[Task], prepared: Prepared, bench: Bench, trials: Trials) -> None:
+    def __init__(
+        self, tasks: list[Task], prepared: Prepared, measurer: Measurer, trials: Trials
+    ) -> None:
         self._tasks = tasks
-        self._prepared, self._bench, self._trials = prepared, bench, trials
+        self._prepared, self._measurer, self._trials = prepared, measurer, trials
         self._timers: dict[tuple[int, tuple[str, ...]], ModelTimer | None] = {}
         self.warnings: list[str] = []
         # A model is raced by catching its calls from Python, which only this machine's CPU allows.
-        self._models = prepared.models if bench.fleet is None and is_cpu(bench.target) else []
+        self._models = prepared.models if measurer.fleet is None and is_cpu(measurer.target) else []
 
     def expected_s(self) -> float:
         """Estimate how long the finals will take, so that the search can stop in time."""
@@ -43,12 +45,12 @@ class Finals:
         if any(has_main(model.mod) for model in self._models):
             model_s = sum(weight * (cost + 1e-4) for weight, cost in costs)
             return self._building_s() * (not self._timers) + 2 * _FINALISTS * _ROUNDS * model_s
-        timing = self._bench.timing
+        timing = self._measurer.timing
         samples = (timing.min_repeat_ms / 1e3 + (1 + timing.number) * cost for _, cost in costs)
         races = [1.5 * _FINALISTS * _ROUNDS * seconds for seconds in samples]
-        if self._bench.fleet:
+        if self._measurer.fleet:
             races = [seconds + _REMOTE_S for seconds in races]
-        return 0.1 + max([*races, sum(races) / self._bench.devices])
+        return 0.1 + max([*races, sum(races) / self._measurer.devices])
 
     def _building_s(self) -> float:
         """A model to race in has empty kernels for those that we tune, and real ones besides."""
@@ -81,11 +83,11 @@ class Finals:
                 timer := self._timer(number, tuple(tasks), deadline)
             ):
                 entered = {name: libraries[task] for name, task in tasks.items()}
-                samples = timer.race(entered, _ROUNDS, self._bench.threads, deadline)
+                samples = timer.race(entered, _ROUNDS, self._measurer.threads, deadline)
                 results = {tasks[name]: own for name, own in samples.items() if own[0]} | results
-        timing = replace(self._bench.timing, repeat=_ROUNDS)
+        timing = replace(self._measurer.timing, repeat=_ROUNDS)
         races = {
-            task: self._bench.race(Race(task.subject, libraries[task], timing, False), deadline)
+            task: self._measurer.race(Race(task.subject, libraries[task], timing, False), deadline)
             for task in field
             if task not in results and len(field[task]) > 1
         }

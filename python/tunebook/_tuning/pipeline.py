@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from tunebook._measure.bench import Bench
 from tunebook._measure.jobs import Build, Duplicate, Failure, Outcome, Race, Scheduled
+from tunebook._measure.measurer import Measurer
 from tunebook._tuning.candidates import Candidate
 from tunebook._tuning.task import Task
 
@@ -59,8 +59,8 @@ class Entry:
 
 
 class Pipeline:
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
+    def __init__(self, measurer: Measurer) -> None:
+        self._measurer = measurer
         self._building: dict[Future[Outcome | None], Entry] = {}
         self._racing: dict[Future[Outcome | None], Entry] = {}
         self._ready: list[Entry] = []
@@ -71,20 +71,20 @@ class Pipeline:
 
     @property
     def room(self) -> int:
-        return max(0, self._bench.capacity - len(self))
+        return max(0, self._measurer.capacity - len(self))
 
     def start(self, entry: Entry) -> None:
-        self._building[self._bench.build(entry.job, entry.deadline)] = entry
+        self._building[self._measurer.build(entry.job, entry.deadline)] = entry
 
     def advance(self, *, waits: bool) -> None:
         """Take in what has finished, first waiting for something if asked; or all, if local."""
-        if self._bench.fleet is None:
+        if self._measurer.fleet is None:
             self.drain()
         else:
             self._step(None if waits else 0)
 
     def drain(self) -> None:
-        if self._bench.fleet is None:
+        if self._measurer.fleet is None:
             wait(self._building)
         while len(self):
             self._step(None)
@@ -94,7 +94,7 @@ class Pipeline:
         for future in [future for future in self._building if future.done()]:
             entry = self._building.pop(future)
             entry.built = future.result()
-            self._bench.server.require_room(entry.built)
+            self._measurer.server.require_room(entry.built)
             self._ready.append(entry)
         for future in [future for future in self._racing if future.done()]:
             entry = self._racing.pop(future)
@@ -109,7 +109,7 @@ class Pipeline:
     def _dispatch(self) -> None:
         for entry in list(self._ready):
             task = entry.task
-            if len(self._racing) >= self._bench.slots:
+            if len(self._racing) >= self._measurer.slots:
                 return
             if entry.built is None or entry.built.value is not None or entry.is_repeat:
                 self._ready.remove(entry)
@@ -120,8 +120,8 @@ class Pipeline:
                 entry.rival = task.best
                 self._rivals[entry.rival] += 1
                 rival = (str(task.best.library),) if task.best else ()
-                job = Race(task.subject, (entry.job.library, *rival), self._bench.timing, True)
-                self._racing[self._bench.race(job, entry.deadline)] = entry
+                job = Race(task.subject, (entry.job.library, *rival), self._measurer.timing, True)
+                self._racing[self._measurer.race(job, entry.deadline)] = entry
 
     def _needs_rematch(self, entry: Entry) -> bool:
         """Tell whether a challenger may beat a best that has changed since its race began."""

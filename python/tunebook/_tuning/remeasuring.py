@@ -8,7 +8,7 @@ from statistics import fmean
 
 from tunebook._compiler.prepared import Prepared
 from tunebook._dispatch.history import History
-from tunebook._measure.bench import Bench
+from tunebook._measure.measurer import Measurer
 from tunebook._tuning.finals import Finals
 from tunebook._tuning.reruns import Rerun, Reruns
 from tunebook._tuning.settings import Settings
@@ -24,26 +24,26 @@ class Remeasuring:
         self,
         reruns: Reruns,
         settings: Settings,
-        bench: Bench,
+        measurer: Measurer,
         progress: Callable[[int, int], object] | None,
     ) -> None:
-        self._reruns, self._settings, self._bench = reruns, settings, bench
+        self._reruns, self._settings, self._measurer = reruns, settings, measurer
         self._history = History(settings.db, must_exist=False)
         self._history.database.check_writable()
         self._progress, self._stored = progress, 0
         self._total = sum(len(own) for _, _, own in reruns.kernels)
-        self.trials = Trials(bench, self._history.database)
+        self.trials = Trials(measurer, self._history.database)
         self.warnings: list[str] = []
 
     def run(self) -> Iterator[Results]:
         """Take as many kernels at a time as there are devices, since each starts on one alone."""
-        waiting, bench = deque(self._reruns.kernels), self._bench
+        waiting, measurer = deque(self._reruns.kernels), self._measurer
         while waiting:
             group = {}
-            for _ in range(min(len(waiting), bench.devices)):
+            for _ in range(min(len(waiting), measurer.devices)):
                 kernel, vector_math, own = waiting.popleft()
-                prepared = Prepared([], [kernel], bench.target, vector_math)
-                group[Task(kernel, prepared, self._history, self._settings, bench)] = own
+                prepared = Prepared([], [kernel], measurer.target, vector_math)
+                group[Task(kernel, prepared, self._history, self._settings, measurer)] = own
             try:
                 self._measure(group)
             finally:
@@ -53,7 +53,7 @@ class Remeasuring:
                 results = [(rerun, times[rerun.name]) for rerun in own if rerun.name in times]
                 if task.note:
                     self._reruns.skipped[f"where {task.note}"] += len(own) - len(results)
-                for path in (task.subject.case, *(str(c.library) for c in task.built)):
+                for path in (task.subject.reference, *(str(c.library) for c in task.built)):
                     Path(path).unlink(missing_ok=True)
                 yield task.kernel.name, results
 
@@ -74,7 +74,9 @@ class Remeasuring:
             trials.pipeline.advance(waits=True)
             if self._progress:
                 self._progress(self._stored + trials.count, self._total)
-        finals = Finals(tasks, Prepared([], [], self._bench.target, False), self._bench, trials)
+        finals = Finals(
+            tasks, Prepared([], [], self._measurer.target, False), self._measurer, trials
+        )
         finals.run(math.inf)
         self.warnings += finals.warnings
 

@@ -12,7 +12,7 @@ from tunebook._compiler.prepared import prepare_all
 from tunebook._dispatch.donors import Library
 from tunebook._dispatch.history import History
 from tunebook._errors import TunebookError
-from tunebook._measure.pool import Forkserver
+from tunebook._measure.forkserver import Forkserver
 from tunebook._records.sources import damage
 from tunebook._tuning.finals import Finals
 from tunebook._tuning.results import KernelResult, TuneResult
@@ -41,8 +41,8 @@ class Run:
     ) -> None:
         self._settings, self._started, self._progress = settings, started, progress
         self._deadline = started + settings.limit_s - min(_CLOSING_S, settings.limit_s / 20)
-        self._bench = bench = settings.bench(server, self._deadline)
-        target = bench.target
+        self._measurer = measurer = settings.measurer(server, self._deadline)
+        target = measurer.target
         history = History(settings.db, must_exist=False)
         self._database = history.database
         self._database.check_writable()
@@ -58,12 +58,14 @@ class Run:
         self._warnings = self._check_for_stock_records(history, kernels)
         self._warnings += damage(*library.loaded.bad_lines())
 
-        self._trials = Trials(bench, self._database)
-        self._tasks = [Task(kernel, self._prepared, history, settings, bench) for kernel in kernels]
-        self._finals = Finals(self._tasks, self._prepared, self._bench, self._trials)
+        self._trials = Trials(measurer, self._database)
+        self._tasks = [
+            Task(kernel, self._prepared, history, settings, measurer) for kernel in kernels
+        ]
+        self._finals = Finals(self._tasks, self._prepared, self._measurer, self._trials)
         warming = Warming(self._tasks, library, target)
         warm = warming if settings.is_guided or settings.sources else lambda _: None
-        usual_trials = bench.capacity // 4 if bench.fleet else bench.capacity
+        usual_trials = measurer.capacity // 4 if measurer.fleet else measurer.capacity
         self._rounds = Rounds(self._tasks, settings.scheduler, usual_trials, warm)
         self._search_s, self._has_run_out, self._is_stopped = 0.0, False, False
         uncovered = [task.kernel.name for task in self._tasks if task.ranked is None]
@@ -105,7 +107,7 @@ class Run:
                 break
             stored = [(task, candidate) for task in self._tasks for candidate in task.to_revive]
             if stored:
-                self._revive(stored[: self._bench.capacity], end)
+                self._revive(stored[: self._measurer.capacity], end)
             elif (has_started := self._start_batch(end)) or len(pipeline):
                 pipeline.advance(waits=not has_started)
             else:
@@ -129,7 +131,7 @@ class Run:
 
     def _start_batch(self, end: float) -> bool:
         started, pipeline = time.monotonic(), self._trials.pipeline
-        most = _AT_ONCE if self._bench.fleet else math.inf
+        most = _AT_ONCE if self._measurer.fleet else math.inf
         size = int(min(pipeline.room, self._trials_left() - len(pipeline), most))
         batch = self._rounds.next_batch(size) if size > 0 else []
         search_s = time.monotonic() - started
@@ -172,13 +174,13 @@ class Run:
             kernels=(*(task.result() for task in self._tasks), *symbolic),
             new_trials=self._trials.count,
             wall_s=time.monotonic() - self._started,
-            threads=self._bench.threads,
+            threads=self._measurer.threads,
             failures=tuple(self._trials.failures.most_common(5)),
             warnings=tuple(
-                dict.fromkeys(self._warnings + self._finals.warnings + self._bench.warnings)
+                dict.fromkeys(self._warnings + self._finals.warnings + self._measurer.warnings)
             ),
             search_s=self._search_s,
-            devices=self._bench.fleet.size if self._bench.fleet else 0,
+            devices=self._measurer.fleet.size if self._measurer.fleet else 0,
         )
 
     def _report(self) -> None:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from tunebook import search
 from tunebook._errors import TunebookError
+from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import Timing
-from tunebook._measure.pool import Forkserver
 from tunebook._measure.tracker import Tracker
 from tunebook.search._round import Shortlisting
 
 if TYPE_CHECKING:
-    from tunebook._measure.bench import Bench
+    from tunebook._measure.measurer import Measurer
 
 DEFAULT_TIME_S = 120.0
 TUNERS = tuple(search._TUNERS)
@@ -86,11 +86,11 @@ class Settings:
         """Whether the tuner starts from good guesses, or looks at the space with no bias."""
         return self.tuner not in ("random", "grid")
 
-    def bench(self, server: Forkserver, deadline: float = math.inf) -> "Bench":
-        from tunebook._measure.bench import Bench  # it imports TVM
+    def measurer(self, server: Forkserver, deadline: float = math.inf) -> "Measurer":
+        from tunebook._measure.measurer import Measurer  # it imports TVM
 
         where = self.target, self.threads, self.tracker, self.executor
-        return Bench(server, self.timing, *where, deadline)
+        return Measurer(server, self.timing, *where, deadline)
 
     def horizon(self, kernels: int, devices: int) -> int:
         """Guess the trials that one kernel's leading sketch will get."""

@@ -12,10 +12,10 @@ from typing import Any
 from tunebook._compiler.kernels import Kernel
 from tunebook._compiler.prepared import Prepared
 from tunebook._dispatch.history import History
-from tunebook._measure.bench import Bench
 from tunebook._measure.jobs import Subject
-from tunebook._measure.worker import trace_digest
+from tunebook._measure.measurer import Measurer
 from tunebook._records.database import Trial
+from tunebook._records.notes import trace_digest, trace_text
 from tunebook._schedules import backends
 from tunebook._schedules.backends import Point, Sketch
 from tunebook._tuning.candidates import Candidate
@@ -33,7 +33,12 @@ _MOST_FAILURES = 32
 
 class Task:
     def __init__(
-        self, kernel: Kernel, prepared: Prepared, history: History, settings: Settings, bench: Bench
+        self,
+        kernel: Kernel,
+        prepared: Prepared,
+        history: History,
+        settings: Settings,
+        measurer: Measurer,
     ) -> None:
         self.kernel, self.flops, self._settings = kernel, kernel.flops, settings
         target = prepared.target
@@ -42,12 +47,12 @@ class Task:
         self.mod = mod = history.module(line)
         self.record_file = str(history.database.record_file)
         self.subject = Subject(
-            line, json.dumps(self.target), prepared.rewrite, bench.new_path(".case")
+            line, json.dumps(self.target), prepared.rewrite, measurer.new_path(".reference")
         )
         seed = zlib.crc32(f"{settings.seed} {kernel.name}".encode())
         self.own = backends.own_sketches(mod, target)
         self.make_stock = functools.cache(lambda: backends.stock_sketches(mod, target))
-        horizon = settings.horizon(len(prepared.kernels), bench.devices)
+        horizon = settings.horizon(len(prepared.kernels), measurer.devices)
         self.lanes = Lanes(self.own, self.make_stock, settings, seed, horizon)
         # On a GPU, only stock's sketches have tiles to search.
         for sketch in self.make_stock() if is_gpu(target) else ():
@@ -94,7 +99,9 @@ class Task:
             # A default that failed gets another try, since the cause was probably not the kernel.
             if not times and notes.get("origin") == "default":
                 continue
-            for digest in filter(None, (notes.get("program"), trace_digest(trial.trace))):
+            for digest in filter(
+                None, (notes.get("program"), trace_digest(trace_text(trial.trace)))
+            ):
                 self.known[str(digest)] = times
             self.lanes.remember(str(notes.get("sketch")), notes.get("point"), times)
             if times and trial.notes is not None:
@@ -150,7 +157,7 @@ class Task:
         lane = self.lanes.add(sketch)
         lane.tell(sketch.guesses()[0], foreign.scaled)
         lane.is_polishing = self._settings.tuner == "droplet"
-        self.known[trace_digest(foreign.trace)] = foreign.scaled
+        self.known[trace_digest(trace_text(foreign.trace))] = foreign.scaled
 
     def judge(
         self,

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from tunebook._measure.bench import Bench
-from tunebook._measure.jobs import Build, Failure, MakeCase, Outcome
+from tunebook._measure.jobs import Build, Failure, MakeReference, Outcome
+from tunebook._measure.measurer import Measurer
 from tunebook._records.database import Database, Trial
 from tunebook._tuning.candidates import Candidate
 from tunebook._tuning.lanes import Proposal
@@ -16,15 +16,17 @@ from tunebook._tuning.task import Task
 
 
 class Trials:
-    def __init__(self, bench: Bench, database: Database) -> None:
-        self._bench, self._database = bench, database
-        self.pipeline = Pipeline(bench)
+    def __init__(self, measurer: Measurer, database: Database) -> None:
+        self._measurer, self._database = measurer, database
+        self.pipeline = Pipeline(measurer)
         self.count = 0
         self.failures: Counter[str] = Counter()
 
-    def _make_cases(self, tasks: Sequence[Task], deadline: float) -> None:
+    def _make_references(self, tasks: Sequence[Task], deadline: float) -> None:
         tasks = [task for task in dict.fromkeys(tasks) if not task.has_case]
-        outcomes = self._bench.make_cases([MakeCase(task.subject) for task in tasks], deadline)
+        outcomes = self._measurer.make_references(
+            [MakeReference(task.subject) for task in tasks], deadline
+        )
         for task, outcome in zip(tasks, outcomes, strict=True):
             if outcome is not None and isinstance(outcome.value, Failure):
                 task.note = (
@@ -36,7 +38,7 @@ class Trials:
         self, batch: Sequence[tuple[Task, Proposal]], deadline: float, notes: dict[str, Any]
     ) -> None:
         """Begin trials, each to be stored with ``notes``. What the deadline cuts off is none."""
-        self._make_cases([task for task, _ in batch], deadline)
+        self._make_references([task for task, _ in batch], deadline)
         known = {task: frozenset(task.known) for task in {task for task, _ in batch}}
         for task, proposal in batch:
             if not task.has_case:
@@ -44,7 +46,7 @@ class Trials:
                 task.queue.append(proposal)
                 continue
             is_new = proposal.origin != "replay"
-            library, repeats = self._bench.new_library(), known[task] if is_new else frozenset()
+            library, repeats = self._measurer.new_library(), known[task] if is_new else frozenset()
             job = Build(task.subject, library, proposal.sketch, proposal.point, known=repeats)
             finish = functools.partial(self._finish, proposal, notes)
             self.pipeline.start(Entry(task, job, deadline, finish, skips_repeats=is_new))
@@ -70,8 +72,8 @@ class Trials:
             "sketch": proposal.sketch.name,
             "point": proposal.point,
             "program": entry.digest,
-            "threads": self._bench.threads,
-            **({"key": self._bench.fleet.tracker.key} if self._bench.fleet else {}),
+            "threads": self._measurer.threads,
+            **({"key": self._measurer.fleet.tracker.key} if self._measurer.fleet else {}),
             "vector_math": entry.task.subject.vector_math,
             "build_s": round(built.wall_s, 4),
             "check_s": round(timed.check_s, 4),
@@ -93,8 +95,8 @@ class Trials:
         self.count += 1
         task.trials += 1
         task.stale += 1
-        running_s = (notes["check_s"] + notes["timing_s"]) / self._bench.devices
-        task.trial_s += (notes["build_s"] / self._bench.builders + running_s - task.trial_s) / 3
+        running_s = (notes["check_s"] + notes["timing_s"]) / self._measurer.devices
+        task.trial_s += (notes["build_s"] / self._measurer.builders + running_s - task.trial_s) / 3
 
         scaled: list[float] = []
         if has_failed:
@@ -133,10 +135,10 @@ class Trials:
                 if entry.rival is None and candidate.is_ours:
                     candidate.scale(scaled)  # the scale that its earlier rivals were told in
 
-        self._make_cases([task for task, _ in stored], deadline)
+        self._make_references([task for task, _ in stored], deadline)
         for task, candidate in stored:
             if task.has_case:
-                job = Build(task.subject, self._bench.new_library(), trace=candidate.trace)
+                job = Build(task.subject, self._measurer.new_library(), trace=candidate.trace)
                 end = functools.partial(finish, candidate)
                 self.pipeline.start(Entry(task, job, deadline, end))
         self.pipeline.drain()

@@ -1,45 +1,35 @@
 """The workers of one run: who builds, and who times."""
 
-import contextlib
 import itertools
 import math
-import os
-import tempfile
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor, Future
-from pathlib import Path
 from typing import Any
-
-import filelock
 
 from tunebook._compiler import link
 from tunebook._measure.cluster import Cluster
 from tunebook._measure.fleet import Fleet
-from tunebook._measure.jobs import Build, MakeCase, Outcome, Race, Timing
-from tunebook._measure.pool import Forkserver, Pool
+from tunebook._measure.forkserver import Forkserver
+from tunebook._measure.jobs import Build, MakeReference, Outcome, Race, Timing
+from tunebook._measure.pool import Pool
+from tunebook._measure.timing_lock import timing_turn
 from tunebook._measure.tracker import Tracker
 from tunebook._runtime.threads import usable_cores
 from tunebook._tvm import targets
 
 # The unscheduled kernel is no candidate, so the user's limits do not apply to it.
-_CASE_TIMEOUT_S = 600.0
+_REFERENCE_TIMEOUT_S = 600.0
 # Builds differ in length, so with a few for each worker fewer sit idle at the end of a batch.
 _BUILDS_PER_WORKER = 3
 
 
-@contextlib.contextmanager
-def timing_turn(deadline: float = math.inf) -> Iterator[None]:
-    """Wait until no other run of this user's is timing, or until the deadline."""
-    lock = filelock.FileLock(Path(tempfile.gettempdir(), f"tunebook-timing-{os.getuid()}.lock"))
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(filelock.Timeout):
-            wait_s = -1 if deadline == math.inf else max(0, deadline - time.monotonic())
-            stack.enter_context(lock.acquire(timeout=wait_s, poll_interval=0.005))
-        yield
+class Measurer:
+    """Builds, checks and times kernels, here or on a cluster and a fleet of devices.
 
+    This is all that the tuning loop knows of workers. Each job returns a future of its outcome,
+    which is None if the deadline came first.
+    """
 
-class Bench:
     def __init__(
         self,
         server: Forkserver,
@@ -102,8 +92,10 @@ class Bench:
     def new_library(self) -> str:
         return self.new_path(self._suffix)
 
-    def make_cases(self, jobs: Sequence[MakeCase], deadline: float) -> list[Outcome | None]:
-        outcomes = self._building.run(jobs, _CASE_TIMEOUT_S, deadline)
+    def make_references(
+        self, jobs: Sequence[MakeReference], deadline: float
+    ) -> list[Outcome | None]:
+        outcomes = self._building.run(jobs, _REFERENCE_TIMEOUT_S, deadline)
         self.server.require_room(*outcomes)
         return outcomes
 
@@ -118,4 +110,4 @@ class Bench:
             with timing_turn(deadline):
                 return self._running.do(job, job.timing.run_timeout_s, deadline)
 
-        return self._running.minders.submit(in_turn)
+        return self._running.waiters.submit(in_turn)

@@ -13,9 +13,9 @@ import tvm
 from tvm import rpc
 from tvm.target import Target
 
-from tunebook._measure.cases import Case
 from tunebook._measure.jobs import Allow, SetupError
 from tunebook._measure.tracker import Tracker
+from tunebook._measure.worker.reference import ReferenceData
 from tunebook._tvm import targets
 from tunebook._tvm.messages import reason
 
@@ -39,14 +39,14 @@ class Local:
     def load(self, path: str) -> Any:
         return _library(path)
 
-    def case(self, path: str) -> tuple[Case, list[Any]]:
-        return _placed_case(path, self.device.dlpack_device_type())
+    def data(self, path: str) -> tuple[ReferenceData, list[Any]]:
+        return _placed_data(path, self.device.dlpack_device_type())
 
 
 @functools.lru_cache(maxsize=64)
-def _placed_case(path: str, device_type: int) -> tuple[Case, list[Any]]:
-    case = Case.load(path)
-    return case, [tvm.runtime.tensor(array, tvm.device(device_type)) for array in case.arguments]
+def _placed_data(path: str, device_type: int) -> tuple[ReferenceData, list[Any]]:
+    data = ReferenceData.load(path)
+    return data, [tvm.runtime.tensor(array, tvm.device(device_type)) for array in data.arguments]
 
 
 @functools.lru_cache(maxsize=64)
@@ -80,12 +80,12 @@ class Remote:
                 f"({reason(error)}). Check that --target describes the device."
             ) from None
 
-    def case(self, path: str) -> tuple[Case, list[Any]]:
+    def data(self, path: str) -> tuple[ReferenceData, list[Any]]:
         self._report(Allow(transfer_s(Path(path).stat().st_size)))
         if not self.device.exist:
             raise SetupError(f"the RPC server has no {self._target.kind.name} device")
-        case = Case.load(path)
-        return case, [tvm.runtime.tensor(array, self.device) for array in case.arguments]
+        data = ReferenceData.load(path)
+        return data, [tvm.runtime.tensor(array, self.device) for array in data.arguments]
 
 
 def set_threads(session: Any, threads: int | None) -> int:

@@ -7,9 +7,9 @@ from typing import Any
 
 from tvm.target import Target
 
-from tunebook._measure import devices
-from tunebook._measure.devices import Local, Remote, Report
 from tunebook._measure.jobs import FIRST_CALL, Allow, Checked, Failure, Race
+from tunebook._measure.worker import devices
+from tunebook._measure.worker.devices import Local, Remote, Report
 
 # A challenger is dropped once every sample so far is this many times its rival's.
 _CLEAR_LOSS = {1: 1.3, 2: 1.08, 3: 1.02}
@@ -25,14 +25,14 @@ def race(job: Race, threads: int, report: Report) -> Samples | Failure:
     if job.tracker is None:
         return _race(job, Local(target), report)
     # Only the end of its session frees a device from a kernel that hangs.
-    size = sum(Path(path).stat().st_size for path in (job.subject.case, *job.libraries))
+    size = sum(Path(path).stat().st_size for path in (job.subject.reference, *job.libraries))
     length_s = devices.transfer_s(size) + 2 * len(job.libraries) * job.timing.run_timeout_s
     with devices.remote(job.tracker, target, threads, length_s, report) as site:
         return _race(job, site, report)
 
 
 def _race(job: Race, site: Local | Remote, report: Report) -> Samples | Failure:
-    case, tensors = site.case(job.subject.case)
+    data, tensors = site.data(job.subject.reference)
     libraries = [site.load(path) for path in job.libraries]
 
     def call(library: Any) -> float:
@@ -49,14 +49,14 @@ def _race(job: Race, site: Local | Remote, report: Report) -> Samples | Failure:
         return max(1e-9, float(library.time_evaluator("main", site.device, 1)(*tensors).mean))
 
     started = time.perf_counter()
-    for place in case.expected if isinstance(site, Local) else ():  # earlier races wrote there
-        tensors[place].copyfrom(case.arguments[place])
+    for place in data.expected if isinstance(site, Local) else ():  # earlier races wrote there
+        tensors[place].copyfrom(data.arguments[place])
     report(FIRST_CALL)
     first = call(libraries[0])
     if job.is_challenge:
-        report(Allow(devices.transfer_s(sum(array.nbytes for array in case.expected.values()))))
-        for place in case.expected:
-            if mismatch := case.mismatch(place, tensors[place].numpy()):
+        report(Allow(devices.transfer_s(sum(array.nbytes for array in data.expected.values()))))
+        for place in data.expected:
+            if mismatch := data.mismatch(place, tensors[place].numpy()):
                 return Failure("wrong output", mismatch)
         report(Checked(time.perf_counter() - started))
     if site.is_direct:

@@ -1,4 +1,4 @@
-"""A kernel's test case: valid inputs, the outputs of its unscheduled form, and a tolerance."""
+"""A kernel's reference data: valid inputs, its unscheduled form's outputs, and a tolerance."""
 
 import json
 import math
@@ -19,7 +19,9 @@ _EPSILON = {"float64": 2**-52, "float32": 2**-23, "float16": 2**-10, "bfloat16":
 
 
 @dataclass
-class Case:
+class ReferenceData:
+    """What every candidate of one kernel is run on and checked against."""
+
     #: Outputs start as noise, so a kernel that leaves any element unwritten is caught.
     arguments: list[Array]
     expected: dict[int, Array]
@@ -35,7 +37,7 @@ class Case:
                 file.write(array.tobytes())
 
     @classmethod
-    def load(cls, path: str) -> "Case":
+    def load(cls, path: str) -> "ReferenceData":
         with Path(path).open("rb") as file:
             layout, outputs, tolerance = json.loads(file.readline())
             arrays = [
@@ -67,10 +69,10 @@ class Case:
         )
 
 
-def make(mod: tvm.IRModule) -> Case:
+def make(mod: tvm.IRModule) -> ReferenceData:
     """Run the kernel on this machine's CPU, whatever its candidates are for."""
     func, target = mod["main"], targets.resolve()
-    built = tvm.tirx.build(_reference(mod)["main"].with_attr("global_symbol", "main"), target)
+    built = tvm.tirx.build(_interchanged(mod)["main"].with_attr("global_symbol", "main"), target)
     outputs, limit = written_params(func) or range(len(func.params)), index_limit(func)
     # Roots and logarithms need positive inputs, or there would be little but NaN to compare.
     for low in (-1.0, 0.125):
@@ -84,7 +86,7 @@ def make(mod: tvm.IRModule) -> Case:
         expected = {place: tensors[place].numpy() for place in outputs}
         if all(np.isfinite(output).all() for output in expected.values()):
             break
-    return Case(arguments, expected, _tolerance(func))
+    return ReferenceData(arguments, expected, _tolerance(func))
 
 
 def _tolerance(func: Any) -> float:
@@ -107,10 +109,10 @@ def _tolerance(func: Any) -> float:
     return min(0.25, margin * epsilon * (4 + math.sqrt(longest)))
 
 
-def _reference(mod: tvm.IRModule) -> tvm.IRModule:
-    """Return the unscheduled kernel, its long sums moved outside the last loop.
+def _interchanged(mod: tvm.IRModule) -> tvm.IRModule:
+    """Return the unscheduled kernel, its long reductions moved outside the last loop.
 
-    Each sum keeps its order and so its value, but many advance at once, which is much faster.
+    Each keeps its order and so its value, but many advance at once, which is much faster.
     """
     stages = describe(mod["main"]) or []
     slow = [s for s in stages if s.size() > _SLOW_STEPS and s.spatial and s.reduced]

@@ -1,0 +1,66 @@
+"""The jobs that apply schedules: building a candidate, and upgrading old traces."""
+
+import functools
+from pathlib import Path
+
+import tvm
+import tvm_ffi
+
+from tunebook._compiler import link
+from tunebook._compiler.passes.vector_math import with_vector_math
+from tunebook._measure.jobs import (
+    Allow,
+    Build,
+    Duplicate,
+    Failure,
+    Scheduled,
+    SetupError,
+    Upgrade,
+)
+from tunebook._measure.worker.devices import Report
+from tunebook._measure.worker.failures import failure_of
+from tunebook._records.notes import trace_digest, trace_text
+from tunebook._tvm import meta_schedule, targets
+from tunebook._tvm.messages import reason
+from tunebook._tvm.upgrade import upgrade_trace
+from tunebook._tvm.workloads import workload_module
+
+_module = functools.lru_cache(maxsize=256)(workload_module)
+
+
+def upgrade(job: Upgrade, report: Report) -> None:
+    mod = workload_module(job.workload)
+    for trace, target in job.records:
+        try:
+            meta_schedule.replay(trace, mod, tvm.target.Target(target))
+            report(upgrade_trace(trace))
+        except Exception as error:
+            report(Failure("invalid", reason(error)))
+
+
+def build(job: Build, report: Report) -> Duplicate | Failure | None:
+    mod, target = _module(job.subject.workload), tvm.target.Target(job.subject.target)
+    if meta_schedule.may_use_tensor_cores(mod, target):
+        report(Allow(float("inf")))
+        meta_schedule.load_intrinsics(target)
+        report(None)
+    try:
+        if job.sketch is None or job.point is None:
+            sch = meta_schedule.replay(job.trace, mod, target)
+        else:
+            sch = job.sketch.apply(mod, target, job.point)
+    except Exception as error:
+        return failure_of(error, "invalid")
+    trace, program = meta_schedule.trace_json(sch.trace), f"{tvm_ffi.structural_hash(sch.mod):x}"
+    for digest in job.known & {program, trace_digest(trace_text(trace))}:
+        return Duplicate(digest)
+    report(Scheduled(trace, meta_schedule.args_info(sch.mod), program))
+    func = sch.mod["main"]
+    if job.subject.vector_math and targets.is_cpu(target):
+        func = with_vector_math(func)
+    built = tvm.tirx.build(func.with_attr("global_symbol", "main"), target)
+    try:
+        link.link_kernel(built, target, Path(job.library))
+    except link.NoLinkerError as error:
+        raise SetupError(str(error)) from None
+    return None
