@@ -16,7 +16,7 @@ jobs:
         include:
           - { os: ubuntu-24.04, target: x86_64, extra: --sdist }
           - { os: ubuntu-24.04-arm, target: aarch64, extra: "" }
-          - { os: macos-14, target: aarch64, extra: "" }
+          - { os: macos-15, target: aarch64, extra: "" }
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
