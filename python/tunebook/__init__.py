@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tunebook._api.plan import plan
     from tunebook._api.prepare import prepare
     from tunebook._api.replay import replay
+    from tunebook._api.report import report
     from tunebook._api.train import train
     from tunebook._api.tune import tune
     from tunebook._dispatch.lookup import ApplyHistoryBest
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from tunebook._records.repairing import repair
     from tunebook._records.rewriting import distill, merge, split
     from tunebook._report.comparing import diff
-    from tunebook._report.reporting import report
     from tunebook._tuning.results import KernelResult, TuneResult
 
 # Names load on first use: TVM takes seconds to import, and a log command must start at once.
@@ -47,7 +47,7 @@ _HOMES: dict[str, str] = {
     "read": "tunebook._records.records",
     "repair": "tunebook._records.repairing",
     "diff": "tunebook._report.comparing",
-    "report": "tunebook._report.reporting",
+    "report": "tunebook._api.report",
 }
 
 __all__ = [

@@ -22,15 +22,22 @@ class RecordError(TunebookError):
 
 
 class NotALogError(TunebookError):
-    """A file holds no record of any format."""
+    """No record of any format was found in a file."""
 
-    def __init__(self, file: str, appearance: str) -> None:
-        super().__init__(file, appearance)
+    def __init__(self, file: str, appearance: str, is_read_whole: bool = True) -> None:
+        super().__init__(file, appearance, is_read_whole)
         self.file = file
         self.appearance = appearance
+        self.is_read_whole = is_read_whole
+
+    @property
+    def is_unreadable_log(self) -> bool:
+        """Whether the file seems to be a log after all, though none of it can be read."""
+        return self.appearance.startswith(("damaged", "pickled", "a Git LFS"))
 
     def __str__(self) -> str:
-        return f"{self.file} holds no tuning record. It looks like {self.appearance}."
+        where = "" if self.is_read_whole else " at its start, and was read no further"
+        return f"{self.file} holds no tuning record{where}. It looks like {self.appearance}."
 
 
 #: Each extra, and the module that it brings.

@@ -71,7 +71,7 @@ def test_stocks_records_train_too_and_useless_input_is_named(tmp_path):
     assert notes(tmp_path / "new")[1]["sketch"] == family.replace("stock/", "trace-")
 
     log = tmp_path / "db/database_tuning_record.json"
-    assert "is one of the logs" in invoke("train", log, "-o", log, status=1).stderr
+    assert "it is a part of a database" in invoke("train", log, "-o", log, status=1).stderr
     (tmp_path / "db/database_workload.json").unlink()
     assert "no workload file: 4" in invoke("train", log, "-o", tmp_path / "m", status=1).stderr
 

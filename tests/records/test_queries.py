@@ -96,5 +96,5 @@ def test_export_writes_text_as_text(tmp_path):
     rows = [json.loads(line) for line in (tmp_path / "table.jsonl").read_text().splitlines()]
     assert [(row["target"], row["cost_s"]) for row in rows] == [("=1+1", 0.25), ("llvm", None)]
     assert run_json("export", log) == rows
-    with pytest.raises(tunebook.TunebookError, match="is a tuning log"):
+    with pytest.raises(tunebook.TunebookError, match="it is the input"):
         tunebook.export(log, output=log)

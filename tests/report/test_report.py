@@ -146,7 +146,7 @@ def test_a_page_lists_the_heaviest_kernels_and_never_replaces_a_log(tmp_path):
     assert page.tags.count("details") == summary.MOST_KERNELS
     assert f"k{count - 1} " in page.text
     assert "5 more kernels" in page.text
-    with pytest.raises(tunebook.TunebookError, match="one of the logs"):
+    with pytest.raises(tunebook.TunebookError, match="it is the input"):
         tunebook.report(log, output=log)
     log.write_text("")
     assert "0 trials" in " ".join(page_of(tmp_path, log).text.split())

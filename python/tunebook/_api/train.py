@@ -8,6 +8,7 @@ from pathlib import Path
 from tunebook._dispatch.history import stored_module
 from tunebook._errors import TunebookError
 from tunebook._records import files, notes
+from tunebook._records.outputs import check_output
 from tunebook._records.sources import Loaded, PathLike, find_sources, load
 from tunebook._schedules.decode import Decoder
 from tunebook._tvm import targets
@@ -30,10 +31,9 @@ class TrainResult:
 
 def train(*paths: PathLike, output: PathLike, seed: int = 0, strict: bool = False) -> TrainResult:
     """Fit a ranker and a validity model to the MetaSchedule records of logs, and write them."""
+    check_output(output, paths)
     import_xgboost()
     loaded = load(find_sources(paths), strict=strict)
-    if Path(output).resolve() in {Path(file).resolve() for s in loaded.sources for file in s.files}:
-        raise TunebookError(f"{output} is one of the logs; write the model somewhere else")
     log, skipped = loaded.log, Counter({"damaged lines": loaded.bad_lines()[0]})
     rows: dict[tuple[int, str], list[int]] = defaultdict(list)
     for row in range(len(log)):

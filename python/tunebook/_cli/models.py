@@ -104,8 +104,10 @@ def compile_command(
     from tunebook._api.compile import compile_model
     from tunebook._compiler import link
     from tunebook._dispatch.lookup import Dispatch
+    from tunebook._records.outputs import check_output
     from tunebook._tvm import targets
 
+    check_output(output, [model, *sources])
     _require_folder(output)
     resolved = targets.resolve(target, threads)
     link.options_for(resolved, output)  # fails before the work, if there is no linker
@@ -162,7 +164,10 @@ def run(
     import statistics  # slow to import, and every command loads this module
 
     from tunebook._measure.tracker import Tracker
+    from tunebook._records.outputs import check_output
 
+    if outputs is not None:
+        check_output(outputs, [library, inputs])
     if tracker := Tracker.chosen(rpc, key):
         tracker.require_listening()
     from tunebook._measure import running

@@ -26,10 +26,10 @@ def report(paths: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
     Example:
       tunebook report db -o report.html
     """
-    from tunebook._report import reporting
+    from tunebook._api.report import report as write_report
 
     with progress_bar() as progress:
-        result = reporting.report(*paths, progress=progress, **chosen)
+        result = write_report(*paths, progress=progress, **chosen)
     for message in result.warnings:
         warn(message)
     if as_json:

@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
-from tunebook._errors import NotALogError, TunebookError
+from tunebook._errors import TunebookError
 from tunebook._records import files
+from tunebook._records.outputs import check_output
 from tunebook._records.records import COLUMNS, Records
 from tunebook._records.rewriting import Written, report
-from tunebook._records.sources import PathLike, Progress, Source, find_sources, load
+from tunebook._records.sources import PathLike, Progress, find_sources, load
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -48,14 +49,6 @@ def table_lines(records: Records, to: str) -> Iterator[bytes]:
         yield (template % row).encode()
 
 
-def _is_log(path: Path) -> bool:
-    try:
-        log = load([Source(path)], top=0).log
-    except NotALogError:
-        return False
-    return bool(any(log.statuses()) or log.module_count())
-
-
 def export(
     *paths: PathLike,
     output: PathLike,
@@ -74,8 +67,8 @@ def export(
         to = "jsonl" if {".jsonl", ".ndjson", ".json"} & set(path.suffixes[-2:]) else "csv"
     if to not in ("csv", "jsonl"):
         raise TunebookError(f"Logs are exported to 'csv' or to 'jsonl', not to {to!r}.")
-    if path.is_file() and _is_log(path):
-        raise TunebookError(f"{path} is a tuning log, and a table cannot take its place.")
+    if str(path) != "-":
+        check_output(output, paths)
     loaded = load(find_sources(paths), strict=strict, progress=progress)
     lines = table_lines(Records(loaded), to)
     if str(path) == "-":

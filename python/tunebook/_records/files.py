@@ -11,6 +11,7 @@ from tunebook._errors import TunebookError
 WORKLOAD_FILE = "database_workload.json"
 RECORD_FILE = "database_tuning_record.json"
 NOTES_FILE = "tunebook_notes.jsonl"
+LOCK_FILE = ".tunebook.lock"
 REJECTED_SUFFIX = ".rejected"
 COMPRESSED_SUFFIXES = (".gz", ".xz", ".zst")
 
@@ -32,6 +33,19 @@ def find(folder: Path, name: str) -> Path:
     return next((path for path in spellings if path.exists()), folder / name)
 
 
+def is_database_file(path: Path) -> bool:
+    """Return whether the name is one that a database folder gives to its own files."""
+    name = path.stem if path.suffix in COMPRESSED_SUFFIXES else path.name
+    name = name.removeprefix(".").removesuffix(".pending") if name.endswith(".pending") else name
+    return name in (WORKLOAD_FILE, RECORD_FILE, NOTES_FILE, LOCK_FILE)
+
+
+def begins_with_hole(path: Path) -> bool:
+    """Return whether a file starts with zero bytes, which a crash can leave in place of lines."""
+    with path.open("rb") as file:
+        return file.read(16) == bytes(16)
+
+
 def compression(path: Path) -> str:
     """Return the suffix of the file's compression: by its content, or by its name if it is new."""
     if path.is_file() and path.stat().st_size:
@@ -44,7 +58,7 @@ def locked(folder: Path) -> contextlib.AbstractContextManager[object]:
     """Keep other tunebook writers out of a folder."""
     import filelock  # slow to import, and only writers need it
 
-    return filelock.FileLock(folder / ".tunebook.lock")
+    return filelock.FileLock(folder / LOCK_FILE)
 
 
 def append(*additions: tuple[Path, bytes]) -> None:

@@ -217,8 +217,7 @@ def each_log(
             read(source)
             logs.append(source)
         except NotALogError as refusal:
-            is_lost_log = refusal.appearance.startswith(("damaged", "pickled", "a Git LFS"))
-            if source.was_named or (strict and is_lost_log):
+            if source.was_named or (strict and refusal.is_unreadable_log):
                 raise
             refusals.append(refusal)
     if refusals and not logs:

@@ -1,0 +1,43 @@
+"""Reads logs, names their kernels after a model's if one is given, and has the page written."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tunebook._records.database import workload_key
+from tunebook._records.outputs import check_output
+from tunebook._records.sources import PathLike, Progress, find_sources, load
+from tunebook._report.annotations import Label
+from tunebook._report.reporting import Report, write_report
+
+
+def report(
+    *paths: PathLike,
+    output: PathLike,
+    models: Sequence[Any] = (),
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    target: Any = None,
+    rewrite: bool = True,
+    strict: bool = False,
+    progress: Progress | None = None,
+) -> Report:
+    """Write one self-contained HTML page about logs of any format.
+
+    ``models`` give names, calls and FLOPs to the kernels of a database that another tool wrote.
+    """
+    check_output(output, [*paths, *models])
+    loaded = load(find_sources(paths), strict=strict, progress=progress)
+    labels = _labels(models, target, shapes, rewrite) if models else {}
+    return write_report(loaded, [str(path) for path in paths], output, labels)
+
+
+def _labels(models: Sequence[Any], target: Any, shapes: Any, rewrite: bool) -> dict[str, Label]:
+    # A report without models needs no TVM, which takes seconds to import.
+    from tunebook._compiler.prepared import prepare_all
+    from tunebook._tvm import targets
+    from tunebook._tvm.workloads import workload_line
+
+    kernels = prepare_all(models, targets.resolve(target), shapes, rewrite).kernels
+    return {
+        workload_key(workload_line(kernel.mod)): Label(kernel.name, kernel.weight, kernel.flops)
+        for kernel in kernels
+    }
