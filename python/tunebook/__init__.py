@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tunebook._api.report import report
     from tunebook._api.train import train
     from tunebook._api.tune import tune
-    from tunebook._dispatch.lookup import ApplyHistoryBest
+    from tunebook._dispatch.apply_history_best import ApplyHistoryBest
     from tunebook._records.counting import stats
     from tunebook._records.exporting import export
     from tunebook._records.records import Record, Records, read
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 # Names load on first use: TVM takes seconds to import, and a log command must start at once.
 _HOMES: dict[str, str] = {
-    "ApplyHistoryBest": "tunebook._dispatch.lookup",
+    "ApplyHistoryBest": "tunebook._dispatch.apply_history_best",
     "KernelResult": "tunebook._tuning.results",
     "TuneResult": "tunebook._tuning.results",
     "compile": "tunebook._api.compile",

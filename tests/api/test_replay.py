@@ -20,10 +20,11 @@ import tunebook
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._records.old_tiles import read_old_record
 from tunebook._tvm import targets
+from tunebook._tvm.processor import cpu_of
 
 MOD = named_kernel("matmul:96x128x128")
 QUICK = {"threads": 2, "min_repeat_ms": 0.2, "repeat": 3}
-LANES = targets.cpu_of(HOST).lanes(4)
+LANES = cpu_of(HOST).lanes(4)
 
 
 def snapshot(folder):

@@ -124,17 +124,17 @@ def test_a_donor_that_does_not_apply_gives_way_and_a_default_says_what_was_lacki
     commit_tiles(tmp_path, named_kernel("matmul:32x64x64"), 1e-6)
     log = tmp_path / "database_tuning_record.json"
     record = json.loads(log.read_text())
-    record[1][0][0][0][2][0] = [999]
+    record[1][0][0][0][2][0] = []
     log.write_text(json.dumps(record) + "\n")
     assert answer(tmp_path, "matmul:64x64x64") == (
-        "the nearest record, for 32x64, 64x64, 32x64, cannot be read"
+        "the nearest record, for 32x64, 64x64, 32x64, has a damaged trace"
     )
     commit_tiles(tmp_path, named_kernel("matmul:48x64x64"), 1.0)
     assert answer(tmp_path, "matmul:64x64x64").loan.donor.cost_s == 1
     assert "no record is of this computation" in answer(tmp_path, "softmax:4x8")
     cuda = tvm.target.Target({"kind": "cuda", "arch": "sm_60"})
     assert "for another kind of target: llvm" in answer(tmp_path, "matmul:64x64x64", cuda)
-    assert "symbolic" in answer(tmp_path, dense(te.var("m"), 64, 64, lambda x: x))
+    assert "not fixed" in answer(tmp_path, dense(te.var("m"), 64, 64, lambda x: x))
 
 
 def test_on_a_gpu_the_inner_tiles_go_into_stocks_sketch(tmp_path):

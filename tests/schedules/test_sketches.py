@@ -17,6 +17,7 @@ from tunebook._measure.worker import reference
 from tunebook._schedules import backends
 from tunebook._schedules.analysis import find
 from tunebook._tvm import meta_schedule, targets
+from tunebook._tvm.processor import cpu_of
 
 
 def sizes(*choices):
@@ -113,7 +114,7 @@ def test_a_contraction_is_known_by_its_loops_whatever_its_names_and_types(dtype,
 def test_tiles_fill_the_registers_of_the_target(target, lanes, register):
     target, mod = targets.resolve(target), named_kernel("matmul:240x384x128")
     guess = backends.own_sketches(mod, target)[0].guesses()[0]
-    registers = targets.cpu_of(target).registers
+    registers = cpu_of(target).registers
     assert registers / 2 <= guess["rows"] * guess["vectors"] < registers
 
     sch = backends.default_schedule(mod, target)

@@ -20,8 +20,10 @@ from tunebook._compiler.frontend.named import named_kernel
 from tunebook._compiler.passes.vector_math import with_vector_math
 from tunebook._measure.measurer import Measurer
 from tunebook._measure.worker import reference
-from tunebook._schedules import backends, gpu
-from tunebook._tvm import meta_schedule, targets
+from tunebook._schedules import backends
+from tunebook._schedules.gpu.limits import verify
+from tunebook._schedules.gpu.threads import Threads
+from tunebook._tvm import machine, meta_schedule, targets
 from tunebook._tvm.workloads import normalize
 
 CUDA = targets.resolve("cuda -arch=sm_80")
@@ -66,7 +68,7 @@ def test_every_gpu_sketch_fits_replays_generates_cuda_and_computes_the_right_val
                 json.dumps(meta_schedule.trace_json(sketch.apply(mod, CUDA, point).trace))
             )
             sch = meta_schedule.replay(trace, mod, CUDA)
-            gpu.verify(sch, CUDA)
+            verify(sch, CUDA)
             assert "threadIdx.x" in build(sch.mod["main"], CUDA).imports[0].inspect_source()
             tensors = [tvm.runtime.tensor(array) for array in case.arguments]
             build(as_serial_loops(sch.mod), "llvm")(*tensors)
@@ -76,15 +78,15 @@ def test_every_gpu_sketch_fits_replays_generates_cuda_and_computes_the_right_val
 def test_a_small_gpus_limits_bound_the_default_and_the_space():
     mod, rng = normalize(named_kernel("matmul:256x256x256")), random.Random(0)
     with pytest.raises(tunebook.TunebookError, match="more threads or shared memory"):
-        gpu.verify(backends.default_schedule(mod, CUDA), SMALL_GPU)
+        verify(backends.default_schedule(mod, CUDA), SMALL_GPU)
     with pytest.raises(tunebook.TunebookError, match="bound to no thread"):
-        gpu.verify(tvm.s_tir.Schedule(mod), CUDA)
-    gpu.verify(backends.default_schedule(mod, SMALL_GPU), SMALL_GPU)
+        verify(tvm.s_tir.Schedule(mod), CUDA)
+    verify(backends.default_schedule(mod, SMALL_GPU), SMALL_GPU)
 
     (roomy,), (tight,) = (backends.stock_sketches(mod, target) for target in (CUDA, SMALL_GPU))
     assert not tight.allowed(roomy.guesses()[0])
     for _ in range(4):
-        gpu.verify(tight.apply(mod, SMALL_GPU, points_of(tight, rng)[-1]), SMALL_GPU)
+        verify(tight.apply(mod, SMALL_GPU, points_of(tight, rng)[-1]), SMALL_GPU)
 
 
 def test_symbolic_and_scalar_kernels_get_threads():
@@ -96,7 +98,7 @@ def test_symbolic_and_scalar_kernels_get_threads():
     )
     for tensors in ([x, doubled], [y, total]):
         mod = normalize(te.create_prim_func(tensors))
-        sketch = gpu.Threads(mod, CUDA)
+        sketch = Threads(mod, CUDA)
         func = sketch.apply(mod, CUDA, sketch.guesses()[0]).mod["main"]
         assert "__global__" in build(func, CUDA).imports[0].inspect_source()
 
@@ -113,7 +115,7 @@ def test_an_untuned_model_compiles_for_cuda(tmp_path):
 
 
 def test_with_made_up_times_cuda_tuning_builds_a_database_that_serves(tmp_path, monkeypatch):
-    monkeypatch.setattr(targets, "require_runs_here", lambda _: None)
+    monkeypatch.setattr(machine, "require_runs_here", lambda _: None)
     monkeypatch.setattr(Measurer, "race", later_is_faster)
     result = tunebook.tune("matmul:64x128x64", db=tmp_path, target=CUDA, trials=10)
 

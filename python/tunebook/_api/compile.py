@@ -13,9 +13,8 @@ from tunebook._compiler.pipeline import has_main, is_graph
 from tunebook._compiler.prepared import prepare_all
 from tunebook._compiler.signature import Signature
 from tunebook._dispatch.lookup import Dispatch
-from tunebook._records.database import target_rank
 from tunebook._records.sources import PathLike, damage
-from tunebook._schedules.backends import default_schedule
+from tunebook._schedules.backends import backend_of, default_schedule
 from tunebook._tvm import targets
 
 
@@ -75,7 +74,7 @@ def compile_model(
         choice, func = _choose(kernel, dispatch, target)
         choices.append(choice)
         if func is not None:
-            substitute(mod, kernel.functions[0], finished(func, prepared))
+            substitute(mod, kernel.functions[0], finished(func, prepared, kernel.name))
     model = replace(model, mod=mod)
     if not is_graph(mod):
         model = as_graph(model)
@@ -87,7 +86,7 @@ def compile_model(
 def _choose(kernel: Kernel, dispatch: Dispatch, target: Any) -> tuple[Choice, Any]:
     answer, name, weight = dispatch.answer(kernel.mod, target), kernel.name, kernel.weight
     if isinstance(answer, str):
-        is_known = targets.is_cpu(target) or targets.is_gpu(target)
+        is_known = backend_of(target).has_defaults
         func = default_schedule(kernel.mod, target).mod["main"] if is_known else None
         return Choice(name, "default", weight, note=answer), func
     func = answer.schedule.mod["main"]
@@ -95,12 +94,9 @@ def _choose(kernel: Kernel, dispatch: Dispatch, target: Any) -> tuple[Choice, An
         donor = loan.donor
         origin = {"file": donor.file, "line": donor.line, "workload": donor.key}
         origin |= {"device": donor.device, "relation": donor.relation}
-        return Choice(name, "borrowed", weight, None, str(loan), donor.factor, origin), func
+        return Choice(name, "borrowed", weight, None, answer.note, donor.factor, origin), func
     assert answer.trial is not None
-    device, note = answer.trial.target, ""
-    if target_rank(device, targets.as_json(target)):
-        note = f"tuned on another device ({targets.device_name(device)})"
-    return Choice(name, "exact", weight, fmean(answer.trial.run_secs), note, 1.0), func
+    return Choice(name, "exact", weight, fmean(answer.trial.run_secs), answer.note, 1.0), func
 
 
 def _warnings(dispatch: Dispatch, choices: list[Choice], rewrite: bool) -> list[str]:
@@ -110,7 +106,7 @@ def _warnings(dispatch: Dispatch, choices: list[Choice], rewrite: bool) -> list[
         database = dispatch.history.database
         count, messages = len(database), damage(len(database.bad_lines), database.bad_lines)
     else:
-        loaded = dispatch.library().loaded
+        loaded = dispatch.donors().loaded
         count, messages = sum(loaded.log.statuses()), damage(*loaded.bad_lines())
     if choices and all(choice.source == "default" for choice in choices):
         names = ", ".join(map(str, dispatch.logs))

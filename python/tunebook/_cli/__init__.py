@@ -9,6 +9,7 @@ from tunebook import __version__
 from tunebook._cli import logs, models, reports, reuse, tuning
 from tunebook._cli.doctor import doctor
 from tunebook._cli.output import plain
+from tunebook._cli.verbose import verbose_option
 from tunebook._errors import TunebookError
 
 _SECTIONS: dict[str, list[click.Command]] = {
@@ -39,10 +40,11 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[command for commands in _SECTIONS.values() for command in commands],
+    commands=[verbose_option(command) for commands in _SECTIONS.values() for command in commands],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="tunebook")
+@verbose_option
 def main() -> None:
     """Tune and compile models with Apache TVM, and work with its tuning logs.
 

@@ -1,5 +1,6 @@
 """Puts scheduled kernels into their model, and builds it."""
 
+import logging
 from typing import Any
 
 import tvm
@@ -7,14 +8,16 @@ from tvm import relax, tirx
 
 from tunebook._compiler.frontend.models import Model
 from tunebook._compiler.inputs import written_params
-from tunebook._compiler.passes.vector_math import with_vector_math
+from tunebook._compiler.pipeline import finish_kernel
 from tunebook._compiler.prepared import Prepared
 from tunebook._errors import TunebookError
-from tunebook._tvm import targets
 from tunebook._tvm.messages import quiet, reason
+
+_progress = logging.getLogger("tunebook.progress")
 
 
 def build(mod: tvm.IRModule, target: Any) -> Any:
+    _progress.info("generating code")
     try:
         with quiet():
             return tvm.compile(mod, target)
@@ -22,8 +25,8 @@ def build(mod: tvm.IRModule, target: Any) -> Any:
         raise TunebookError(f"TVM cannot build the model: {reason(error)}") from error
 
 
-def finished(func: tirx.PrimFunc, prepared: Prepared) -> tirx.PrimFunc:
-    return with_vector_math(func) if prepared.rewrite and targets.is_cpu(prepared.target) else func
+def finished(func: tirx.PrimFunc, prepared: Prepared, name: str | None = None) -> tirx.PrimFunc:
+    return finish_kernel(func, prepared.target, prepared.rewrite, name)
 
 
 def substitute(mod: tvm.IRModule, names: list[str], func: tirx.PrimFunc) -> None:

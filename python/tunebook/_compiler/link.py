@@ -11,6 +11,7 @@ from typing import Any
 from tvm.target import Target
 
 from tunebook._errors import TunebookError
+from tunebook._schedules.backends import backend_of
 from tunebook._tvm import targets
 from tunebook._tvm.messages import reason
 
@@ -57,7 +58,7 @@ def library_suffix(target: Target) -> str:
 
 
 def link_kernel(built: Any, target: Target, path: Path) -> None:
-    if not (targets.is_cpu(target) and targets.is_native(target)):
+    if not (backend_of(target).runs_on_host and targets.is_native(target)):
         export(built, target, path)
         return
     # This is quicker, and enough where the process that loads it has the C library already.

@@ -1,22 +1,86 @@
-"""The one preparation that tuning and compiling share: rewriting, lowering and fusing a graph."""
+"""Every pass, in order: the one preparation that tuning and compiling share.
 
-import math
+Set ``TUNEBOOK_DUMP_IR`` to a folder to have the IR written there after each pass.
+"""
+
+import itertools
+import logging
+import os
+import re
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import tvm
 from tvm import relax, tirx
 from tvm.target import Target
 
 from tunebook._compiler.passes.calls import graphs
+from tunebook._compiler.passes.channels_last import channels_last
+from tunebook._compiler.passes.equal_ranks import equal_ranks
 from tunebook._compiler.passes.fold_constants import fold_constants
 from tunebook._compiler.passes.fold_into_weights import fold_into_weights
-from tunebook._compiler.passes.pack_weights import has_packable_convolution, pack_weights
+from tunebook._compiler.passes.narrow_indices import narrow_indices
+from tunebook._compiler.passes.pack_weights import pack_weights
+from tunebook._compiler.passes.restore_clips import restore_clips
+from tunebook._compiler.passes.vector_math import with_vector_math
 from tunebook._errors import TunebookError
-from tunebook._schedules.analysis import constant, describe, find
+from tunebook._schedules.backends import backend_of
 from tunebook._tvm.messages import reason
-from tunebook._tvm.targets import cpu_of, is_cpu
+
+#: Takes a module (or, after scheduling, a kernel) and the target, and returns a new one.
+Step = Callable[[Any, Target], Any]
 
 _PREPARED = "tunebook.prepared"
+_log, _progress = logging.getLogger(__name__), logging.getLogger("tunebook.progress")
+_dumps = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One rewrite, and the steps that tidy up after it.
+
+    Unless it is required, it runs only for a back end that names it, and not under --no-rewrite.
+    """
+
+    name: str
+    steps: tuple[Step, ...]
+    is_required: bool = False
+
+
+def _stock(make: Callable[..., Any], *arguments: Any) -> Step:
+    return lambda mod, _: make(*arguments)(mod)
+
+
+_tvm = relax.transform
+_CANONICALIZE, _DROP_UNUSED = _stock(_tvm.CanonicalizeBindings), _stock(_tvm.DeadCodeElimination)
+_TIDY = _CANONICALIZE, _DROP_UNUSED
+_FOLD = fold_constants, *_TIDY, equal_ranks, _stock(_tvm.FoldConstant), *_TIDY
+_LEGALIZE = (
+    _stock(relax.backend.DispatchSampling),
+    _stock(relax.backend.DispatchSortScan),
+    _stock(_tvm.LegalizeOps),
+    _stock(_tvm.AnnotateTIROpPattern),
+    _stock(_tvm.FoldConstant),
+)
+
+#: From a graph of operators to a graph of fused kernels.
+GRAPH_PASSES = (
+    Pass("decompose", (_stock(_tvm.DecomposeOpsForInference), _CANONICALIZE), is_required=True),
+    Pass("fold_constants", (_stock(_tvm.ConvertToDataflow, 1), *_FOLD)),
+    Pass("restore_clips", (restore_clips,)),
+    Pass("fold_into_weights", (fold_into_weights, *_TIDY)),
+    Pass("channels_last", (channels_last, *_FOLD)),
+    Pass("pack_weights", (pack_weights, *_TIDY)),
+    Pass("legalize", _LEGALIZE, is_required=True),
+    Pass("fuse", (_stock(_tvm.FuseOps), _stock(_tvm.FuseTIR), _DROP_UNUSED), is_required=True),
+    Pass("narrow_indices", (narrow_indices,)),
+)
+
+#: What no trace can say. These come after scheduling, so a kernel keeps its place in a database.
+KERNEL_PASSES = (Pass("vector_math", (lambda func, _: with_vector_math(func),)),)
 
 
 def is_graph(mod: tvm.IRModule) -> bool:
@@ -34,61 +98,46 @@ def prepare(mod: tvm.IRModule, target: Target, rewrite: bool) -> tvm.IRModule:
     is_fused = any(var.name_hint.startswith("fused_") for var in mod.get_global_vars())
     if not is_graph(mod) or is_fused or mod.get_attr(_PREPARED):
         return mod
-    try:
-        with target:
-            mod = _run(
-                mod,
-                relax.transform.DecomposeOpsForInference(),
-                relax.transform.CanonicalizeBindings(),
-            )
-            if rewrite and is_cpu(target):
-                mod = _rewrite(mod, target)
-            mod = _run(
-                mod,
-                relax.backend.DispatchSampling(),
-                relax.backend.DispatchSortScan(),
-                relax.transform.LegalizeOps(),
-                relax.transform.AnnotateTIROpPattern(),
-                relax.transform.FoldConstant(),
-                relax.transform.FuseOps(),
-                relax.transform.FuseTIR(),
-                relax.transform.DeadCodeElimination(),
-            )
-            if rewrite and is_cpu(target):
-                _narrow_indices(mod)
-    except (RuntimeError, ValueError, TypeError) as error:
-        raise TunebookError(f"TVM cannot lower the model: {reason(error)}") from error
+    _dump(mod, "input")
+    passes = _chosen(GRAPH_PASSES, target, rewrite)
+    for number, current in enumerate(passes, 1):
+        _progress.info("pass %d of %d: %s", number, len(passes), current.name.replace("_", " "))
+        start = time.perf_counter()
+        try:
+            with target:
+                for step in current.steps:
+                    mod = step(mod, target)
+        except (RuntimeError, ValueError, TypeError) as error:
+            cause = f"{reason(error)} (in the pass {current.name})"
+            raise TunebookError(f"TVM cannot lower the model: {cause}") from error
+        _log.debug("%s took %.2f s", current.name, time.perf_counter() - start)
+        _dump(mod, current.name)
     return mod.with_attr(_PREPARED, True)
 
 
-def _rewrite(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    tidy = relax.transform.CanonicalizeBindings(), relax.transform.DeadCodeElimination()
-    fold = fold_constants, *tidy, relax.transform.FoldConstant(), *tidy
-    mod = _run(mod, relax.transform.ConvertToDataflow(1), *fold, fold_into_weights, *tidy)
-    if has_packable_convolution(mod):
-        mod = _run(mod, relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "OIHW"]}), *fold)
-    return _run(pack_weights(mod, cpu_of(target)), *tidy)
+def finish_kernel(
+    func: tirx.PrimFunc, target: Target, rewrite: bool, name: str | None = None
+) -> tirx.PrimFunc:
+    """Run the late passes on a scheduled kernel. Only one with a ``name`` is dumped."""
+    if name:
+        _dump(func, f"schedule-{name}")
+    for current in _chosen(KERNEL_PASSES, target, rewrite):
+        for step in current.steps:
+            func = step(func, target)
+        if name:
+            _dump(func, f"{current.name}-{name}")
+    return func
 
 
-def _narrow_indices(mod: tvm.IRModule) -> None:
-    """Give kernels 32-bit loops where that is safe, since only those can be peeled."""
-    for var, func in mod.functions_items():
-        if isinstance(func, tirx.PrimFunc) and _fits_32_bits(func):
-            alone = tvm.IRModule({"main": func})
-            mod[var] = tirx.transform.ForceNarrowIndexToInt32()(alone)["main"]
+def _chosen(passes: tuple[Pass, ...], target: Target, rewrite: bool) -> list[Pass]:
+    wanted = backend_of(target).passes if rewrite else frozenset()
+    return [entry for entry in passes if entry.is_required or entry.name in wanted]
 
 
-def _fits_32_bits(func: tirx.PrimFunc) -> bool:
-    # The pass narrows every integer, so a kernel that has 64-bit data must stay as it is.
-    if not all(map(tirx.is_buffer_var, func.params)) or describe(func) is None:
-        return False
-    buffers = [*func.params, *func.body.block.alloc_buffers]
-    sizes = [math.prod(constant(n) or 2**31 for n in buffer.shape) for buffer in buffers]
-    is_small = max(sizes) < 2**30 and all(abs(n.value) < 2**30 for n in find(func, tirx.IntImm))
-    return is_small and all("int" not in str(buffer.dtype) for buffer in buffers)
-
-
-def _run(mod: tvm.IRModule, *passes: Callable[[tvm.IRModule], tvm.IRModule]) -> tvm.IRModule:
-    for step in passes:
-        mod = step(mod)
-    return mod
+def _dump(program: Any, name: str) -> None:
+    if folder := os.environ.get("TUNEBOOK_DUMP_IR"):
+        stem = re.sub(r"[^\w-]", "_", name)[:120]
+        path = Path(folder, f"{next(_dumps):03}-{stem}.py")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(program.script(), encoding="utf-8")
+        _log.debug("wrote %s", path)

@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm.target import Target
 
 from tunebook import _core
+from tunebook._dispatch.rule import Exact, Rule, replayed
 from tunebook._errors import TunebookError
 from tunebook._records.database import Trial, workload_key
 from tunebook._records.old_tiles import Extents, OldRecord, read_old_record
@@ -44,7 +46,7 @@ class Donor:
     distance: int
     #: How many times larger the kernel is, if the donor's sizes divide its own.
     factor: float | None = None
-    #: same, divides, near, other tail or translated.
+    #: "same", "divides", "near", "other tail" (another epilogue) or "translated".
     relation: str = "same"
 
     @property
@@ -66,7 +68,9 @@ class Donor:
         return targets.device_name(self.trial.target) if self.module is not None else self.target
 
 
-class Library:
+class Donors:
+    """The best records of some logs, read once, and the workloads and decoders that they need."""
+
     def __init__(self, paths: Iterable[PathLike]) -> None:
         self.loaded = load(find_sources(paths), top=_KEPT)
         self._log = self.loaded.log
@@ -94,6 +98,28 @@ class Library:
             mod, target = self.module(donor), targets.from_record(json.loads(donor.text)[1][2])
             self._decoders[key] = None if mod is None or target is None else Decoder(mod, target)
         return self._decoders[key]
+
+    def own(self, mod: tvm.IRModule, target: Target | None) -> list[Donor]:
+        """Return the records of this very kernel, by device and then by time.
+
+        With a target, those for other kinds of target are left out.
+        """
+        key, wanted = workload_key(workload_line(mod)), target and parse_target(str(target))
+        hits = self._log.best(key, wanted, "metaschedule", (False, False), len(self) or 1)
+        found = sorted((self._donor(row, rank, 1.0, key) for row, _, rank in hits), key=_by_rule)
+        stored = {donor.module: self.module(donor) for donor in found}
+        same = {
+            n for n, one in stored.items() if one is not None and tvm_ffi.structural_equal(one, mod)
+        }
+        return [donor for donor in found if donor.module in same]
+
+    def exact(self, mod: tvm.IRModule, target: Target) -> Iterator[Exact]:
+        """Yield the kernel's exact records, best first."""
+        own = self.own(mod, target)
+        stored = list({donor.module: self.module(donor) for donor in own}.values())
+        for trial in Rule(target).serving(donor.trial for donor in own):
+            if exact := replayed(trial, stored, target):
+                yield exact
 
     def donors(self, mod: tvm.IRModule, target: Target, each: int) -> Iterator[Donor]:
         """Yield the ``each`` best records of every workload that could lend, the likeliest first.
@@ -126,7 +152,8 @@ class Library:
 
     def translations(self, extents: Extents, target: Target) -> list[tuple[Donor, OldRecord]]:
         """Return the Ansor and AutoTVM records with these extents, fastest first."""
-        return self._old(str(target)).get(extents, [])
+        rule, found = Rule(target), self._old(str(target)).get(extents, [])
+        return [entry for entry in found if rule.device_rank(entry[0].target) is not None]
 
     def lack(self, mod: tvm.IRModule, target: Target) -> str:
         """Say what the nearest record lacks, for a kernel that found no donor."""

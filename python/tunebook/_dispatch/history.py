@@ -6,14 +6,13 @@ from pathlib import Path
 
 import tvm
 import tvm_ffi
-from tvm.s_tir import Schedule
 from tvm.target import Target
 
+from tunebook._dispatch.rule import Exact, Rule, replayed
 from tunebook._errors import TunebookError
 from tunebook._records import files
 from tunebook._records.database import Database, Trial, workload_key
-from tunebook._tvm import meta_schedule
-from tunebook._tvm.targets import as_json, from_record
+from tunebook._tvm.targets import from_record
 from tunebook._tvm.upgrade import read_workload
 from tunebook._tvm.workloads import workload_line
 
@@ -62,25 +61,21 @@ class History:
         self.database.add_workload(workload_line(mod), lambda line: self._is_same(line, mod))
         return self.find(mod)[0]
 
-    def ranked(
-        self, mod: tvm.IRModule, target: Target | None
-    ) -> Iterator[tuple[Trial, tvm.IRModule, Schedule]]:
-        """Yield the records that serve the target, best first, each with its workload and schedule.
+    def serving(self, workloads: list[int], target: Target) -> Iterator[Trial]:
+        """Yield the records of these workloads that may be exact for the target, best first."""
+        rule = Rule(target)
+        return rule.serving(self.database.ranked(workloads, rule.wanted))
+
+    def exact(self, mod: tvm.IRModule, target: Target | None) -> Iterator[Exact]:
+        """Yield the kernel's exact records, best first. With no target, those of every target.
 
         Only as many traces are replayed as the caller takes.
         """
         found = self.find(mod)
-        wanted = None if target is None else as_json(target)
-        for trial in self.database.ranked([number for number, _ in found], wanted):
-            if target is not None and not meta_schedule.can_serve(trial.trace, target):
-                continue
-            for _, line in found:
-                stored = self.module(line)
-                try:
-                    sch = meta_schedule.replay(
-                        trial.trace, stored, target or from_record(trial.target) or Target("llvm")
-                    )
-                except (RuntimeError, ValueError, TypeError):
-                    continue
-                yield trial, stored, sch
-                break
+        numbers, stored = [number for number, _ in found], [self.module(line) for _, line in found]
+        trials = self.serving(numbers, target) if target else self.database.ranked(numbers, None)
+        for trial in trials:
+            if exact := replayed(
+                trial, stored, target or from_record(trial.target) or Target("llvm")
+            ):
+                yield exact

@@ -1,204 +1,97 @@
-"""Chooses a kernel's schedule: a pinned one, its own best record, or a borrowed one."""
+"""Chooses a kernel's schedule by the one ``rule``: its own best record, or a borrowed one."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+import logging
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import fmean
-from typing import Any
 
 import tvm
-import tvm_ffi
-from tvm.ir.utils import derived_object
-from tvm.s_tir import Schedule, Trace
-from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir import Schedule
 from tvm.target import Target
 
 from tunebook._compiler.kernels import Kernel
-from tunebook._dispatch.borrowing import Borrower, Loan
-from tunebook._dispatch.donors import Library
+from tunebook._dispatch.donors import Donors
 from tunebook._dispatch.history import History
-from tunebook._errors import TunebookError
-from tunebook._records.database import Trial, target_rank
+from tunebook._dispatch.rule import Rule
+from tunebook._dispatch.transfer import Borrower, Loan
+from tunebook._records.database import Trial
 from tunebook._records.sources import PathLike, as_paths
-from tunebook._tvm import meta_schedule, targets
-from tunebook._tvm.messages import reason
-from tunebook._tvm.workloads import normalize
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Answer:
+    """A kernel's schedule, and where it came from."""
+
     #: The module that the schedule's trace applies to.
     workload: tvm.IRModule
     schedule: Schedule
-    #: One of these two says where it came from.
+    #: An exact record has a trial, a borrowed schedule a loan, and a pinned one neither.
     trial: Trial | None = None
     loan: Loan | None = None
+    #: For a person: who lent it, or how the record's device or threads differ from the target's.
+    note: str = ""
 
 
 class Dispatch:
+    """Answers for kernels from a database and further logs, which count alike."""
+
     def __init__(self, db: PathLike | None, sources: Iterable[PathLike], borrows: bool) -> None:
         self.history = None if db is None else History(db)
         self._sources, self._borrows = as_paths(sources), borrows
         self.logs = [*([] if db is None else [db]), *self._sources]
-        self._library: tuple[int, Library] | None = None
+        self._donors: tuple[int, Donors] | None = None
         if self._sources:
-            self.library()  # so that a wrong path is named at once
+            self.donors()  # so that a wrong path is named at once
 
-    def library(self) -> Library:
+    def donors(self) -> Donors:
         """Return all the records, read again if the database has grown."""
         count = len(self.history.database) if self.history else 0
-        if self._library is None or self._library[0] != count:
+        if self._donors is None or self._donors[0] != count:
             own = [self.history.database.record_file] if self.history and count else []
-            self._library = count, Library([*own, *self._sources])
-        return self._library[1]
+            self._donors = count, Donors([*own, *self._sources])
+        return self._donors[1]
 
     def answer(self, mod: tvm.IRModule, target: Target) -> Answer | str:
         """Return the kernel's schedule, or else why there is none."""
-        exact = [next(self._from_sources(mod, target), None)]
-        for trial, stored, sch in self.history.ranked(mod, target) if self.history else ():
-            exact.insert(0, Answer(stored, sch, trial))
-            break
-        wanted = targets.as_json(target)
-        if found := [(answer.trial, answer) for answer in exact if answer and answer.trial]:
-            return min(
-                found, key=lambda f: (target_rank(f[0].target, wanted), fmean(f[0].run_secs))
-            )[1]
+        if exact := self._exact(mod, target):
+            return exact
         if not Kernel("", mod).is_tunable:
-            return "its shapes are symbolic, so it has a schedule that suits any size"
+            return "its sizes are not fixed, so it has a schedule that suits any"
+        if not self.logs:
+            return ""
         if not self._borrows:
-            history = self.history
-            is_known = history and any(history.database.trials(n) for n, _ in history.find(mod))
-            return "its records failed or are for other targets" if is_known else "no exact record"
-        if not len(library := self.library()):
-            return "no successful record" if self.logs else ""
+            return self._why_not_exact(mod, target)
+        if not len(donors := self.donors()):
+            return "no successful record"
         borrower = Borrower(mod, target)
-        if borrowed := borrower.schedule(library):
-            return Answer(mod, borrowed[1], loan=borrowed[0])
-        return borrower.refusal or library.lack(mod, target)
+        if borrowed := borrower.schedule(donors):
+            loan, schedule = borrowed
+            return Answer(mod, schedule, loan=loan, note=str(loan))
+        return borrower.refusal or donors.lack(mod, target)
 
-    def _from_sources(self, mod: tvm.IRModule, target: Target) -> Iterator[Answer]:
-        library = self.library() if self._sources else None
-        for donor in library.donors(mod, target, 16) if library else ():
-            if donor.relation != "same" or library is None:
-                return
-            stored, trial = library.module(donor), donor.trial
-            if stored is not None and tvm_ffi.structural_equal(stored, mod):
-                try:
-                    if meta_schedule.can_serve(trial.trace, target):
-                        yield Answer(
-                            stored, meta_schedule.replay(trial.trace, stored, target), trial
-                        )
-                except (RuntimeError, ValueError, TypeError):
-                    continue
+    def _exact(self, mod: tvm.IRModule, target: Target) -> Answer | None:
+        stores: list[History | Donors] = [self.history] if self.history else []
+        if self._sources:
+            stores.append(self.donors())
+        found = list(filter(None, (next(store.exact(mod, target), None) for store in stores)))
+        if not found:
+            return None
+        rule = Rule(target)
+        best = min(found, key=lambda exact: rule.order(exact.trial))
+        _log.debug("exact record: %s:%d", best.trial.file, best.trial.line)
+        return Answer(best.workload, best.schedule, best.trial, note=rule.remark(best.trial))
 
-
-def _record(answer: Answer, target: Target | None) -> Any:
-    """A schedule that was not measured gets no times."""
-    times = None
-    if answer.trial is not None:
-        times, target = list(answer.trial.run_secs), targets.from_record(answer.trial.target)
-    args_info = ms.arg_info.ArgInfo.from_prim_func(answer.schedule.mod["main"])
-    workload = ms.database.Workload(answer.workload)
-    return ms.database.TuningRecord(answer.schedule.trace, workload, times, target, args_info)
-
-
-@derived_object
-class ApplyHistoryBest(ms.database.PyDatabase):  # type: ignore[misc]
-    """A MetaSchedule ``Database`` that answers with the best record for the target asked about.
-
-    Unlike stock's, it opens at once however many records there are, skips damaged lines, and never
-    serves a record that the target cannot run. Records committed to it are appended to the folder.
-    ``sources`` are further logs to read. With ``include_compatible``, a kernel that has no record
-    borrows a schedule.
-    """
-
-    def __init__(
-        self, db: PathLike, include_compatible: bool = False, *, sources: Iterable[PathLike] = ()
-    ) -> None:
-        super().__init__()
-        self._dispatch = Dispatch(db, sources, include_compatible)
-        assert self._dispatch.history is not None
-        self._history = self._dispatch.history
-        self._pins: list[tuple[Target | None, tvm.IRModule, Trace]] = []
-
-    def update(self, target: targets.TargetLike, workload: Any, schedule: Any) -> None:
-        """Pin a ``Schedule``, ``Trace`` or ``TuningRecord`` for a kernel, ahead of every record.
-
-        A target of None stands for any. Pins are not written to the database.
-        """
-        mod, trace = normalize(workload), getattr(schedule, "trace", schedule)
-        if not isinstance(trace, Trace):
-            raise TunebookError(f"cannot pin a {type(schedule).__name__}: it has no trace")
-        try:
-            trace.apply_to_schedule(Schedule(mod), remove_postproc=False)
-        except (RuntimeError, ValueError, TypeError) as error:
-            raise TunebookError(f"the schedule is not of this kernel: {reason(error)}") from error
-        self._pins.insert(0, (None if target is None else targets.resolve(target), mod, trace))
-
-    def _answer(self, mod: tvm.IRModule, target: Target) -> Answer | None:
-        mod = normalize(mod)
-        for pinned, workload, trace in self._pins:
-            is_for = pinned is None or target_rank(str(pinned), str(target)) == 0
-            if is_for and tvm_ffi.structural_equal(workload, mod):
-                sch = Schedule(workload)
-                trace.apply_to_schedule(sch, remove_postproc=False)
-                return Answer(workload, sch)
-        answer = self._dispatch.answer(mod, target)
-        return None if isinstance(answer, str) else answer
-
-    def has_workload(self, mod: tvm.IRModule) -> bool:
-        return bool(self._history.find(mod))
-
-    def commit_workload(self, mod: tvm.IRModule) -> Any:
-        # TVM also calls this just to look a workload up, so writing waits for the first record.
-        found = self._history.find(mod)
-        return ms.database.Workload(self._history.module(found[0][1]) if found else mod)
-
-    def commit_tuning_record(self, record: Any) -> None:
-        number, _ = self._history.add(record.workload.mod)
-        times = tuple(meta_schedule.to_json(record.run_secs) or ())
-        target = None if record.target is None else targets.as_json(record.target)
-        info = record.args_info and [
-            meta_schedule.to_json(arg.as_json()) for arg in record.args_info
-        ]
-        trial = Trial(meta_schedule.trace_json(record.trace), times, target, info or None, None)
-        self._history.database.append(number, trial)
-
-    def get_top_k(self, workload: Any, top_k: int) -> list[Any]:
-        """Return the best records for the current target, or for any if none is current."""
-        ranked = self._history.ranked(workload.mod, Target.current())
-        best = itertools.islice(ranked, top_k)
-        return [_record(Answer(mod, sch, trial), None) for trial, mod, sch in best]
-
-    def get_all_tuning_records(self) -> list[Any]:
-        database, records = self._history.database, []
-        for key in database.keys():  # noqa: SIM118 (it is no dict)
-            for number, line in database.workloads(key):
-                mod = self._history.module(line)
-                for trial in database.trials(number) if mod is not None else []:
-                    if trial.trace is not None:
-                        target = targets.from_record(trial.target) or Target("llvm")
-                        sch = meta_schedule.replay(trial.trace, mod, target)
-                        records.append(_record(Answer(mod, sch, trial), None))
-        return records
-
-    def query_tuning_record(
-        self, mod: tvm.IRModule, target: Target, workload_name: str | None = None
-    ) -> Any:
-        answer = self._answer(mod, target)
-        return None if answer is None else _record(answer, target)
-
-    def query_schedule(
-        self, mod: tvm.IRModule, target: Target, workload_name: str | None = None
-    ) -> Schedule | None:
-        answer = self._answer(mod, target)
-        return None if answer is None else answer.schedule
-
-    def query_ir_module(
-        self, mod: tvm.IRModule, target: Target, workload_name: str | None = None
-    ) -> tvm.IRModule | None:
-        sch = self.query_schedule(mod, target)
-        return None if sch is None else sch.mod
-
-    def __len__(self) -> int:
-        return len(self._history.database)
+    def _why_not_exact(self, mod: tvm.IRModule, target: Target) -> str:
+        trials = []
+        if self.history:
+            for number, _ in self.history.find(mod):
+                trials += self.history.database.trials(number)
+        if self._sources:
+            trials += [donor.trial for donor in self.donors().own(mod, None)]
+        rule = Rule(target)
+        causes = Counter(rule.objection(t) or "has a trace that does not replay" for t in trials)
+        if not causes:
+            return "no exact record"
+        return f"each of its records {' or '.join(cause for cause, _ in causes.most_common())}"

@@ -1,145 +1,185 @@
-"""Fits a donor's decisions to the sketches of another kernel."""
+"""Turns the records of other kernels, devices and tools into schedules for one kernel."""
 
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-from tunebook._records.old_tiles import Extents, Tiling, extents_of
-from tunebook._schedules.backends import Point, Sketch, Traced
-from tunebook._schedules.cpu.rows import Rows
-from tunebook._schedules.cpu.tile_shape import TileShape
-from tunebook._schedules.cpu.tiles import Tiles
+import tvm
+from tvm.s_tir import Schedule
+from tvm.target import Target
 
-# How much worse the cycle count may find a borrowed point, beside the default, than it found the
-# donor beside the donor's default. Beyond that the tile is changed, as little as will do.
-_SLACK = 1.05
-# Decisions that were not measured with our sketches have no such record to go by.
-_FOREIGN_SLACK = 1.1
+from tunebook._dispatch.donors import Donor, Donors
+from tunebook._errors import TunebookError
+from tunebook._records.old_tiles import Extents
+from tunebook._schedules.backends import Point, Sketch, backend_of
+from tunebook._tvm.messages import reason
+
+# Records of one workload to try before going on to the next.
+_EACH = 3
+# Donors that are tried before a kernel takes its default.
+_MOST_DONORS = 24
+# A sketch with this many times the cycles of the kernel's best is no use, whatever its donor.
+_FAR_BEHIND = 1.5
+
+#: Points for a kernel's sketches or, if there are none, what is wrong with the donor.
+_Fitted = list[tuple[Sketch, Point]] | str
+
+_log = logging.getLogger(__name__)
 
 
-def nearest(values: Sequence[Any], wanted: float) -> Any:
-    return min(values, key=lambda value: abs(math.log((value + 0.5) / (wanted + 0.5))))
+@dataclass(frozen=True)
+class Loan:
+    """A donor's decisions, as a point of one of the borrowing kernel's sketches."""
+
+    donor: Donor
+    sketch: Sketch
+    point: Point
+
+    def __str__(self) -> str:
+        donor = self.donor
+        if donor.relation == "translated":
+            tool = "an Ansor" if donor.format == "ansor" else "an AutoTVM"
+            return f"tiles translated from {tool} record, {donor.file}:{donor.line}"
+        how = {
+            "same": "the same sizes",
+            "divides": f"factor {donor.factor or 1:g}",
+            "near": "the nearest sizes",
+            "other tail": "the same main operation",
+        }
+        return f"from {donor.shapes} on {donor.device} ({how[donor.relation]})"
 
 
-def carry(donor: Sketch, point: Point, sketch: Sketch) -> Point | None:
-    """Return the point that is most like the donor's, be it good or bad for this kernel."""
-    if isinstance(donor, Traced) and isinstance(sketch, Traced):
-        return _carry_decisions(point, sketch)
-    if (donor.name, donor.family) != (sketch.name, sketch.family):
+class Borrower:
+    """Fits donors to one kernel. ``own`` and ``stock`` spare making its sketches again."""
+
+    def __init__(
+        self,
+        mod: tvm.IRModule,
+        target: Target,
+        own: list[Sketch] | None = None,
+        stock: Callable[[], list[Sketch]] | None = None,
+    ) -> None:
+        self._mod, self._target, self._backend = mod, target, backend_of(target)
+        self._own = self._backend.decodable(mod) if own is None else own
+        self._stock = stock or functools.cache(lambda: self._backend.stock_sketches(mod))
+        #: The kernel's best sketch with a register tile.
+        self.tiles = _first_with_tiles(self._own)
+        #: Why the first donor gave nothing.
+        self.refusal = ""
+
+    def schedule(self, donors: Donors) -> tuple[Loan, Schedule] | None:
+        """Return the first loan that applies."""
+        loans = self.loans(donors, is_measured=False)
+        for loan in itertools.chain(loans, self.translations(donors, is_measured=False)):
+            try:
+                return loan, loan.sketch.apply(self._mod, self._target, loan.point)
+            except (RuntimeError, ValueError, TunebookError) as error:
+                self._refuse(loan.donor, f"gives a schedule that does not apply: {reason(error)}")
         return None
-    carried = dict(sketch.guesses()[0])
-    for knob in carried.keys() & point.keys():
-        is_whole = knob in ("chunk", "depth") and point[knob] == donor.knobs[knob][-1]
-        values = sketch.knobs[knob]
-        carried[knob] = values[-1] if is_whole else nearest(values, point[knob])
-    if isinstance(donor, Rows) and isinstance(sketch, Rows) and sketch.steps > donor.steps:
-        carried["parallel"] = 1  # a kernel too small for threads says nothing of a larger one
-    return sketch.settled(carried)
+
+    def loans(self, donors: Donors, *, is_measured: bool) -> Iterator[Loan]:
+        """Yield candidates, the likeliest first. Those that will not be measured take no risk."""
+        for donor in itertools.islice(donors.donors(self._mod, self._target, _EACH), _MOST_DONORS):
+            fitted = self._fit_record(donor, donors, is_measured)
+            if isinstance(fitted, str):
+                self._refuse(donor, fitted)
+            else:
+                yield from (Loan(donor, sketch, point) for sketch, point in fitted)
+
+    def translations(self, donors: Donors, *, is_measured: bool) -> Iterator[Loan]:
+        """Yield candidates from the Ansor and AutoTVM records with this kernel's extents."""
+        if self.tiles is None:
+            return
+        for extents in self.extents():
+            for donor, old in donors.translations(extents, self._target):
+                if point := self.tiles.translate(old.tiling, is_measured=is_measured):
+                    yield Loan(donor, self.tiles, point)
+                else:
+                    self._refuse(donor, "has no tiles that would beat the default")
+
+    def extents(self) -> list[Extents]:
+        """Return the loop extents that an Ansor or AutoTVM record of this kernel may have."""
+        return self.tiles.old_extents() if self.tiles else []
+
+    def fit(
+        self, donor: Sketch, point: Point, its_own: list[Sketch], *, is_measured: bool
+    ) -> list[tuple[Sketch, Point]]:
+        """Fit a point of a donor's sketch. ``its_own`` are our sketches for the donor's kernel."""
+        return _points(self._fit(donor, point, its_own, is_measured))
+
+    def _fit_record(self, donor: Donor, donors: Donors, is_measured: bool) -> _Fitted:
+        decoder = donors.decoder(donor)
+        if decoder is None:
+            part = "workload" if donors.module(donor) is None else "target"
+            return f"has a {part} that this TVM cannot read"
+        decoded = decoder.decode_or_explain(donor.trace)
+        if isinstance(decoded, str):
+            return decoded
+        sketch, point = decoded
+        if is_measured and donor.relation == "same" and sketch.is_stock:
+            # Try its tiles in our sketch, and its decisions in the sketch that they were made for.
+            ours = self.fit(sketch, point, decoder.sketches, is_measured=True)
+            stocks = self._into_stock(sketch, point)
+            return stocks if isinstance(stocks, str) and not ours else [*ours, *_points(stocks)][:2]
+        return self._fit(sketch, point, decoder.sketches, is_measured)
+
+    def _fit(
+        self, donor: Sketch, point: Point, its_own: list[Sketch], is_measured: bool
+    ) -> _Fitted:
+        if not donor.is_stock:
+            return self._into_own(donor, point, is_measured)
+        if not self._backend.runs_on_host or (is_measured and self.tiles is None):
+            return self._into_stock(donor, point)
+        # On a CPU our sketch runs stock's tiles faster than stock's does, and at any size.
+        return self._into_tiles(donor, point, _first_with_tiles(its_own), is_measured)
+
+    def _into_own(self, donor: Sketch, point: Point, is_measured: bool) -> _Fitted:
+        sketch = next((s for s in self._own if s.name == donor.name), None)
+        if sketch is None or sketch.family != donor.family:
+            return (
+                f"is of the sketch {donor.name} ({donor.family}), which this kernel does not have"
+            )
+        if self.tiles is not None and self._own.index(sketch) > self._own.index(self.tiles):
+            is_slow = sketch.cycles >= _FAR_BEHIND * self.tiles.cycles
+            if not sketch.has_tiles or (is_slow and not is_measured):
+                return (
+                    f"is of the sketch {donor.name}, and {self.tiles.name} suits this kernel better"
+                )
+        fitted = sketch.fit(donor, point)
+        return [(sketch, fitted)] if fitted else "has no tiles that would beat the default"
+
+    def _into_tiles(
+        self, donor: Sketch, point: Point, theirs: Sketch | None, is_measured: bool
+    ) -> _Fitted:
+        if self.tiles is None:
+            return "is another tool's, which can lend only tile sizes, and this kernel has no tiles"
+        if theirs is None or theirs.family != self.tiles.family:
+            return "is another tool's, for a kernel that is tiled in another way"
+        tiling = theirs.tiling_of(donor, point)
+        if tiling is None:
+            return "is another tool's, and its trace does not tile the main operation"
+        found = self.tiles.translate(tiling, is_measured=is_measured)
+        return [(self.tiles, found)] if found else "has no tiles that would beat the default"
+
+    def _into_stock(self, donor: Sketch, point: Point) -> _Fitted:
+        alike = sorted(self._stock(), key=lambda sketch: sketch.name != donor.name)
+        carried = [(sketch, found) for sketch in alike if (found := sketch.carry(donor, point))]
+        if not carried:
+            return "has decisions that match none of stock's sketches for this kernel"
+        allowed = [(sketch, found) for sketch, found in carried if sketch.allowed(found)]
+        return allowed[:2] or "has tiles that are outside a block's limits at these sizes"
+
+    def _refuse(self, donor: Donor, why: str) -> None:
+        _log.debug("%s:%d lends nothing: it %s", donor.file, donor.line, why)
+        which = f"for {donor.shapes}" if donor.shapes else f"{donor.file}:{donor.line}"
+        self.refusal = self.refusal or f"the nearest record, {which}, {why}"
 
 
-def fit(donor: Sketch, point: Point, sketch: Sketch) -> Point | None:
-    """Return a point like the donor's that should be no slower than the kernel's default."""
-    carried = carry(donor, point, sketch)
-    if carried is None or not (isinstance(donor, Tiles) and isinstance(sketch, Tiles)):
-        return carried
-    behind = max(1, donor.model.cycles(donor.settled(point)) / donor.cycles)
-    return _within(sketch, carried, _SLACK * behind)
+def _first_with_tiles(sketches: list[Sketch]) -> Sketch | None:
+    return next((sketch for sketch in sketches if sketch.has_tiles), None)
 
 
-def _within(sketch: Tiles, wanted: Point, slack: float) -> Point | None:
-    model = sketch.model
-    fits = (p for p in _ever_further(sketch, wanted) if model.cycles(p) <= slack * sketch.cycles)
-    return next(fits, None)
-
-
-def _ever_further(sketch: Tiles, wanted: Point) -> Iterator[Point]:
-    """Yield allowed points: the one wanted, its tile blocked anew, then ever more distant tiles."""
-    model, default = sketch.model, sketch.guesses()[0]
-    if model.allowed(wanted):
-        yield wanted
-
-    def distance(tile: tuple[int, int]) -> float:
-        return abs(math.log(tile[0] / wanted["rows"])) + abs(math.log(tile[1] / wanted["vectors"]))
-
-    tiles = [
-        (rows, vectors) for rows in sketch.knobs["rows"] for vectors in sketch.knobs["vectors"]
-    ]
-    for rows, vectors in sorted(tiles, key=distance):
-        for unroll in dict.fromkeys([wanted["unroll"], default["unroll"]]):
-            if point := model.around({"rows": rows, "vectors": vectors, "unroll": unroll}):
-                yield point
-
-
-def _roles(shape: TileShape) -> dict[int, str]:
-    """Name each spatial axis by the operands that it runs over. The data is the first."""
-    data, weights = shape.anchor.reads[0].strides, shape.anchor.reads[-1].strides
-    return {
-        axis: "columns" if axis not in data else "shared" if axis in weights else "rows"
-        for axis in shape.anchor.spatial
-    }
-
-
-def extents(shape: TileShape) -> Extents:
-    anchor, roles = shape.anchor, _roles(shape)
-    shared, rows, columns = (
-        anchor.size([axis for axis in roles if roles[axis] == role])
-        for role in ("shared", "rows", "columns")
-    )
-    return extents_of(shared, rows, columns, [anchor.size([axis]) for axis in anchor.reduced])
-
-
-def translate(tiling: Tiling, sketch: Tiles, *, is_measured: bool) -> Point | None:
-    """Turn another tool's tiles into a point. One that will be measured may look slow."""
-    shape, roles = sketch.shape, _roles(sketch.shape)
-    across, wider = getattr(tiling, roles[shape.vector])
-    down, taller = (1, 1) if shape.row is None else getattr(tiling, roles[shape.row])
-    if shape.row is not None and roles[shape.row] == roles[shape.vector]:
-        down, taller = 1, 1
-    # The next level joins the tile where the innermost alone would leave most registers idle.
-    room = sketch.cpu.registers * 3 // 4
-    across *= wider if across * wider * down <= room * shape.lanes else 1
-    vectors = nearest(sketch.knobs["vectors"], across / shape.lanes)
-    rows = nearest(sketch.knobs["rows"], down * (taller if down * taller * vectors <= room else 1))
-    steps = tiling.steps
-    if tiling.unroll is not None:
-        steps = min(steps, max(1, tiling.unroll // (rows * vectors)))
-    tile = {"rows": rows, "vectors": vectors, "unroll": nearest(sketch.knobs["unroll"], steps)}
-    wanted = sketch.model.around(tile) or sketch.guesses()[0] | tile
-    return _within(sketch, sketch.settled(wanted), math.inf if is_measured else _FOREIGN_SLACK)
-
-
-def tiling_of(donor: Traced, point: Point, shape: TileShape) -> Tiling | None:
-    """Read the tiles of one of stock's traces, given the shape of the kernel that it is for."""
-    anchor, roles = shape.anchor, _roles(shape)
-    tiles = [value for value in point.values() if isinstance(value, tuple)]
-    sizes = [anchor.size([axis]) for axis in range(len(anchor.extents))]
-    if [math.prod(tile) for tile in tiles[: len(sizes)]] != sizes:
-        return None
-    long = [axis for axis in anchor.spatial if sizes[axis] > 1 and len(tiles[axis]) > 1]
-    by_role: dict[str, Any] = {roles[axis]: (tiles[axis][-1], tiles[axis][-2]) for axis in long}
-    steps = math.prod(tiles[axis][-1] for axis in anchor.reduced)
-    return Tiling(**by_role, steps=steps, unroll=donor.unrolling(point))
-
-
-def _carry_decisions(point: Point, sketch: Traced) -> Point | None:
-    """Match the decisions of two traces in order. Tiles keep their inner factors where they can."""
-
-    def of_kind(knobs: Any, kind: str) -> list[str]:
-        return [knob for knob in knobs if knob.rstrip("0123456789") == kind]
-
-    carried = dict(sketch.guesses()[0])
-    theirs, ours = of_kind(point, "tile"), of_kind(carried, "tile")
-    if [len(point[knob]) for knob in theirs] != [len(carried[knob]) for knob in ours]:
-        return None
-    for source, knob in zip(theirs, ours, strict=True):
-
-        def distance(tiling: tuple[int, ...], wanted: tuple[int, ...] = point[source]) -> Any:
-            return [abs(math.log(a / b)) for a, b in zip(tiling[::-1], wanted[::-1], strict=True)]
-
-        carried[knob] = min(sketch.knobs[knob], key=distance)
-    for kind in ("choice", "location", "parallel", "vectorize"):
-        theirs, ours = of_kind(point, kind), of_kind(carried, kind)
-        for source, knob in zip(theirs, ours, strict=True) if len(theirs) == len(ours) else ():
-            if point[source] in sketch.knobs[knob]:
-                carried[knob] = point[source]
-    return carried
+def _points(fitted: _Fitted) -> list[tuple[Sketch, Point]]:
+    return [] if isinstance(fitted, str) else fitted

@@ -15,7 +15,8 @@ from tunebook._measure.pool import Pool
 from tunebook._measure.timing_lock import timing_turn
 from tunebook._measure.tracker import Tracker
 from tunebook._runtime.threads import usable_cores
-from tunebook._tvm import targets
+from tunebook._schedules.backends import backend_of
+from tunebook._tvm import machine, targets
 
 # The unscheduled kernel is no candidate, so the user's limits do not apply to it.
 _REFERENCE_TIMEOUT_S = 600.0
@@ -45,8 +46,8 @@ class Measurer:
         self.target: Any = targets.resolve(target, threads)
         self.fleet = None if tracker is None else Fleet(server, tracker)
         if self.fleet is None:
-            targets.require_runs_here(self.target)
-        elif targets.is_cpu(self.target):
+            machine.require_runs_here(self.target)
+        elif backend_of(self.target).runs_on_host:
             most = self.fleet.threads(deadline)
             asked = int(targets.resolve(target, threads, most).attrs["num-cores"])
             self.target = targets.resolve(target, min(asked, most))

@@ -24,6 +24,7 @@ from tunebook._measure.tracker import Tracker
 from tunebook._measure.worker import devices
 from tunebook._measure.worker.devices import Report
 from tunebook._runtime.threads import thread_count
+from tunebook._schedules.backends import backend_of
 from tunebook._tvm import targets
 from tunebook._tvm.messages import reason
 
@@ -106,8 +107,8 @@ def _run(
     if signature is not None:
         target = targets.resolve(signature.target)
         if not session:
-            targets.require_runs_here(target)
-        if not targets.is_cpu(target):
+            machine.require_runs_here(target)
+        if not backend_of(target).runs_on_host:
             machine = relax.VirtualMachine(module, device := place(targets.device_type(target)))
         arrays = random_inputs(signature) if given is None else _arranged(given, signature)
     elif given is not None:

@@ -10,8 +10,6 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tunebook._tvm.targets import item_bytes
-
 _CHEAP_CALLS = ("if_then_else", "likely", "fabs", "floor", "ceil", "reinterpret")
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     tirx.Add: operator.add,
@@ -83,6 +81,10 @@ def find(root: Any, kind: Any) -> list[Any]:
 
 def constant(expr: Any) -> int | None:
     return int(expr.value) if isinstance(expr, tirx.IntImm) else None
+
+
+def item_bytes(dtype: object) -> int:
+    return max(1, int(tvm.DataType(str(dtype)).bits) // 8)
 
 
 def call_name(call: Any) -> str:

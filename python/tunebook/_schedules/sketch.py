@@ -1,13 +1,16 @@
 """What every sketch is, and the scheduling steps that several of them take."""
 
 import abc
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
+from tunebook._records.old_tiles import Extents, Tiling
+from tunebook._schedules import knob_names
 from tunebook._schedules.analysis import constant
 
 Point = dict[str, Any]
@@ -23,7 +26,14 @@ class Sketch(abc.ABC):
     #: What kind of schedule it makes for what kind of kernel, whatever the sizes.
     family: str
     #: Each knob's values, in an order that puts similar programs side by side.
+    #: A knob that a release adds lists first the value that does what the sketch did without it.
     knobs: dict[str, Sequence[Any]]
+    #: Whether it follows a trace of another tool, such as stock MetaSchedule.
+    is_stock = False
+    #: Whether it has a register tile, and so can take the tile sizes of other tools.
+    has_tiles = False
+    #: A rough cost of its best guess, to compare it with other sketches of the same kernel.
+    cycles = math.inf
 
     @abc.abstractmethod
     def guesses(self) -> list[Point]:
@@ -44,9 +54,41 @@ class Sketch(abc.ABC):
         """
         return {"family": self.family, **point}
 
-    def made(self, instructions: list[Any]) -> bool:
-        """Tell this sketch's trace from that of another sketch which has the same knobs."""
+    def made(self, instructions: list[Any], variables: Mapping[str, str]) -> bool:
+        """Tell this sketch's trace from that of another sketch which has the same knobs.
+
+        ``variables`` gives the name that each knob's sample has in the instructions.
+        """
         return True
+
+    def carry(self, donor: "Sketch", point: Point) -> Point | None:
+        """Return the point most like one of another kernel's sketch, be it good or bad here."""
+        if (donor.name, donor.family) != (self.name, self.family):
+            return None
+        carried = dict(self.guesses()[0])
+        for knob in carried.keys() & point.keys():
+            carried[knob] = nearest(self.knobs[knob], point[knob])
+        return carried
+
+    def fit(self, donor: "Sketch", point: Point) -> Point | None:
+        """Return a point like the donor's that should be no slower than the kernel's default."""
+        return self.carry(donor, point)
+
+    def old_extents(self) -> list[Extents]:
+        """Return the loop extents that an Ansor or AutoTVM record of this kernel may have."""
+        return []
+
+    def tiling_of(self, stock: "Sketch", point: Point) -> Tiling | None:
+        """Read the tile sizes in a point of a stock sketch for this same kernel."""
+        return None
+
+    def translate(self, tiling: Tiling, *, is_measured: bool) -> Point | None:
+        """Turn another tool's tile sizes into a point. One that will be measured may look slow."""
+        return None
+
+    def unrolling(self, point: Point) -> int | None:
+        """Return the most statements that a point unrolls, if the sketch limits them."""
+        return None
 
     @abc.abstractmethod
     def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
@@ -62,12 +104,20 @@ class Sketch(abc.ABC):
             for knob, values in self.knobs.items()
         }
         root = sch.get_sblock(mod["main"].body.block.name_hint)
-        return sch, list(sch.get_child_blocks(root)), sampled
+        blocks = list(sch.get_child_blocks(root))
+        # Not on the root: after an annotation there, TVM's later steps alter the caller's module.
+        knob_names.label(sch, blocks[0] if blocks else root, self.name, self.knobs)
+        return sch, blocks, sampled
 
 
 def divisors(n: int) -> list[int]:
     small = [d for d in range(1, int(n**0.5) + 1) if n % d == 0]
     return sorted({*small, *(n // d for d in small)})
+
+
+def nearest(values: Sequence[Any], wanted: float) -> Any:
+    """Return the value whose ratio to ``wanted`` is closest to 1. Either may be zero."""
+    return min(values, key=lambda value: abs(math.log((value + 0.5) / (wanted + 0.5))))
 
 
 def at_most(values: Sequence[int], limit: float) -> int:

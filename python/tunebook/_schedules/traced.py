@@ -38,6 +38,8 @@ def tilings(size: int, levels: int) -> list[tuple[int, ...]]:
 class Traced(Sketch):
     """Each decision of the trace is a knob, and so are its parallel and vector extents."""
 
+    is_stock = True
+
     def __init__(self, trace: Any, *, lanes: int | None = None) -> None:
         """Start from the trace's own decisions or, given ``lanes``, from tiles that suit them."""
         instructions, decisions = upgrade_trace(trace)
@@ -88,7 +90,7 @@ class Traced(Sketch):
             self._add(f"fixed{index}", [json.dumps(decision)], json.dumps(decision))
 
     def _suited(self, lanes: int) -> list[Point]:
-        """Guess register tiles. Stock tiles a spatial loop in four levels and a sum in two."""
+        """Guess register tiles. Stock cuts a spatial loop in four levels, a reduction in two."""
         tiles = {knob: start for knob, start in self._start.items() if knob.startswith("tile")}
         spatial = [knob for knob, start in tiles.items() if len(start) > 2 and math.prod(start) > 1]
         guesses = []
@@ -107,7 +109,6 @@ class Traced(Sketch):
         return self._guesses
 
     def unrolling(self, point: Point) -> int | None:
-        """Return the most statements that a point unrolls, if the trace limits them."""
         for index, (kind, _, attributes, outputs) in enumerate(self._instructions):
             if kind == "SampleCategorical" and self._unrolls(outputs[0]):
                 return int(attributes[0][point[f"choice{index}"]])
@@ -115,6 +116,9 @@ class Traced(Sketch):
 
     def _unrolls(self, variable: str) -> bool:
         return any(variable in i[1] and "unroll" in str(i[2]) for i in self._instructions)
+
+    def carry(self, donor: Sketch, point: Point) -> Point | None:
+        return _carry_decisions(point, self) if donor.is_stock else None
 
     def features(self, point: Point) -> dict[str, Any]:
         sizes = {f"{k}.size": math.prod(v) for k, v in point.items() if isinstance(v, tuple)}
@@ -135,6 +139,30 @@ class Traced(Sketch):
             if not postproc.apply(sch):
                 raise TunebookError(f"{type(postproc).__name__} rejects the schedule")
         return sch
+
+
+def _carry_decisions(point: Point, sketch: Traced) -> Point | None:
+    """Match the decisions of two traces in order. Tiles keep their inner factors where they can."""
+
+    def of_kind(knobs: Any, kind: str) -> list[str]:
+        return [knob for knob in knobs if knob.rstrip("0123456789") == kind]
+
+    carried = dict(sketch.guesses()[0])
+    theirs, ours = of_kind(point, "tile"), of_kind(carried, "tile")
+    if [len(point[knob]) for knob in theirs] != [len(carried[knob]) for knob in ours]:
+        return None
+    for source, knob in zip(theirs, ours, strict=True):
+
+        def distance(tiling: tuple[int, ...], wanted: tuple[int, ...] = point[source]) -> Any:
+            return [abs(math.log(a / b)) for a, b in zip(tiling[::-1], wanted[::-1], strict=True)]
+
+        carried[knob] = min(sketch.knobs[knob], key=distance)
+    for kind in ("choice", "location", "parallel", "vectorize"):
+        theirs, ours = of_kind(point, kind), of_kind(carried, kind)
+        for source, knob in zip(theirs, ours, strict=True) if len(theirs) == len(ours) else ():
+            if point[source] in sketch.knobs[knob]:
+                carried[knob] = point[source]
+    return carried
 
 
 class Stored(Sketch):

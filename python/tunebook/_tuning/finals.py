@@ -16,10 +16,10 @@ from tunebook._errors import TunebookError
 from tunebook._measure.in_model import ModelTimer
 from tunebook._measure.jobs import Failure, Race
 from tunebook._measure.measurer import Measurer
+from tunebook._schedules.backends import backend_of
 from tunebook._tuning.candidates import Candidate
 from tunebook._tuning.task import Task
 from tunebook._tuning.trials import Trials
-from tunebook._tvm.targets import is_cpu
 
 _FINALISTS, _ROUNDS, _FEWEST_ROUNDS, _HEATS = 5, 15, 3, 4
 # For the transfers and round trips of one race on a remote device.
@@ -37,7 +37,8 @@ class Finals:
         self._timers: dict[tuple[int, tuple[str, ...]], ModelTimer | None] = {}
         self.warnings: list[str] = []
         # A model is raced by catching its calls from Python, which only this machine's CPU allows.
-        self._models = prepared.models if measurer.fleet is None and is_cpu(measurer.target) else []
+        runs_here = measurer.fleet is None and backend_of(measurer.target).runs_on_host
+        self._models = prepared.models if runs_here else []
 
     def expected_s(self) -> float:
         """Estimate how long the finals will take, so that the search can stop in time."""

@@ -9,8 +9,7 @@ from typing import Any
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._compiler.kernels import Kernel
 from tunebook._compiler.prepared import prepare_all
-from tunebook._dispatch import transfer
-from tunebook._dispatch.borrowing import Borrower
+from tunebook._dispatch.transfer import Borrower
 from tunebook._errors import TunebookError
 from tunebook._records import notes
 from tunebook._records.database import trial_of
@@ -145,7 +144,7 @@ class Reruns:
     ) -> str:
         """Add a record's translation, or else return why not."""
         sketch = borrower.tiles
-        point = sketch and transfer.translate(old.tiling, sketch, is_measured=True)
+        point = sketch and sketch.translate(old.tiling, is_measured=True)
         if not sketch or not point:
             return "of a kernel too small for tiles"
         if str(point) in own:

@@ -9,7 +9,7 @@ from typing import Any
 from tunebook._compiler.kernels import Kernel, select
 from tunebook._compiler.pipeline import is_graph
 from tunebook._compiler.prepared import prepare_all
-from tunebook._dispatch.donors import Library
+from tunebook._dispatch.donors import Donors
 from tunebook._dispatch.history import History
 from tunebook._errors import TunebookError
 from tunebook._measure.forkserver import Forkserver
@@ -47,7 +47,7 @@ class Run:
         self._database = history.database
         self._database.check_writable()
         own = [self._database.record_file] if len(self._database) else []
-        library = Library([*own, *settings.sources])
+        library = Donors([*own, *settings.sources])
         self._prepared = prepare_all(models, target, settings.shapes, settings.rewrite)
         kernels = select(self._prepared.kernels, settings.only, settings.skip)
         self._symbolic = [kernel for kernel in kernels if not kernel.is_tunable]

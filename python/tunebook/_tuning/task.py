@@ -17,14 +17,14 @@ from tunebook._measure.measurer import Measurer
 from tunebook._records.database import Trial
 from tunebook._records.notes import trace_digest, trace_text
 from tunebook._schedules import backends
-from tunebook._schedules.backends import Point, Sketch
+from tunebook._schedules.backends import Point, Sketch, backend_of
 from tunebook._tuning.candidates import Candidate
 from tunebook._tuning.lanes import Lanes, Proposal
 from tunebook._tuning.ranked import Ranked, covered
 from tunebook._tuning.results import KernelResult
 from tunebook._tuning.settings import Settings
 from tunebook._tvm import meta_schedule
-from tunebook._tvm.targets import as_json, is_gpu
+from tunebook._tvm.targets import as_json
 from tunebook.search._significance import is_faster
 
 # A kernel is given up after this many failures with no success.
@@ -55,7 +55,7 @@ class Task:
         horizon = settings.horizon(len(prepared.kernels), measurer.devices)
         self.lanes = Lanes(self.own, self.make_stock, settings, seed, horizon)
         # On a GPU, only stock's sketches have tiles to search.
-        for sketch in self.make_stock() if is_gpu(target) else ():
+        for sketch in self.make_stock() if backend_of(target).leads_with_stock else ():
             self.lanes.lead_with(sketch)
         #: None unless a rank model covers the kernel.
         self.ranked: Ranked | None = None

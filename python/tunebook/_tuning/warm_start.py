@@ -6,10 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tunebook._dispatch import transfer
-from tunebook._dispatch.borrowing import Borrower, Loan
-from tunebook._dispatch.donors import Library
-from tunebook._schedules.backends import Point, Sketch, Traced
+from tunebook._dispatch.donors import Donors
+from tunebook._dispatch.transfer import Borrower, Loan
+from tunebook._schedules.backends import Point, Sketch
 from tunebook._tuning.candidates import Candidate
 from tunebook._tuning.task import Task
 
@@ -23,7 +22,7 @@ _Idea = tuple[Sketch, Point, str]
 
 
 class Warming:
-    def __init__(self, tasks: list[Task], library: Library, target: Any) -> None:
+    def __init__(self, tasks: list[Task], library: Donors, target: Any) -> None:
         self._tasks, self._library, self._target = tasks, library, target
         self._borrowers: dict[Task, Borrower] = {}
         self._offered: set[tuple[Task, Candidate]] = set()
@@ -59,8 +58,8 @@ class Warming:
                 break
             decoder = self._library.decoder(donor)
             decoded = decoder and decoder.decode(donor.trace)
-            for sketch in task.own if decoded and not isinstance(decoded[0], Traced) else ():
-                if decoded and (point := transfer.carry(*decoded, sketch)):
+            for sketch in task.own if decoded and not decoded[0].is_stock else ():
+                if decoded and (point := sketch.carry(*decoded)):
                     priors[sketch].append((point, best / donor.cost_s))
         return priors
 

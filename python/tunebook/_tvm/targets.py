@@ -1,9 +1,8 @@
-"""Targets, and what schedules need to know of the processor behind one."""
+"""Reads targets as people and records write them, and answers questions about them."""
 
 import json
+import re
 import shlex
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import tvm
@@ -18,6 +17,18 @@ TargetLike = Any  # a Target, a dict, its JSON, an option string, or None for th
 # Options that old releases stored as 0 or 1.
 _FLAGS = ("system-lib", "fast-math", "fast-math-nnan", "fast-math-ninf", "fast-math-nsz")
 
+# The features from which LLVM picks instructions for arithmetic and memory: those of x86, Arm and
+# RISC-V. Its other features are hints for tuning, or serve operating systems. Virtual machines
+# hide many of those, and no kernel misses them.
+_INSTRUCTION_SETS = re.compile(
+    r"s?sse.*|avx.*|amx-.*|fma4?|f16c|xop|gfni|bmi2?|tbm|adx|lzcnt|popcnt|movbe|cmov|cx16|sahf|mmx"
+    r"|prfchw|egpr|ndd|nf|ccmp|ppx|push2pop2|zu"
+    r"|neon|fp-armv8|vfp[234]|fullfp16|fp16fml|bf16|dotprod|i8mm|f(32|64)mm|rdm|complxnum|jsconv"
+    r"|fptoint|lse|rcpc|mops|cssc|sve.*|sme.*"
+    r"|[mafdcv]|zb[abcs]|zfa|zfh(min)?|zicond|zv(bb|e|fh|l).*"
+)
+# Instructions that only an intrinsic reaches. They count where the target names them itself.
+_ON_REQUEST = {"aes", "vaes", "pclmul", "vpclmulqdq", "sha", "sha2", "sha3", "sha512", "sm3", "sm4"}
 
 # What every CUDA device allows. TVM fills these in for its named targets only.
 _CUDA_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 * 1024}
@@ -121,54 +132,13 @@ def has_feature(target: Target, feature: str) -> bool:
     return bool(codegen.target_has_features(feature, target))
 
 
-def require_runs_here(target: Target) -> None:
-    """Raise unless this machine can run the target's code."""
-    host = resolve()
-    remedy = "use --rpc to reach another"
-    if not is_native(target):
-        raise TunebookError(f"this machine does not run {triple(target)} code; {remedy}")
-    if not is_cpu(target):
-        if not (is_gpu(target) and tvm.device(device_type(target)).exist):
-            raise TunebookError(f"this machine has no {target.kind.name} device; {remedy}")
-        return
-    for feature in ("avx", "avx2", "fma", "avx512f", "avx512vnni", "avxvnni", "dotprod", "sve"):
-        if has_feature(target, feature) and not has_feature(host, feature):
-            raise TunebookError(f"the target uses {feature}, which this machine lacks; {remedy}")
-
-
-@dataclass(frozen=True)
-class Cpu:
-    """A processor, as far as tile sizes depend on it.
-
-    Cache sizes are the smallest that are common for the instruction set. They come from the target
-    and not from this machine, so that one target gives one default schedule everywhere.
-    """
-
-    vector_bytes: int
-    registers: int
-    l1_bytes: int
-    l2_bytes: int
-    cores: int
-
-    def lanes(self, item_bytes: int) -> int:
-        return max(1, self.vector_bytes // item_bytes)
-
-
-_KIB = 1024
-_FAMILIES: Mapping[str, tuple[int, int, int, int]] = {
-    "avx512f": (64, 32, 32 * _KIB, 1024 * _KIB),
-    "avx": (32, 16, 32 * _KIB, 512 * _KIB),
-    "neon": (16, 32, 32 * _KIB, 512 * _KIB),
-}
-
-
-def cpu_of(target: Target) -> Cpu:
-    cores = int(target.attrs.get("num-cores", 1))
-    for feature, sizes in _FAMILIES.items():
-        if has_feature(target, feature):
-            return Cpu(*sizes, cores)
-    return Cpu(16, 16, 32 * _KIB, 256 * _KIB, cores)
-
-
-def item_bytes(dtype: object) -> int:
-    return max(1, int(tvm.DataType(str(dtype)).bits) // 8)
+def features(target: Target) -> list[str]:
+    """Return the instruction sets that the target's host code may use, by LLVM's names."""
+    cpu = target if is_cpu(target) else target.host
+    if cpu is None or not is_cpu(cpu):
+        return []
+    enabled = {str(name) for name in codegen.llvm_get_cpu_features(cpu)}
+    asked = {str(name).removeprefix("+") for name in cpu.attrs.get("mattr") or ()}
+    return sorted(
+        name for name in enabled if _INSTRUCTION_SETS.fullmatch(name) or name in asked & _ON_REQUEST
+    )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tvm
 from tvm import relax
+from tvm.target import Target
 
 from tunebook._compiler.passes.calls import Array, array_of, dtype_of, op_name, rewrite, shape_of
 
@@ -22,17 +23,16 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "isnan": np.isnan,
     "where": np.where,
 }
-_BROADCASTING = ("add", "subtract", "multiply", "divide", "maximum", "minimum")
 
 
-def fold_constants(mod: tvm.IRModule) -> tvm.IRModule:
+def fold_constants(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
     known: dict[Any, Any] = {}
 
     def rule(_: relax.BlockBuilder, var: Any, call: Any) -> Any:
         args = [known.get(arg, arg) if isinstance(arg, relax.Var) else arg for arg in call.args]
         value = _evaluate(call, args)
         if value is None:
-            return _with_equal_ranks(call, args)
+            return None
         known[var] = relax.const(np.asarray(value, order="C"), dtype_of(call))
         return known[var]
 
@@ -57,17 +57,3 @@ def _evaluate(call: Any, args: list[Any]) -> Array | None:
         return None
     with np.errstate(all="ignore"):
         return np.asarray(_ELEMENTWISE[name](*map(array_of, args)))
-
-
-def _with_equal_ranks(call: Any, args: list[Any]) -> Any:
-    """Give a constant operand an image's four dimensions, or no change of layout can pass it."""
-    if op_name(call) not in _BROADCASTING or len(shape_of(call) or ()) != 4:
-        return None
-    for place, arg in enumerate(args):
-        if isinstance(arg, tvm.ir.GenericConst) and 0 < len(shape_of(arg) or ()) < 4:
-            value = array_of(arg)
-            assert value is not None
-            padded = value.reshape((1,) * (4 - value.ndim) + value.shape)
-            args[place] = relax.const(padded, dtype_of(arg))
-            return tvm.ir.Call(call.op, args, call.attrs)
-    return None

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, tirx
+from tvm import relax
+from tvm.target import Target
 
 from tunebook._compiler.passes.calls import (
     Array,
@@ -18,7 +19,6 @@ from tunebook._compiler.passes.calls import (
     rewrite,
     shape_of,
 )
-from tunebook._schedules.analysis import describe, find
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class _Affine:
     steps: int = 0
 
 
-def fold_into_weights(mod: tvm.IRModule) -> tvm.IRModule:
+def fold_into_weights(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
     uses: Counter[Any] = Counter()
-    for _, func in graphs(mod):
+    for func in dict(graphs(mod)).values():
         for block in func.body.blocks:
             for binding in block.bindings:
                 uses.update(relax.analysis.free_vars(binding.value))
@@ -44,8 +44,6 @@ def fold_into_weights(mod: tvm.IRModule) -> tvm.IRModule:
     affine: dict[Any, _Affine] = {}
 
     def rule(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
-        if op_name(call) == "call_tir":
-            return _as_operator(builder.get()[call.args[0]], call)
         if start := _start(call):
             affine[var] = start
         elif step := _step(call, affine, uses):
@@ -108,26 +106,3 @@ def _emit(builder: relax.BlockBuilder, affine: _Affine) -> Any:
     shape[affine.axis] = -1
     shift = affine.shift.reshape(shape).astype("float32")
     return relax.op.add(result, relax.const(shift))
-
-
-def _as_operator(func: Any, call: Any) -> Any:
-    """Turn a bound by a scalar back into an operator, which can follow a change of layout.
-
-    TVM's ONNX importer lowers Clip at once, and that would pin the layout at every ReLU6.
-    """
-    stages, args = describe(func), list(call.args[1])
-    if not stages or len(stages) != 1 or stages[0].reduced or len(args) > 2:
-        return None
-    (store,) = find(func.body, tirx.BufferStore)
-    operator = {tirx.Max: relax.op.maximum, tirx.Min: relax.op.minimum}.get(type(store.value))
-    if operator is None or not isinstance(store.value.a, tvm.ir.TensorLoad):
-        return None
-    data, bound = store.value.a, store.value.b
-    if not data.source.same_as(func.params[0]) or not stages[0].is_aligned(stages[0].reads[0]):
-        return None
-    if shape_of(call) != shape_of(args[0]):
-        return None
-    if isinstance(bound, tirx.FloatImm):
-        return operator(args[0], relax.const(bound.value, dtype_of(call)))
-    is_scalar = isinstance(bound, tvm.ir.TensorLoad) and shape_of(args[-1]) == []
-    return operator(*args) if is_scalar and len(args) == 2 else None

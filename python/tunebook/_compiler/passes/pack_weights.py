@@ -1,7 +1,7 @@
 """Stores constant weights in the order that a register tile reads them.
 
-Output channels are cut into blocks of one vector, and each block is contiguous along the sum. The
-layout depends on the vector width alone, so a tuner is still free to choose any register tile.
+Output channels are cut into blocks of one vector, and each block is contiguous along the reduction.
+The layout depends on the vector width alone, so a tuner is still free to choose any register tile.
 """
 
 from typing import Any
@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import tvm
 from tvm import relax, te, topi
+from tvm.target import Target
 
 from tunebook._compiler.passes import winograd
-from tunebook._compiler.passes.blocks import ANCHOR, blocked, cropped
 from tunebook._compiler.passes.calls import (
     array_of,
     calls,
@@ -21,7 +21,8 @@ from tunebook._compiler.passes.calls import (
     rewrite,
     shape_of,
 )
-from tunebook._tvm.targets import Cpu
+from tunebook._compiler.passes.packing import ANCHOR, blocked, cropped
+from tunebook._tvm.processor import cpu_of
 
 
 def _is_packable(call: Any) -> bool:
@@ -37,8 +38,8 @@ def has_packable_convolution(mod: tvm.IRModule) -> bool:
     return any(op_name(call) == "nn.conv2d" and _is_packable(call) for call in calls(mod))
 
 
-def pack_weights(mod: tvm.IRModule, cpu: Cpu) -> tvm.IRModule:
-    lanes = cpu.lanes(4)
+def pack_weights(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    lanes = cpu_of(target).lanes(4)
 
     def rule(builder: relax.BlockBuilder, _: Any, call: Any) -> Any:
         if not _is_packable(call):
@@ -89,20 +90,20 @@ def _convolution(builder: relax.BlockBuilder, call: Any, lanes: int) -> Any:
         if top or left or bottom or right:
             image = topi.nn.pad(image, (0, top, left, 0), (0, bottom, right, 0), name="padded")
         sizes = {"ry": height, "rx": width} | ({} if is_depthwise else {"rc": depth})
-        sums = [
+        taps = [
             te.reduce_axis((0, tvm.tirx.const(size, "int64")), name) for name, size in sizes.items()
         ]
 
         def element(n: Any, y: Any, x: Any, o: Any) -> Any:
             pixel = (
                 n,
-                y * strides[0] + sums[0] * dilation[0],
-                x * strides[1] + sums[1] * dilation[1],
+                y * strides[0] + taps[0] * dilation[0],
+                x * strides[1] + taps[1] * dilation[1],
             )
             if is_depthwise:
-                return te.sum(image[(*pixel, o)] * packed[(*sums, o)], sums)
-            channel = sums[2] if groups == 1 else o // (filters // groups) * depth + sums[2]
-            return te.sum(image[(*pixel, channel)] * packed[(o // lanes, *sums, o % lanes)], sums)
+                return te.sum(image[(*pixel, o)] * packed[(*taps, o)], taps)
+            channel = taps[2] if groups == 1 else o // (filters // groups) * depth + taps[2]
+            return te.sum(image[(*pixel, channel)] * packed[(o // lanes, *taps, o % lanes)], taps)
 
         channels = filters if is_depthwise else packed.shape[0] * lanes
         return cropped(te.compute((*out_shape[:3], channels), element, "convolution"), filters)

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
-from tunebook._compiler.passes.blocks import ALONE, INJECTIVE, blocked
 from tunebook._compiler.passes.calls import Array
+from tunebook._compiler.passes.packing import ALONE, INJECTIVE, blocked
 
 # Small points keep the rounding errors small. One more lies at infinity.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}

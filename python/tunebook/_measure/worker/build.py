@@ -7,7 +7,7 @@ import tvm
 import tvm_ffi
 
 from tunebook._compiler import link
-from tunebook._compiler.passes.vector_math import with_vector_math
+from tunebook._compiler.pipeline import finish_kernel
 from tunebook._measure.jobs import (
     Allow,
     Build,
@@ -20,7 +20,7 @@ from tunebook._measure.jobs import (
 from tunebook._measure.worker.devices import Report
 from tunebook._measure.worker.failures import failure_of
 from tunebook._records.notes import trace_digest, trace_text
-from tunebook._tvm import meta_schedule, targets
+from tunebook._tvm import meta_schedule
 from tunebook._tvm.messages import reason
 from tunebook._tvm.upgrade import upgrade_trace
 from tunebook._tvm.workloads import workload_module
@@ -55,9 +55,7 @@ def build(job: Build, report: Report) -> Duplicate | Failure | None:
     for digest in job.known & {program, trace_digest(trace_text(trace))}:
         return Duplicate(digest)
     report(Scheduled(trace, meta_schedule.args_info(sch.mod), program))
-    func = sch.mod["main"]
-    if job.subject.vector_math and targets.is_cpu(target):
-        func = with_vector_math(func)
+    func = finish_kernel(sch.mod["main"], target, job.subject.vector_math)
     built = tvm.tirx.build(func.with_attr("global_symbol", "main"), target)
     try:
         link.link_kernel(built, target, Path(job.library))

@@ -16,6 +16,7 @@ from tvm.target import Target
 from tunebook._measure.jobs import Allow, SetupError
 from tunebook._measure.tracker import Tracker
 from tunebook._measure.worker.reference import ReferenceData
+from tunebook._schedules.backends import backend_of
 from tunebook._tvm import targets
 from tunebook._tvm.messages import reason
 
@@ -33,7 +34,7 @@ class Local:
     def __init__(self, target: Target) -> None:
         self.device = tvm.device(targets.device_type(target))
         #: Whether a call's duration, as Python sees it, is the kernel's own.
-        self.is_direct = targets.is_cpu(target)
+        self.is_direct = backend_of(target).runs_on_host
         self.ends = math.inf
 
     def load(self, path: str) -> Any:
@@ -142,6 +143,6 @@ def remote(
 ) -> Iterator[Remote]:
     with borrowed(tracker, length_s, report) as session:
         ends = time.monotonic() + length_s
-        if targets.is_cpu(target):
+        if backend_of(target).runs_on_host:
             set_threads(session, threads)
         yield Remote(session, target, report, ends)

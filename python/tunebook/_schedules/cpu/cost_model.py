@@ -10,7 +10,7 @@ from typing import Any
 
 from tunebook._schedules.cpu.tile_shape import LARGEST_WINDOW, TileShape
 from tunebook._schedules.sketch import Point, at_most, divisors
-from tunebook._tvm.targets import Cpu
+from tunebook._tvm.processor import Cpu
 
 # Where the vector operand is packed: nowhere, in each job, or all of it beforehand.
 PACK_NONE, PACK_JOB, PACK_FIRST = range(3)
@@ -42,7 +42,7 @@ class TileModel:
         self._item = anchor.write.item_bytes
         self._registers_per_vector = _ceil(shape.lanes, cpu.lanes(self._item))
         self._is_avx512 = cpu.vector_bytes >= 64
-        self._sum = anchor.size(anchor.reduced)
+        self._reduction = anchor.size(anchor.reduced)
         self._span = 1 if shape.chunked is None else anchor.size([shape.chunked])
         self._images = anchor.size(shape.around[:-1])
         self._batch = anchor.size(shape.batch)
@@ -99,7 +99,7 @@ class TileModel:
         # A test of the position in each lane would undo the vectors.
         if point["pad"] == PAD_INLINE and not self._pads_whole_vectors():
             return False
-        body = rows * vectors * min(point["unroll"], self._sum)
+        body = rows * vectors * min(point["unroll"], self._reduction)
         return bool(
             rows * vectors + min(rows, vectors) + 1 <= self._cpu.registers
             and (body <= _LARGEST_BODY or rows * point["vectors"] == 1)
@@ -132,7 +132,7 @@ class TileModel:
         innermost = shape.anchor.size(shape.anchor.reduced[-1:])
         is_window = shape.operation == "window"
         whole = (
-            min(n for n in knobs["unroll"] if n >= min(self._sum, LARGEST_WINDOW))
+            min(n for n in knobs["unroll"] if n >= min(self._reduction, LARGEST_WINDOW))
             if is_window
             else 9
         )
@@ -142,7 +142,7 @@ class TileModel:
             "group": 1,
             "rows_first": 0,
             "depth": shape.depth,
-            "unroll": whole if self._sum <= whole else 4 if innermost <= 4 else 1,
+            "unroll": whole if self._reduction <= whole else 4 if innermost <= 4 else 1,
             "pack": PACK_JOB if shape.can_pack else PACK_NONE,
             "pad": PAD_FIRST if shape.is_contraction or not shape.padding else in_job,
         }
@@ -195,7 +195,7 @@ class TileModel:
         is_crowded = rows * vectors + rows + vectors > self._cpu.registers
         if self._is_avx512 and shape.is_contraction and shape.is_sliding and is_crowded:
             step *= 1.3
-        return float(self._batch * runs * panels * step * self._sum)
+        return float(self._batch * runs * panels * step * self._reduction)
 
     def cycles(self, point: Point) -> float:
         shape, cpu, item = self._shape, self._cpu, self._item
@@ -208,7 +208,7 @@ class TileModel:
         slices = shape.depth // point["depth"]
 
         # The bytes that one job reads of each operand, and writes. A window reads its input again.
-        loaded = self._sum * width * point["group"] * item
+        loaded = self._reduction * width * point["group"] * item
         broadcast = job_rows * shape.depth * item
         written = job_rows * width * point["group"] * item
         room, tiles = cpu.l2_bytes // 2, job_rows / point["rows"]
@@ -240,11 +240,11 @@ class TileModel:
         chunks = self._images * _ceil(self._span, chunk)
         jobs = self._batch * _ceil(shape.columns, width * point["group"]) * chunks
         ideal = shape.anchor.size() / cpu.lanes(item) / _MULTIPLY_ADDS_PER_CYCLE
-        slice_steps = self._sum * point["depth"] / shape.depth
+        slice_steps = self._reduction * point["depth"] / shape.depth
         return {
             "all_rows": shape.rows,
             "all_columns": shape.columns,
-            "sum": self._sum,
+            "sum": self._reduction,
             "steps": shape.anchor.size(),
             "lanes": shape.lanes,
             "cores": cpu.cores,
@@ -266,7 +266,7 @@ class TileModel:
     def _packing(self, point: Point, chunks: int) -> float:
         """Return the cycles for packing the vector operand, or lost by reading it where it is."""
         shape = self._shape
-        elements = self._batch * self._sum * shape.columns
+        elements = self._batch * self._reduction * shape.columns
         run = shape.lanes * point["vectors"] * point["group"] * self._item
         if point["pack"] == PACK_NONE:
             is_matrix = shape.vector in shape.operand.plain and shape.cut in shape.operand.plain

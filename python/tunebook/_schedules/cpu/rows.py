@@ -5,7 +5,6 @@ leading axes, so a row stays in cache from the first stage to the last. Each is 
 its contiguous axis, a reduction by keeping one partial result per lane.
 """
 
-import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,10 +24,16 @@ from tunebook._schedules.sketch import (
     try_inline,
     vectorize,
 )
-from tunebook._tvm.targets import Cpu
+from tunebook._tvm.processor import Cpu, cpu_of
+
+
+def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> list[Sketch]:
+    return [Rows(stages, cpu_of(target))] if stages else []
 
 
 class Rows(Sketch):
+    """Parallel, vectorised loops for any sequence of plain loop nests."""
+
     name = "rows"
 
     def __init__(self, stages: list[Stage], cpu: Cpu) -> None:
@@ -43,7 +48,7 @@ class Rows(Sketch):
 
     def guesses(self) -> list[Point]:
         longest = max(stage.size(stage.reduced) for stage in self._stages)
-        # More partial results hide the latency of a long sum, but must be combined one by one.
+        # More partial results hide the latency of a long reduction, but must be combined after.
         partials = 1 if longest < 256 else 2 if longest < 2048 else 4
         guess = {"vectors": 2, "parallel": 1, "partials": partials, "by_row": 1}
         return [{knob: guess[knob] for knob in self.knobs}]
@@ -56,6 +61,12 @@ class Rows(Sketch):
             "sum": max(stage.size(stage.reduced) for stage in stages),
             "cores": self._cpu.cores,
         }
+
+    def carry(self, donor: Sketch, point: Point) -> Point | None:
+        carried = super().carry(donor, point)
+        if carried and isinstance(donor, Rows) and self.steps > donor.steps:
+            carried["parallel"] = 1  # a kernel too small for threads says nothing of a larger one
+        return carried
 
     def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
         sch, blocks, _ = self._begin(mod, point)
@@ -88,26 +99,6 @@ class Rows(Sketch):
         return sch
 
 
-class OuterLoops(Sketch):
-    """For kernels of any other form: run each outermost loop in parallel, where TVM agrees."""
-
-    name = family = "outer-loops"
-
-    def __init__(self) -> None:
-        self.knobs = {"parallel": [0, 1]}
-
-    def guesses(self) -> list[Point]:
-        return [{"parallel": 1}]
-
-    def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
-        sch, blocks, _ = self._begin(mod, point)
-        for block in blocks if point["parallel"] else []:
-            loops = [loop for loop in sch.get_loops(block) if extent(sch, loop) != 1]
-            with contextlib.suppress(tvm.s_tir.ScheduleError, IndexError):
-                sch.parallel(loops[0])
-        return sch
-
-
 @dataclass
 class Nest:
     """A vectorised block, and the loops around it that the last steps need."""
@@ -117,7 +108,7 @@ class Nest:
     outer: list[Any]
     #: The loop over whole vectors, if it may run in parallel too.
     steps: list[Any] = field(default_factory=list)
-    sums: list[Any] = field(default_factory=list)
+    reductions: list[Any] = field(default_factory=list)
 
     def parallelize(self, sch: Schedule, cpu: Cpu) -> None:
         # Each fused loop costs a division in every step, so take no more than the cores need.
@@ -131,8 +122,8 @@ class Nest:
             sch.parallel(fuse(sch, loops))
 
     def finish(self, sch: Schedule) -> None:
-        if self.sums:
-            sch.decompose_reduction(self.block, self.sums[0])
+        if self.reductions:
+            sch.decompose_reduction(self.block, self.reductions[0])
 
 
 def vectorize_stage(
@@ -142,7 +133,7 @@ def vectorize_stage(
     loops, axis = list(sch.get_loops(block)), _vector_axis(stage)
     if not loops:
         return [Nest(block, [])]
-    spatial, sums = [loops[a] for a in stage.spatial], [loops[a] for a in stage.reduced]
+    spatial, reductions = [loops[a] for a in stage.spatial], [loops[a] for a in stage.reduced]
     if axis is None or max(stage.spatial, default=-1) > min(stage.reduced, default=len(loops)):
         return [Nest(block, loops[: min(stage.reduced, default=len(loops))])]
     lanes, size = cpu.lanes(stage.write.item_bytes), stage.extents[axis]
@@ -152,13 +143,13 @@ def vectorize_stage(
     if size is not None and size > width and size % width and not stage.can_peel:
         width = at_most(divisors(size), 4 * lanes)
     if axis in stage.reduced:
-        return _split_sum(sch, block, stage, axis, width)
+        return _split_reduction(sch, block, stage, axis, width)
     *steps, lane = vectorize(sch, loops[axis], width)
-    if sums:
-        sch.reorder(*steps, *spatial[axis + 1 :], *sums, lane)
+    if reductions:
+        sch.reorder(*steps, *spatial[axis + 1 :], *reductions, lane)
     whole = size is not None and size % width == 0
     selectors = [loops[a] for a in stage.selectors if a < axis]
-    if selectors and whole and not sums:
+    if selectors and whole and not reductions:
         rest = [loops[a] for a in range(axis) if a not in stage.selectors]
         sch.reorder(*rest, *steps, *selectors, *spatial[axis + 1 :], lane)
         for loop in selectors:
@@ -166,11 +157,11 @@ def vectorize_stage(
         return [Nest(block, rest, steps)]
     if steps and not whole and stage.size(stage.spatial[:axis]) == 1:
         # A peeled loop cannot be fused, but it can be parallel by itself.
-        return [Nest(block, steps, [], sums)]
-    return [Nest(block, spatial[:axis], steps if whole else [], sums)]
+        return [Nest(block, steps, [], reductions)]
+    return [Nest(block, spatial[:axis], steps if whole else [], reductions)]
 
 
-def _split_sum(sch: Schedule, block: Any, stage: Stage, axis: int, width: int) -> list[Nest]:
+def _split_reduction(sch: Schedule, block: Any, stage: Stage, axis: int, width: int) -> list[Nest]:
     count, size = len(stage.spatial), stage.extents[axis]
     _, lane = sch.split(sch.get_loops(block)[axis], [None, width])
     partial = sch.rfactor(lane, len(stage.write.plain))
@@ -178,12 +169,12 @@ def _split_sum(sch: Schedule, block: Any, stage: Stage, axis: int, width: int) -
     lane = loops.pop(axis + 1)
     sch.reorder(*loops[count:], lane)
     sch.vectorize(lane)
-    sums = loops[count:]
+    reductions = loops[count:]
     if size is None or size % width:
         peel(sch, loops[axis])
-        sums = []  # TVM cannot take the initialisation out of a sum that has a bounds test
+        reductions = []  # TVM cannot decompose a reduction that has a bounds test
     total = Nest(block, list(sch.get_loops(block))[:count])
-    return [Nest(partial, loops[:count], [], sums), total]
+    return [Nest(partial, loops[:count], [], reductions), total]
 
 
 def _is_worth_inlining(stage: Stage, stages: list[Stage]) -> bool:
@@ -200,7 +191,7 @@ def _is_worth_inlining(stage: Stage, stages: list[Stage]) -> bool:
 
 
 def _vector_axis(stage: Stage) -> int | None:
-    """Return the axis to vectorise: the last of the result, unless a sum runs along memory."""
+    """Return the axis to vectorise: the result's last, unless a reduction runs along memory."""
     spatial = [axis for axis in stage.spatial if stage.extents[axis] != 1]
     reduced = [axis for axis in stage.reduced if stage.extents[axis] != 1]
     if reduced and stage.size(reduced[-1:]) >= 16:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from tunebook._schedules.analysis import Access, Stage
 from tunebook._schedules.sketch import divisors
-from tunebook._tvm.targets import Cpu
+from tunebook._tvm.processor import Cpu
 
-#: The most steps of a sum that are ever unrolled.
+#: The most steps of a reduction that are ever unrolled.
 LARGEST_WINDOW = 49
 
 
@@ -33,7 +33,7 @@ class TileShape:
     #: The stage that pads the anchor's input.
     padding: Stage | None
     #: The last of the element-wise stages that follow the anchor, if they can join its loops.
-    tail: Stage | None
+    epilogue: Stage | None
     #: Indices of the stages that are always inlined.
     inlined: frozenset[int]
 
@@ -66,7 +66,7 @@ class TileShape:
 
     @property
     def is_sliding(self) -> bool:
-        """Whether the next step of the sum broadcasts what the next row of the tile just did."""
+        """Whether the reduction's next step broadcasts what the tile's next row just did."""
         tap = self.anchor.reduced[-1]
         others = (read.strides for read in self.anchor.reads if read is not self.operand)
         is_shifted = any(
@@ -77,10 +77,10 @@ class TileShape:
     @property
     def operation(self) -> str:
         """matmul, convolution, or window (depthwise convolutions and pooling)."""
-        sums = len(self.anchor.reduced)
-        if sums == 1:
+        reductions = len(self.anchor.reduced)
+        if reductions == 1:
             return "matmul"
-        return "convolution" if sums > 2 and len(self.anchor.reads) == 2 else "window"
+        return "convolution" if reductions > 2 and len(self.anchor.reads) == 2 else "window"
 
     @property
     def is_contraction(self) -> bool:
@@ -95,7 +95,7 @@ def _anchor(stages: list[Stage]) -> Stage | None:
 
 
 def main_operation(stages: list[Stage] | None) -> tuple[object, list[int]] | None:
-    """Return the form of the heaviest reduction, whatever its sizes and its tail, and its sizes."""
+    """Return the heaviest reduction's form, which ignores sizes and epilogue, and its sizes."""
     anchor = _anchor(stages or [])
     if anchor is None:
         return None
@@ -159,7 +159,7 @@ def _shape(stages: list[Stage], anchor: Stage, vector: int, cpu: Cpu) -> TileSha
     if lanes is None:
         return None
     rows = shared or long[-1:]
-    tail, inlined = _tail(stages, anchor)
+    epilogue, inlined = _epilogue(stages, anchor)
     return TileShape(
         stages=stages,
         anchor=anchor,
@@ -172,7 +172,7 @@ def _shape(stages: list[Stage], anchor: Stage, vector: int, cpu: Cpu) -> TileSha
         can_pack=can_pack,
         can_pad=can_pad,
         padding=padding,
-        tail=tail,
+        epilogue=epilogue,
         inlined=frozenset(inlined | {stage.index for stage in feeds if _is_copy(stage)}),
     )
 
@@ -205,7 +205,7 @@ def _is_copy(stage: Stage) -> bool:
     return is_cheap and len(stage.reads) == 1 and stage.is_aligned(stage.reads[0])
 
 
-def _tail(stages: list[Stage], anchor: Stage) -> tuple[Stage | None, set[int]]:
+def _epilogue(stages: list[Stage], anchor: Stage) -> tuple[Stage | None, set[int]]:
     later = stages[anchor.index + 1 :]
     if anchor.is_output or not later or any(stage.reduced for stage in later):
         return None, set()

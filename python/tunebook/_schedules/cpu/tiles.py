@@ -8,47 +8,47 @@ The heaviest reduction keeps a tile of its result in registers: a few ``rows`` o
         ``pack`` the operand that is loaded as vectors
         row tiles, the last one peeled
           the group's panels
-            the reduction, then the fused tail while the tile is hot
+            the reduction, then the fused epilogue while the tile is hot
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import tvm
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
-from tunebook._schedules.cpu.cost_model import (
-    PACK_JOB,
-    PAD_INLINE,
-    PAD_JOB,
-    PAD_MASKED,
-    TileModel,
-)
-from tunebook._schedules.cpu.rows import vectorize_stage
-from tunebook._schedules.cpu.tile_shape import TileShape
-from tunebook._schedules.sketch import (
-    Point,
-    Sketch,
-    at_most,
-    divisors,
-    extent,
-    fuse,
-    peel,
-    vectorize,
-)
-from tunebook._tvm.targets import Cpu
+from tunebook._records.old_tiles import Extents, Tiling
+from tunebook._schedules.analysis import Stage
+from tunebook._schedules.cpu import tile_transfer
+from tunebook._schedules.cpu.cost_model import TileModel
+from tunebook._schedules.cpu.tile_shape import TileShape, tile_shapes
+from tunebook._schedules.cpu.tiler import Tiler
+from tunebook._schedules.sketch import Point, Sketch
+from tunebook._tvm.processor import Cpu, cpu_of
 
+# A point that the cycle count puts this far behind the best is not worth a trial.
 _HOPELESS = 1.6
 
 
+def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> list[Sketch]:
+    """Return a sketch for each axis that could be the vector, the most promising first."""
+    cpu = cpu_of(target)
+    found = (Tiles(shape, cpu) for shape in tile_shapes(stages or [], cpu))
+    return sorted((sketch for sketch in found if sketch.guesses()), key=lambda s: s.cycles)
+
+
 class Tiles(Sketch):
+    """Register tiles for a kernel's heaviest reduction, with one of its axes as the vector."""
+
+    has_tiles = True
+
     def __init__(self, shape: TileShape, cpu: Cpu) -> None:
         self.shape, self.cpu, self.model = shape, cpu, TileModel(shape, cpu)
         self.name = f"tiles-{shape.vector}"
         self.family = f"tiles/{shape.operation}"
         self.knobs = self.model.knobs
         self._guesses = self.model.guesses()
-        #: Compares this sketch with the others of its kind for the same kernel.
         self.cycles = min(map(self.model.cycles, self._guesses), default=float("inf"))
 
     def guesses(self) -> list[Point]:
@@ -65,229 +65,42 @@ class Tiles(Sketch):
     def features(self, point: Point) -> dict[str, Any]:
         return {"family": self.family, **point, **self.model.features(point)}
 
-    def made(self, instructions: list[Any]) -> bool:
+    def made(self, instructions: list[Any], variables: Mapping[str, str]) -> bool:
         # The vector axis is the loop that is split in four, by the knobs group and vectors.
-        loops = {
-            name: at for i in instructions if i[0] == "GetLoops" for at, name in enumerate(i[3])
-        }
-        knobs = dict(zip(self.knobs, (i[3][0] for i in instructions if i[3]), strict=False))
-        splits = (i[1] for i in instructions if i[0] == "Split" and knobs["group"] in i[1])
-        return any(loops.get(inputs[0]) == self.shape.vector for inputs in splits)
+        axes: dict[str, int] = {}
+        for kind, inputs, _, outputs in instructions:
+            if kind == "GetLoops":
+                axes |= {loop: axis for axis, loop in enumerate(outputs)}
+            elif kind == "Split" and variables["group"] in inputs:
+                return axes.get(inputs[0]) == self.shape.vector
+        return False
+
+    def carry(self, donor: Sketch, point: Point) -> Point | None:
+        carried = super().carry(donor, point)
+        if carried is None:
+            return None
+        for knob in ("chunk", "depth"):
+            if point[knob] >= donor.knobs[knob][-1]:  # an axis that was left whole stays whole
+                carried[knob] = self.knobs[knob][-1]
+        return self.settled(carried)
+
+    def fit(self, donor: Sketch, point: Point) -> Point | None:
+        carried = self.carry(donor, point)
+        if carried is None or not isinstance(donor, Tiles):
+            return None
+        return tile_transfer.fit(donor, point, self, carried)
+
+    def old_extents(self) -> list[Extents]:
+        return tile_transfer.old_extents(self.shape)
+
+    def tiling_of(self, stock: Sketch, point: Point) -> Tiling | None:
+        return tile_transfer.tiling_of(stock, point, self.shape)
+
+    def translate(self, tiling: Tiling, *, is_measured: bool) -> Point | None:
+        return tile_transfer.translate(tiling, self, is_measured=is_measured)
 
     def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
         point = self.model.fitted(point)
         sch, blocks, sampled = self._begin(mod, point)
-        _Tiler(sch, blocks, self.shape, self.cpu, point).run(sampled)
+        Tiler(sch, blocks, self.shape, self.cpu, point).run(sampled)
         return sch
-
-
-class _Tiler:
-    """Applies one point, step by step."""
-
-    def __init__(
-        self, sch: Schedule, blocks: list[Any], shape: TileShape, cpu: Cpu, point: Point
-    ) -> None:
-        self.sch, self.blocks, self.shape, self.cpu, self.point = sch, blocks, shape, cpu, point
-        self.anchor = blocks[shape.anchor.index]
-        self.width = shape.lanes * point["vectors"]
-        self.is_cut = point["depth"] < shape.depth
-
-    def run(self, sampled: dict[str, Any]) -> None:
-        sch, shape, point = self.sch, self.shape, self.point
-        inlined = set(shape.inlined)
-        if shape.padding and point["pad"] == PAD_INLINE:
-            inlined.add(shape.padding.index)
-        for index in sorted(inlined):
-            sch.compute_inline(self.blocks[index])
-        for stage, block in zip(shape.stages, self.blocks, strict=True):
-            if stage.index not in inlined and stage not in (
-                shape.anchor,
-                shape.tail,
-                shape.padding,
-            ):
-                for nest in vectorize_stage(sch, block, stage, self.cpu):
-                    nest.parallelize(sch, self.cpu)
-        packed, unpadding = self.make_packed() if point["pack"] else (None, None)
-        tail = self.make_tail(unpadding)
-        self.tile(sampled)
-        self.place_tail(tail)
-        if packed is not None:
-            self.place_packed(packed)
-        if shape.padding and point["pad"] != PAD_INLINE:
-            self.place_padding(self.blocks[shape.padding.index])
-        sch.parallel(fuse(sch, self.jobs))
-        self.finish_tile()
-
-    def make_packed(self) -> tuple[Any, Any]:
-        """Return a block that copies the vector operand into panels, each of them contiguous.
-
-        If the last panel needs padding, also return the block that drops it from the result.
-        """
-        sch, shape, width = self.sch, self.shape, self.width
-        unpadding = None
-        if shape.columns % width:
-            axes = range(len(shape.anchor.extents))
-            sch.pad_einsum(self.anchor, [width if axis == shape.vector else 1 for axis in axes])
-            operand = sch.get(self.anchor).reads[shape.operand.slot].source
-            producers = sch.get_producers(self.anchor)
-            packed = next(p for p in producers if sch.get(p).writes[0].source.same_as(operand))
-            (unpadding,) = sch.get_consumers(self.anchor)
-        else:
-            packed = sch.cache_read(self.anchor, shape.operand.slot, "global")
-        dim = shape.operand.plain.index(shape.vector)
-        self.relayout(
-            packed,
-            len(shape.operand.plain),
-            lambda *i: (i[dim] // width, *i[:dim], *i[dim + 1 :], i[dim] % width),
-        )
-        return packed, unpadding
-
-    def make_tail(self, unpadding: Any) -> Any:
-        """Return the block that takes the anchor's result out of a buffer of its own."""
-        sch, shape = self.sch, self.shape
-        if shape.tail is None:
-            tail = sch.cache_write(self.anchor, 0, "global") if unpadding is None else unpadding
-        else:
-            tail = self.blocks[shape.tail.index]
-            if unpadding is not None:
-                sch.compute_inline(unpadding)
-        if shape.is_transposed:
-            dim, rank = shape.vector, len(shape.anchor.spatial)
-            self.relayout(self.anchor, rank, lambda *i: (*i[:dim], *i[dim + 1 :], i[dim]))
-        return tail
-
-    def relayout(self, block: Any, rank: int, mapping: Any) -> None:
-        dtype = str(self.sch.get(block).iter_vars[0].var.ty.dtype)
-        layout = tvm.tirx.IndexMap.from_func(mapping, ndim=rank, index_dtype=dtype)
-        self.sch.transform_layout(block, ("write", 0), layout, assume_injective_transform=True)
-
-    def tile(self, sampled: dict[str, Any]) -> None:
-        sch, shape, point = self.sch, self.shape, self.point
-        loops = list(sch.get_loops(self.anchor))
-        groups, self.panel, self.vectors, self.lanes = sch.split(
-            loops[shape.vector], [None, sampled["group"], sampled["vectors"], shape.lanes]
-        )
-        row = sch.add_unit_loop(groups) if shape.row is None else loops[shape.row]
-        if shape.around:
-            *images, line = (loops[axis] for axis in shape.around)
-            chunks, line = sch.split(line, [None, sampled["chunk"]])
-            self.row_tiles, self.rows = sch.split(row, [None, sampled["rows"]])
-            lines, step = [line], point["rows"]
-        else:
-            # A chunk is whole tiles. The tail only knows the result's own bounds, so a partial
-            # tile anywhere but at the very end would overwrite rows of the next chunk.
-            tiles = -(-point["chunk"] // point["rows"])
-            chunks, self.row_tiles, self.rows = sch.split(row, [None, tiles, sampled["rows"]])
-            images, lines, step = [], [], tiles * point["rows"]
-        self.is_ragged = shape.rows % step != 0
-
-        self.sums = [loops[axis] for axis in shape.anchor.reduced]
-        self.slices = []
-        if self.is_cut:
-            at = shape.anchor.reduced.index(shape.cut)
-            *self.slices, self.sums[at] = sch.split(self.sums[at], [None, sampled["depth"]])
-
-        self.jobs = [loops[axis] for axis in shape.batch]
-        self.jobs += [*images, chunks, groups] if point["rows_first"] else [groups, *images, chunks]
-        # The shorter side of the tile stays in registers while the longer streams past it.
-        tile = [self.rows, self.vectors][:: 1 if point["rows"] >= point["vectors"] else -1]
-        outside = [*self.jobs, *self.slices, *lines, self.row_tiles, self.panel]
-        sch.reorder(*outside, *self.sums, *tile, self.lanes)
-
-    def own_loops(self, block: Any) -> list[Any]:
-        return list(self.sch.get_loops(block))[-len(self.sch.get(block).iter_vars) :]
-
-    def place_tail(self, tail: Any) -> None:
-        sch, shape = self.sch, self.shape
-        sch.reverse_compute_at(tail, self.jobs[-1] if self.is_cut else self.panel, True)
-        if shape.is_transposed or shape.lanes == 1:
-            # Left to itself LLVM scatters across the rows, where one store along them would do.
-            is_along = shape.row is not None and shape.anchor.write.strides[shape.row] == 1
-            if (
-                is_along
-                and self.point["rows"] in (4, 8, 16)
-                and not (self.is_ragged or self.is_cut)
-            ):
-                sch.vectorize(self.own_loops(tail)[shape.row or 0])
-            return
-        loops = self.own_loops(tail)
-        steps, lanes = sch.split(loops[shape.vector], [None, shape.lanes])
-        sch.reorder(*loops[shape.vector + 1 :], steps, lanes)
-        sch.vectorize(lanes)
-        is_costly = any(
-            shape.stages[i].is_costly for i in range(shape.anchor.index, len(self.blocks))
-        )
-        is_whole = shape.columns % self.width == 0
-        if shape.tail is not None:
-            is_whole = is_whole and shape.tail.extents[shape.vector] == shape.columns
-        # Unrolled, the tail reads the tile straight from its registers.
-        if is_whole and not (self.is_cut or is_costly):
-            sch.unroll(steps)
-            if shape.row is not None:
-                sch.unroll(loops[shape.row])
-
-    def place_packed(self, packed: Any) -> None:
-        sch, shape = self.sch, self.shape
-        in_job = self.point["pack"] == PACK_JOB
-        if in_job:
-            sch.compute_at(packed, [*self.jobs, *self.slices][-1], True)
-        loops = self.own_loops(packed)
-        dim = shape.operand.plain.index(shape.vector)
-        panels, steps, lanes = sch.split(loops.pop(dim), [None, self.point["vectors"], shape.lanes])
-        is_along = shape.operand.strides[shape.vector] == 1
-        order = [*loops, panels] if is_along and in_job else [panels, *loops]
-        sch.reorder(*order, steps, lanes)
-        sch.vectorize(lanes)
-        if not in_job:
-            sch.parallel(panels)
-
-    def place_padding(self, block: Any) -> None:
-        sch, stage = self.sch, self.shape.padding
-        assert stage is not None
-        in_job = self.point["pad"] in (PAD_JOB, PAD_MASKED)
-        if in_job:
-            sch.compute_at(block, self.jobs[-1], True)
-        blocks = [block]
-        last = len(stage.extents) - 1
-        outer = self.own_loops(block)[0]
-        is_tested = stage.reads[0].plain[-1] != last
-        if is_tested and self.point["pad"] == PAD_MASKED:
-            return  # LLVM makes masked loads of the test
-        # TVM cannot vectorise a test in each lane, so fill first and then copy the inside.
-        if is_tested and sch.can_decompose_padding(block, outer):
-            blocks.append(sch.decompose_padding(block, outer))
-        for part in blocks:
-            *loops, innermost = self.own_loops(part)
-            lanes = self.cpu.lanes(stage.write.item_bytes)
-            if (extent(sch, innermost) or 0) % lanes == 0:
-                vectorize(sch, innermost, lanes)
-            if loops and not in_job:
-                sch.parallel(fuse(sch, loops[:2]))
-
-    def finish_tile(self) -> None:
-        sch = self.sch
-        if self.shape.lanes > 1:
-            sch.vectorize(self.lanes)
-        sch.unroll(self.vectors)
-        sch.unroll(self.rows)
-        first, budget = self.sums[0], self.point["unroll"]
-        unrolled = []
-        for loop in reversed(self.sums):
-            size = extent(sch, loop) or 1
-            factor = at_most(divisors(size), budget)
-            if factor < size:
-                if factor > 1:
-                    outer, inner = sch.split(loop, [None, factor])
-                    first = outer if loop.same_as(first) else first
-                    unrolled.append(inner)
-                break
-            unrolled.append(loop)
-            budget //= size
-        for loop in unrolled:
-            sch.unroll(loop)
-        sch.decompose_reduction(self.anchor, [*self.slices, first][0])
-        if self.is_ragged:
-            if self.shape.anchor.can_peel:
-                peel(sch, self.row_tiles)
-            else:
-                sch.unroll(self.row_tiles)  # they are few, and each one's test is then a constant

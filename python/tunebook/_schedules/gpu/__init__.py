@@ -1,0 +1,1 @@
+"""The back end for GPUs: its limits and its sketches."""

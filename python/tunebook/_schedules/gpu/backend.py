@@ -1,0 +1,34 @@
+"""The back end for GPUs."""
+
+import tvm
+from tvm.s_tir import Schedule
+
+from tunebook._schedules.analysis import describe
+from tunebook._schedules.base_backend import Backend
+from tunebook._schedules.gpu import dlight, limits, threads
+from tunebook._schedules.gpu.bound_tiles import BoundTiles
+from tunebook._schedules.sketch import Sketch
+
+
+class GpuBackend(Backend):
+    """Loops bound to blocks and threads, within a block's ``limits``. It rewrites no graph."""
+
+    rules = (threads.sketches,)
+    leads_with_stock = True
+    has_defaults = True
+
+    def sketches(self, mod: tvm.IRModule) -> list[Sketch]:
+        # dlight is not among the rules, since it is slow to ask and has no knobs to decode.
+        return [*dlight.sketches(mod, describe(mod["main"]), self.target), *super().sketches(mod)]
+
+    def stock_sketches(self, mod: tvm.IRModule) -> list[Sketch]:
+        return [sketch for sketch in super().stock_sketches(mod) if sketch.guesses()]
+
+    def verify(self, sch: Schedule) -> None:
+        limits.verify(sch, self.target)
+
+    def _from_stock(self, trace: object, mod: tvm.IRModule) -> Sketch:
+        return BoundTiles(trace, mod, self.target)
+
+    def _last_resort(self, mod: tvm.IRModule) -> Schedule:
+        return Schedule(mod)  # it has threads of its own, or else building will say what it lacks

@@ -1,0 +1,35 @@
+"""The sketch of last resort, which asks nothing of a kernel's form."""
+
+import contextlib
+
+import tvm
+from tvm.s_tir import Schedule
+from tvm.target import Target
+
+from tunebook._schedules.analysis import Stage
+from tunebook._schedules.sketch import Point, Sketch, extent
+
+
+def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> list[Sketch]:
+    """Take the kernels that are more than a sequence of plain loop nests."""
+    return [OuterLoops()] if stages is None else []
+
+
+class OuterLoops(Sketch):
+    """For kernels of any other form: run each outermost loop in parallel, where TVM agrees."""
+
+    name = family = "outer-loops"
+
+    def __init__(self) -> None:
+        self.knobs = {"parallel": [0, 1]}
+
+    def guesses(self) -> list[Point]:
+        return [{"parallel": 1}]
+
+    def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
+        sch, blocks, _ = self._begin(mod, point)
+        for block in blocks if point["parallel"] else []:
+            loops = [loop for loop in sch.get_loops(block) if extent(sch, loop) != 1]
+            with contextlib.suppress(tvm.s_tir.ScheduleError, IndexError):
+                sch.parallel(loops[0])
+        return sch

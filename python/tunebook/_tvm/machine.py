@@ -1,0 +1,25 @@
+"""Whether this machine can run a target's code."""
+
+import tvm
+from tvm.target import Target
+
+from tunebook._errors import TunebookError
+from tunebook._tvm import targets
+
+
+def require_runs_here(target: Target) -> None:
+    """Raise unless this machine has the target's system, instructions and device."""
+    remedy = "use --rpc to reach another"
+    if not targets.is_native(target):
+        raise TunebookError(f"this machine does not run {targets.triple(target)} code; {remedy}")
+    if lacking := sorted({*targets.features(target)} - _features_here()):
+        names = ", ".join(lacking)
+        raise TunebookError(f"the target uses {names}, which this machine lacks; {remedy}")
+    if targets.is_cpu(target):
+        return
+    if not (targets.is_gpu(target) and tvm.device(targets.device_type(target)).exist):
+        raise TunebookError(f"this machine has no {target.kind.name} device; {remedy}")
+
+
+def _features_here() -> set[str]:
+    return {str(name) for name in tvm.target.codegen.llvm_get_cpu_features(targets.resolve())}

@@ -1,0 +1,42 @@
+"""What schedules need to know of the processor behind a target."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tvm.target import Target
+
+from tunebook._tvm.targets import has_feature
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """A processor, as far as tile sizes depend on it.
+
+    Cache sizes are the smallest that are common for the instruction set. They come from the target
+    and not from this machine, so that one target gives one default schedule everywhere.
+    """
+
+    vector_bytes: int
+    registers: int
+    l1_bytes: int
+    l2_bytes: int
+    cores: int
+
+    def lanes(self, item_bytes: int) -> int:
+        return max(1, self.vector_bytes // item_bytes)
+
+
+_KIB = 1024
+_FAMILIES: Mapping[str, tuple[int, int, int, int]] = {
+    "avx512f": (64, 32, 32 * _KIB, 1024 * _KIB),
+    "avx": (32, 16, 32 * _KIB, 512 * _KIB),
+    "neon": (16, 32, 32 * _KIB, 512 * _KIB),
+}
+
+
+def cpu_of(target: Target) -> Cpu:
+    cores = int(target.attrs.get("num-cores", 1))
+    for feature, sizes in _FAMILIES.items():
+        if has_feature(target, feature):
+            return Cpu(*sizes, cores)
+    return Cpu(16, 16, 32 * _KIB, 256 * _KIB, cores)

@@ -1,0 +1,44 @@
+"""The list of passes, its dumps and its log."""
+
+import logging
+
+import pytest
+from tvm_support import HOST, Net, invoke
+
+import tunebook
+from tunebook._compiler import pipeline
+from tunebook._schedules.backends import backend_of
+
+
+def model():
+    net = Net(x=[4, 16])
+    return net.model(net.op("Sigmoid", net.op("MatMul", "x", net.weights(16, 16))))
+
+
+def test_a_back_end_names_only_passes_that_exist():
+    listed = (*pipeline.GRAPH_PASSES, *pipeline.KERNEL_PASSES)
+    assert backend_of(HOST).passes == {entry.name for entry in listed if not entry.is_required}
+
+
+def test_the_ir_is_written_and_progress_is_logged_after_each_pass(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("TUNEBOOK_DUMP_IR", str(tmp_path / "ir"))
+    with caplog.at_level(logging.INFO, "tunebook.progress"):
+        tunebook.compile(model(), target=HOST)
+
+    files = sorted((tmp_path / "ir").iterdir())
+    dumps = {file.stem.split("-")[1]: file.read_text() for file in files}
+    names = [entry.name for entry in pipeline.GRAPH_PASSES]
+    assert list(dumps) == ["input", *names, "schedule", "vector_math"]
+    assert "R.matmul" in dumps["input"]
+    assert "R.matmul" not in dumps["pack_weights"]
+    assert "T.sigmoid" in dumps["schedule"]
+    assert "T.sigmoid" not in dumps["vector_math"]
+    assert sum(message.startswith("pass ") for message in caplog.messages) == len(names)
+    assert "generating code" in caplog.messages
+
+
+@pytest.mark.parametrize(("before", "after"), [(["-v"], []), ([], ["-v"]), (["-v"], ["-v"])])
+def test_v_shows_the_log_once_and_for_that_command_alone(tmp_path, before, after):
+    command = "compile", "softmax:4x8", "-o", tmp_path / "kernel.so"
+    assert invoke(*before, *command, *after).stderr.count("progress: generating code") == 1
+    assert "progress: " not in invoke(*command).stderr
