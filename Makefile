@@ -1,7 +1,7 @@
 # Each target sets up what it needs in .venv, given Python 3.11 or later, Rust and a C compiler.
 PYTHON ?= python3
 BIN := .venv/bin
-RUST := Cargo.toml Cargo.lock $(shell find rust/core rust/bindings -name '*.rs' -o -name Cargo.toml)
+RUST := Cargo.toml Cargo.lock $(shell find rust/core rust/runtime rust/bindings -name '*.rs' -o -name Cargo.toml)
 
 .PHONY: demo test lint bench dist
 
@@ -9,7 +9,7 @@ demo: .venv/base.stamp
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev.stamp
-	cargo test --locked --quiet -p tunebook-core
+	cargo test --locked --quiet -p tunebook-core -p tunebook-runtime
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/dev.stamp

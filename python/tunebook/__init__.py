@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tunebook._records.repairing import repair
     from tunebook._records.rewriting import distill, merge, split
     from tunebook._report.comparing import diff
+    from tunebook._runtime.model import load
     from tunebook._tuning.results import KernelResult, TuneResult
 
 # Names load on first use: TVM takes seconds to import, and a log command must start at once.
@@ -31,6 +32,7 @@ _HOMES: dict[str, str] = {
     "KernelResult": "tunebook._tuning.results",
     "TuneResult": "tunebook._tuning.results",
     "compile": "tunebook._api.compile",
+    "load": "tunebook._runtime.model",
     "prepare": "tunebook._api.prepare",
     "tune": "tunebook._api.tune",
     "migrate": "tunebook._api.migrate",
@@ -63,6 +65,7 @@ __all__ = [
     "diff",
     "distill",
     "export",
+    "load",
     "merge",
     "migrate",
     "plan",

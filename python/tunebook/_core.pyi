@@ -1,9 +1,10 @@
 from collections.abc import Callable, Sequence
-from typing import final
+from typing import Any, final
 
 __all__ = [
     "FORMATS",
     "STATUSES",
+    "Executable",
     "Log",
     "Target",
     "Walk",
@@ -13,6 +14,8 @@ __all__ = [
     "decode_workload_key",
     "describe_workload",
     "distance_factor",
+    "install_runtime",
+    "missing_features",
     "plain_text",
     "salvage",
 ]
@@ -153,3 +156,20 @@ def plain_text(content: bytes) -> tuple[bytes, bool]:
     """A file's content unpacked and in UTF-8, and whether that is all of it."""
 
 def compression_suffix(start: bytes) -> str: ...
+
+# For each output: its shape, its DLPack type, and an object whose buffer is its memory.
+_Outputs = list[tuple[tuple[int, ...], int, Any]]
+
+@final
+class Executable:
+    @staticmethod
+    def open(path: str) -> Executable: ...
+    @staticmethod
+    def of_module(address: int) -> Executable: ...
+    def configure(self, threads: int, device: int) -> None: ...
+    def constant(self, name: str) -> _Outputs | None: ...
+    def call(self, arrays: Sequence[Any], dtypes: Sequence[int]) -> _Outputs: ...
+    def trace(self, arrays: Sequence[Any], dtypes: Sequence[int]) -> list[tuple[str, float]]: ...
+
+def install_runtime() -> None: ...
+def missing_features() -> list[str]: ...

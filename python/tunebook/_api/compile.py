@@ -2,16 +2,15 @@
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from tunebook._compiler.build import as_graph, build, finished, substitute
+from tunebook._compiler.build import finished, substitute
+from tunebook._compiler.executable import build_model
 from tunebook._compiler.frontend.models import ModelLike, Shapes
 from tunebook._compiler.kernels import Kernel
-from tunebook._compiler.pipeline import has_main, is_graph
 from tunebook._compiler.prepared import prepare_all
-from tunebook._compiler.signature import Signature
 from tunebook._dispatch.lookup import Dispatch
 from tunebook._records.sources import PathLike, damage
 from tunebook._schedules.backends import backend_of, default_schedule
@@ -54,8 +53,9 @@ def compile(
     """Compile a model with the best records in ``db`` and in the further logs ``sources``.
 
     A kernel with no record borrows a schedule, if ``include_compatible``, or else gets its default.
-    Nothing is measured. The result is an executable for ``relax.VirtualMachine``, whose ``main``
-    takes the model's inputs in order; a lone kernel is wrapped to be called in the same way.
+    Nothing is measured. The result is called like a model from ``load``. It is also an executable
+    for ``relax.VirtualMachine``, whose ``main`` takes the model's inputs in order. A lone kernel is
+    wrapped to be called in the same way.
     """
     dispatch = Dispatch(db, sources, include_compatible)
     compiled = compile_model(mod, dispatch, targets.resolve(target, threads), shapes, rewrite)
@@ -68,19 +68,14 @@ def compile_model(
     source: ModelLike, dispatch: Dispatch, target: Any, shapes: Shapes | None, rewrite: bool
 ) -> Compiled:
     prepared = prepare_all([source], target, shapes, rewrite)
-    model = prepared.models[0]
-    mod, choices = model.mod.clone(), []
+    mod, choices = prepared.models[0].mod.clone(), []
     for kernel in prepared.kernels:
         choice, func = _choose(kernel, dispatch, target)
         choices.append(choice)
         if func is not None:
             substitute(mod, kernel.functions[0], finished(func, prepared, kernel.name))
-    model = replace(model, mod=mod)
-    if not is_graph(mod):
-        model = as_graph(model)
-    if has_main(model.mod):
-        Signature.of(model, target).attach(model.mod)
-    return Compiled(build(model.mod, target), choices, _warnings(dispatch, choices, rewrite))
+    executable = build_model(prepared, mod, {choice.name: choice.source for choice in choices})
+    return Compiled(executable, choices, _warnings(dispatch, choices, rewrite))
 
 
 def _choose(kernel: Kernel, dispatch: Dispatch, target: Any) -> tuple[Choice, Any]:

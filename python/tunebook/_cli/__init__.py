@@ -6,14 +6,14 @@ from typing import Any
 import click
 
 from tunebook import __version__
-from tunebook._cli import logs, models, reports, reuse, tuning
+from tunebook._cli import libraries, logs, models, reports, reuse, tuning
 from tunebook._cli.doctor import doctor
 from tunebook._cli.output import plain
 from tunebook._cli.verbose import verbose_option
 from tunebook._errors import TunebookError
 
 _SECTIONS: dict[str, list[click.Command]] = {
-    "Models": [models.tasks, tuning.tune, models.compile_command, models.run],
+    "Models": [models.tasks, tuning.tune, models.compile_command, *libraries.COMMANDS],
     "Logs": [*reports.COMMANDS, *logs.COMMANDS],
     "More": [*reuse.COMMANDS, tuning.train, tuning.plan, doctor],
 }

@@ -1,4 +1,4 @@
-"""The commands that list, compile and run a model. Each imports TVM only when it runs."""
+"""The commands that list and compile a model. Each imports TVM only when it runs."""
 
 import dataclasses
 from collections import Counter
@@ -9,14 +9,6 @@ import click
 from tunebook._cli import options
 from tunebook._cli.output import json_option, print_json, print_table, warn
 from tunebook._units import duration
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
-
-
-def _require_folder(path: Path) -> None:
-    if not path.parent.is_dir():
-        raise click.ClickException(f"cannot write {path}: there is no folder {path.parent}")
 
 
 @click.command()
@@ -79,7 +71,7 @@ def tasks(
     default=True,
     help="Let a kernel with no record borrow a schedule.  [default: yes]",
 )
-@click.option("-o", "--output", required=True, type=_NEW_FILE, help="The library to write.")
+@click.option("-o", "--output", required=True, type=options.NEW_FILE, help="The library to write.")
 @options.model
 @options.threads
 @json_option
@@ -108,7 +100,7 @@ def compile_command(
     from tunebook._tvm import targets
 
     check_output(output, [model, *sources])
-    _require_folder(output)
+    options.require_folder(output)
     resolved = targets.resolve(target, threads)
     link.options_for(resolved, output)  # fails before the work, if there is no linker
     dispatch = Dispatch(db, sources, compatible)
@@ -125,70 +117,3 @@ def compile_command(
         click.echo(f"\nWrote {output}. Its kernels' schedules: {', '.join(parts)}.")
     for message in compiled.warnings:
         warn(message)
-
-
-@click.command()
-@click.argument("library", type=_FILE)
-@click.option("--inputs", type=_FILE, help="An .npz file, by input name.  [default: random]")
-@click.option("--outputs", type=_NEW_FILE, help="An .npz file to write, by output name.")
-@click.option(
-    "--repeat", type=options.POSITIVE, metavar="N", help="Timed runs.  [default: for a second]"
-)
-@options.threads
-@options.rpc
-@click.option(
-    "--run-timeout",
-    "run_timeout_s",
-    type=options.Seconds(),
-    default="60s",
-    help="For one run on a remote device.  [default: 60s]",
-)
-@json_option
-def run(
-    library: Path,
-    inputs: Path | None,
-    outputs: Path | None,
-    repeat: int | None,
-    threads: int | None,
-    rpc: str | None,
-    key: str | None,
-    run_timeout_s: float,
-    as_json: bool,
-) -> None:
-    """Run and time a compiled model.
-
-    \b
-    Example:
-      tunebook run net.so --inputs in.npz --outputs out.npz
-    """
-    import statistics  # slow to import, and every command loads this module
-
-    from tunebook._measure.tracker import Tracker
-    from tunebook._records.outputs import check_output
-
-    if outputs is not None:
-        check_output(outputs, [library, inputs])
-    if tracker := Tracker.chosen(rpc, key):
-        tracker.require_listening()
-    from tunebook._measure import running
-
-    if outputs is not None:
-        _require_folder(outputs)
-    done = running.run(library, inputs, repeat, threads, tracker, run_timeout_s)
-    if outputs is not None:
-        running.write_arrays(outputs, done.outputs)
-    times = sorted(done.samples_s)
-    low, median, high = (
-        times[len(times) // 10],
-        statistics.median(times),
-        times[len(times) * 9 // 10],
-    )
-    if as_json:
-        shapes = {name: list(array.shape) for name, array in done.outputs.items()}
-        spread = {"min_s": times[0], "p10_s": low, "p90_s": high, "runs": len(times)}
-        print_json({"median_s": median, **spread, "threads": done.threads, "outputs": shapes})
-    else:
-        click.echo(
-            f"Median {duration(median)}; 80% of {len(times)} runs took {duration(low)} to "
-            f"{duration(high)}, with {done.threads} threads."
-        )

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -18,6 +19,13 @@ PATH_HELP = (
 )
 #: A file, or else a name. As a path, the shell completes it.
 MODEL = click.Path()
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+def require_folder(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise click.ClickException(f"cannot write {path}: there is no folder {path.parent}")
 
 
 class Seconds(click.ParamType):  # type: ignore[type-arg, unused-ignore]

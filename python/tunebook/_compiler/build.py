@@ -1,6 +1,7 @@
 """Puts scheduled kernels into their model, and builds it."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -53,4 +54,4 @@ def as_graph(model: Model) -> Model:
     with builder.function("main", inputs):
         kernel = builder.add_func(func, "kernel")
         builder.emit_func_output(relax.call_tir(kernel, inputs, types[count:]))
-    return Model(builder.get(), model.name, names[:count], names[count:])
+    return replace(model, mod=builder.get(), inputs=names[:count], outputs=names[count:])

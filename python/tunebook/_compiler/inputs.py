@@ -1,16 +1,9 @@
-"""Random arguments that are valid for a kernel."""
+"""Which of a kernel's arguments it writes, and which values are valid as its indices."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
-import numpy.typing as npt
 import tvm
 from tvm import tirx
 
 from tunebook._schedules.analysis import constant, find, position
-
-Array = npt.NDArray[Any]
 
 
 def written_params(func: tirx.PrimFunc) -> list[int]:
@@ -30,30 +23,3 @@ def index_limit(func: tirx.PrimFunc) -> int | None:
         if find(index, tvm.ir.TensorLoad)
     ]
     return min(sizes, default=None)
-
-
-def random_array(
-    rng: np.random.Generator,
-    shape: Sequence[int],
-    dtype: str,
-    limit: int | None = None,
-    low: float = -1.0,
-) -> Array:
-    """Draw floats from ``low`` to 1, and integers below ``limit``, or else small and not zero."""
-    if dtype == "bool":
-        values: Any = rng.random(shape) < 0.5
-    elif "int" not in dtype:
-        values = rng.random(shape, np.float32) * (1 - low) + low
-    elif limit is None:
-        values = rng.integers(1, 8, shape)
-    else:
-        values = rng.integers(0, min(limit, np.iinfo(dtype).max), shape)
-    return np.asarray(values).astype(numpy_dtype(dtype))
-
-
-def numpy_dtype(dtype: str) -> Any:
-    if dtype.startswith(("bfloat", "float8")):
-        import ml_dtypes  # comes with onnx
-
-        return getattr(ml_dtypes, dtype)
-    return np.dtype(dtype)

@@ -1,64 +1,111 @@
-"""The names and types that a compiled model carries, so that it can be run from files."""
+"""Describes a model for the library that is built from it."""
 
-import json
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from tunebook._compiler.frontend.models import Model
 from tunebook._compiler.inputs import index_limit
-from tunebook._compiler.passes.calls import dtype_of, shape_of
-from tunebook._errors import TunebookError
-from tunebook._tvm.targets import as_json
-
-_FUNCTION, _VERSION = "tunebook_signature", 1
-
-
-@dataclass(frozen=True)
-class Input:
-    name: str
-    #: None where unknown or symbolic.
-    shape: list[int | None] | None
-    dtype: str | None
+from tunebook._compiler.kernels import Kernel
+from tunebook._compiler.passes.calls import dtype_of
+from tunebook._core import __version__
+from tunebook._runtime.signature import FUNCTION, KernelInfo, Signature, Size, TensorInfo
+from tunebook._schedules.analysis import constant
+from tunebook._tvm import targets
 
 
-@dataclass(frozen=True)
-class Signature:
-    inputs: list[Input]
-    #: Empty if the model does not name them.
-    outputs: list[str]
-    #: Random integers below this are valid wherever the model uses them as indices.
-    index_limit: int | None
-    target: dict[str, Any]
+def signature_of(
+    model: Model,
+    target: tvm.target.Target,
+    kernels: Sequence[Kernel] = (),
+    sources: Mapping[str, str] | None = None,
+) -> Signature:
+    """Describe a model. ``sources`` says, by name, where each kernel's schedule came from."""
+    main = model.mod["main"]
+    names = model.inputs or [str(param.name) for param in main.params]
+    sizes = (size for param in main.params for size in _sizes(param.ty) or ())
+    variables = [size for size in sizes if isinstance(size, tvm.ir.Var)]
+    inputs = [_describe(n, p, variables) for n, p in zip(names, main.params, strict=True)]
 
-    @classmethod
-    def of(cls, model: Model, target: tvm.target.Target) -> "Signature":
-        params = model.mod["main"].params
-        names = model.inputs or [str(param.name) for param in params]
-        funcs = [f for f in model.mod.functions.values() if isinstance(f, tvm.tirx.PrimFunc)]
-        limits = [limit for limit in map(index_limit, funcs) if limit is not None]
-        inputs = [Input(n, shape_of(p), dtype_of(p)) for n, p in zip(names, params, strict=True)]
-        return cls(inputs, list(model.outputs or ()), min(limits, default=None), as_json(target))
+    values = {b.var: b.value for block in main.body.blocks for b in block.bindings}
+    results = list(_flattened(main.body.body, values))
+    names = model.outputs or ()
+    if len(names) != len(results):
+        names = [f"output_{number}" for number in range(len(results))]
+    outputs = [_describe(n, result, variables) for n, result in zip(names, results, strict=True)]
 
-    def attach(self, mod: tvm.IRModule) -> None:
-        """Add a function that returns this as JSON. Stock TVM has no need to call it."""
-        text = json.dumps({"version": _VERSION, **asdict(self)}).encode()
-        builder = relax.BlockBuilder()
-        with builder.function(_FUNCTION, []):
-            builder.emit_func_output(relax.const(np.frombuffer(text, "uint8").copy()))
-        mod[_FUNCTION] = builder.get()[_FUNCTION]
+    funcs = [f for f in model.mod.functions.values() if isinstance(f, tirx.PrimFunc)]
+    limits = [limit for limit in map(index_limit, funcs) if limit is not None]
+    return Signature(
+        inputs=tuple(inputs),
+        outputs=tuple(outputs),
+        index_limit=min(limits, default=None),
+        target=targets.as_json(target),
+        features=targets.features(target),
+        bounds=dict(model.bounds),
+        kernels=[_kernel(kernel, model, (sources or {})[kernel.name]) for kernel in kernels],
+        model_sha256=model.sha256,
+        tunebook=__version__,
+        tvm=str(tvm.__version__),
+    )
 
-    @classmethod
-    def read(cls, machine: relax.VirtualMachine) -> "Signature | None":
-        """Return None for a library that another tool compiled."""
-        try:
-            function = machine[_FUNCTION]
-        except AttributeError:
+
+def attach(signature: Signature, mod: tvm.IRModule) -> None:
+    """Add a function that returns the signature as JSON. Stock TVM has no need to call it."""
+    builder = relax.BlockBuilder()
+    with builder.function(FUNCTION, []):
+        builder.emit_func_output(relax.const(np.frombuffer(signature.to_json(), "uint8").copy()))
+    mod[FUNCTION] = builder.get()[FUNCTION]
+
+
+def _sizes(kind: Any) -> list[Any] | None:
+    shape = getattr(kind, "shape", None)
+    if isinstance(shape, relax.ShapeExpr):
+        return list(shape.values)
+    return [None] * kind.ndim if isinstance(kind, relax.TensorType) and kind.ndim >= 0 else None
+
+
+def _describe(name: str, value: Any, variables: list[Any]) -> TensorInfo:
+    """Only ``variables``, which the inputs set, are given by name."""
+
+    def described(size: Any) -> Size:
+        if size is None:
             return None
-        fields = json.loads(function().numpy().tobytes())
-        if fields.pop("version") != _VERSION:
-            raise TunebookError("the library was compiled by a later tunebook; upgrade this one")
-        return cls(**fields | {"inputs": [Input(**entry) for entry in fields["inputs"]]})
+        return str(size.name) if any(map(size.same_as, variables)) else constant(size)
+
+    sizes = _sizes(value.ty)
+    return TensorInfo(
+        name, None if sizes is None else tuple(map(described, sizes)), dtype_of(value)
+    )
+
+
+def _origin(expr: Any, values: Mapping[Any, Any]) -> Any:
+    """Follow variables, and items of tuples that are written out, to what makes the value."""
+    while True:
+        if isinstance(expr, tvm.ir.Var) and expr in values:
+            expr = values[expr]
+        elif isinstance(expr, relax.TupleGetItem) and isinstance(
+            whole := _origin(expr.tuple_value, values), relax.Tuple
+        ):
+            expr = whole.fields[expr.index]
+        else:
+            return expr
+
+
+def _flattened(expr: Any, values: Mapping[Any, Any]) -> Iterator[Any]:
+    if not isinstance(expr.ty, tvm.ir.TupleType):
+        yield expr
+        return
+    for index in range(len(expr.ty.fields)):
+        item = relax.BlockBuilder().normalize(relax.TupleGetItem(expr, index))
+        yield from _flattened(item, values)
+
+
+def _kernel(kernel: Kernel, model: Model, source: str) -> KernelInfo:
+    # A lone kernel is renamed when it is wrapped in a graph.
+    functions = [name if name != "main" else "kernel" for name in kernel.functions[0]]
+    flops = kernel.flops if kernel.is_tunable else None
+    return KernelInfo(kernel.name, functions, flops, source, [])

@@ -14,10 +14,10 @@ from tvm import relax, tirx
 
 from tunebook._compiler.build import build, finished, substitute
 from tunebook._compiler.prepared import Prepared
-from tunebook._compiler.signature import Signature
-from tunebook._measure.running import random_inputs
+from tunebook._compiler.signature import signature_of
 from tunebook._measure.threads import kernel_thread
 from tunebook._measure.timing_lock import timing_turn
+from tunebook._runtime.inputs import random_inputs
 from tunebook._schedules.backends import default_schedule
 
 _GO_ON, _SKIP_THE_CALL = 0, 1
@@ -27,7 +27,7 @@ class ModelTimer:
     def __init__(self, prepared: Prepared, number: int, tuned: Sequence[str]) -> None:
         """Build model ``number``. Its kernels that are not ``tuned`` get their defaults."""
         model = prepared.models[number]
-        self._inputs = random_inputs(Signature.of(model, prepared.target))
+        self._inputs = random_inputs(signature_of(model, prepared.target))
         mod = model.mod.clone()
         self._kernel_of: dict[str, str] = {}
         for kernel in prepared.kernels:

@@ -9,6 +9,7 @@ mod columns;
 mod droplet;
 mod errors;
 mod log;
+mod runtime;
 mod text;
 
 #[pymodule]
@@ -26,5 +27,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(text::salvage, module)?)?;
     module.add_function(wrap_pyfunction!(text::plain_text, module)?)?;
     module.add_function(wrap_pyfunction!(text::compression_suffix, module)?)?;
+    module.add_class::<runtime::Executable>()?;
+    module.add_function(wrap_pyfunction!(runtime::install_runtime, module)?)?;
+    module.add_function(wrap_pyfunction!(runtime::missing_features, module)?)?;
     Ok(())
 }

@@ -1,10 +1,11 @@
 """Turns whatever a user calls a model into a TVM module with fixed input shapes."""
 
+import hashlib
 import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,12 @@ class Model:
     #: The names that the model's own file gives. TVM alters those of inputs and drops the others.
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] | None = None
+    #: Of the model's file.
+    sha256: str | None = None
+    #: The node of the model's graph that each label stands for. Variables are named by labels.
+    nodes: Mapping[str, str] = field(default_factory=dict)
+    #: The lowest and highest size of each symbolic dimension.
+    bounds: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
 
 def load_all(sources: Sequence[ModelLike], shapes: Shapes | None) -> list[Model]:
@@ -63,7 +70,9 @@ def _load(source: ModelLike, shapes: Shapes) -> Model:
         return Model(named_kernel(str(source)), str(source))
     if not path.is_file():
         raise TunebookError(f"{path} is {'a folder' if path.is_dir() else 'not there'}")
-    return _load(_read(path), shapes)
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return replace(_load(_read(path), shapes), sha256=digest)
 
 
 def _read(path: Path) -> Any:

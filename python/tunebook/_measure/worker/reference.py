@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 import tvm
 
-from tunebook._compiler.inputs import Array, index_limit, numpy_dtype, random_array, written_params
+from tunebook._compiler.inputs import index_limit, written_params
+from tunebook._runtime.arguments import Array
+from tunebook._runtime.dtypes import numpy_dtype
+from tunebook._runtime.inputs import random_array
 from tunebook._schedules.analysis import constant, describe, find
 from tunebook._tvm import targets
 

@@ -63,9 +63,9 @@ def _do(job: Any, threads: int, report: Report) -> Any:
         case Upgrade():
             return upgrade(job, report)
         case RunModel():
-            from tunebook._measure import running  # or every tuning run would wait for it
+            from tunebook._measure.worker import model  # or every tuning run would wait for it
 
-            return running.on_device(job, report)
+            return model.on_device(job, report)
         case CountThreads():
             with devices.borrowed(job.tracker, 0, report) as session:
                 return devices.set_threads(session, None)

@@ -1,0 +1,176 @@
+"""The commands that run, describe and profile a compiled library. None imports TVM's compiler."""
+
+import dataclasses
+from pathlib import Path
+
+import click
+
+from tunebook._cli import options
+from tunebook._cli.output import json_option, plain, print_json, print_table
+from tunebook._units import duration
+
+_NODES_SHOWN = 2
+
+_library = click.argument("library", type=options.FILE)
+_inputs = click.option(
+    "--inputs", type=options.FILE, help="An .npz file, by input name.  [default: random]"
+)
+_repeat = click.option(
+    "--repeat", type=options.POSITIVE, metavar="N", help="Timed runs.  [default: for a second]"
+)
+
+
+@click.command()
+@_library
+@_inputs
+@click.option("--outputs", type=options.NEW_FILE, help="An .npz file to write, by output name.")
+@_repeat
+@options.threads
+@options.rpc
+@click.option(
+    "--run-timeout",
+    "run_timeout_s",
+    type=options.Seconds(),
+    default="60s",
+    help="For one run on a remote device.  [default: 60s]",
+)
+@json_option
+def run(
+    library: Path,
+    inputs: Path | None,
+    outputs: Path | None,
+    repeat: int | None,
+    threads: int | None,
+    rpc: str | None,
+    key: str | None,
+    run_timeout_s: float,
+    as_json: bool,
+) -> None:
+    """Run and time a compiled model.
+
+    \b
+    Example:
+      tunebook run net.so --inputs in.npz --outputs out.npz
+    """
+    import statistics  # slow to import, and every command loads this module
+
+    from tunebook._measure.tracker import Tracker
+    from tunebook._records.outputs import check_output
+
+    if outputs is not None:
+        check_output(outputs, [library, inputs])
+    if tracker := Tracker.chosen(rpc, key):
+        tracker.require_listening()
+    from tunebook._api.run import run as run_library
+    from tunebook._runtime.inputs import write_arrays
+
+    if outputs is not None:
+        options.require_folder(outputs)
+    done = run_library(library, inputs, repeat, threads, tracker, run_timeout_s)
+    if outputs is not None:
+        write_arrays(outputs, done.outputs)
+    times = sorted(done.samples_s)
+    low, median, high = (
+        times[len(times) // 10],
+        statistics.median(times),
+        times[len(times) * 9 // 10],
+    )
+    if as_json:
+        shapes = {name: list(array.shape) for name, array in done.outputs.items()}
+        spread = {"min_s": times[0], "p10_s": low, "p90_s": high, "runs": len(times)}
+        print_json({"median_s": median, **spread, "threads": done.threads, "outputs": shapes})
+    else:
+        click.echo(
+            f"Median {duration(median)}; 80% of {len(times)} runs took {duration(low)} to "
+            f"{duration(high)}, with {done.threads} threads."
+        )
+
+
+@click.command()
+@_library
+@json_option
+def info(library: Path, as_json: bool) -> None:
+    """Say what a library takes, gives and was built from.
+
+    \b
+    Example:
+      tunebook info net.so
+    """
+    from tunebook._runtime.library import open_ours
+    from tunebook._runtime.signature import shape_text
+
+    _, signature = open_ours(library)
+    if as_json:
+        fields = dataclasses.asdict(signature)
+        del fields["index_limit"]
+        print_json(fields)
+        return
+    sides = {"input": signature.inputs, "output": signature.outputs}
+    rows = (
+        (side, tensor.name, tensor.dtype or "?", shape_text(tensor.shape))
+        for side, tensors in sides.items()
+        for tensor in tensors
+    )
+    print_table(("", "name", "type", "shape"), rows, "<<<<")
+    target, sources = signature.target, [kernel.source for kernel in signature.kernels]
+    details = (f"-{key}={target[key]}" for key in ("mtriple", "mcpu", "arch") if key in target)
+    facts = {
+        "Sizes": ", ".join(f"{name}={a}..{b}" for name, (a, b) in signature.bounds.items()),
+        "Target": " ".join([target["kind"], *details]),
+        "Schedules": ", ".join(f"{sources.count(name)} {name}" for name in sorted(set(sources))),
+        "Model's SHA-256": signature.model_sha256,
+        "Built by": signature.tvm and f"tunebook {signature.tunebook} with TVM {signature.tvm}",
+    }
+    click.echo()
+    for title, fact in facts.items():
+        if fact:
+            click.echo(f"{title}: {plain(fact)}")
+
+
+@click.command()
+@_library
+@_inputs
+@_repeat
+@options.threads
+@json_option
+def profile(
+    library: Path, inputs: Path | None, repeat: int | None, threads: int | None, as_json: bool
+) -> None:
+    """Say where the time of a library's run goes.
+
+    \b
+    Example:
+      tunebook profile net.so --inputs in.npz
+    """
+    from tunebook._api.profile import profile as profile_library
+
+    done = profile_library(library, inputs, repeat, threads)
+    if as_json:
+        print_json(dataclasses.asdict(done))
+        return
+    rows = (
+        (
+            kernel.name,
+            kernel.calls,
+            duration(kernel.time_s),
+            f"{kernel.share:.1%}",
+            "" if kernel.gflop_per_s is None else f"{kernel.gflop_per_s:.1f}",
+            kernel.source or "",
+            _some(kernel.nodes),
+        )
+        for kernel in done.kernels
+    )
+    header = "kernel", "calls", "time", "share", "GFLOP/s", "schedule", "nodes"
+    print_table(header, rows, "<>>>><<")
+    click.echo(
+        f"\nA run takes {duration(done.total_s)}, with {duration(done.overhead_s)} of that between "
+        f"kernels. Medians of {done.runs} runs, with {done.threads} threads."
+    )
+
+
+def _some(nodes: list[str]) -> str:
+    more = len(nodes) - _NODES_SHOWN
+    return ", ".join(nodes[:_NODES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+COMMANDS = [run, info, profile]

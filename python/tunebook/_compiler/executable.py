@@ -1,0 +1,79 @@
+"""Hands a module that TVM has built or linked in this process to our runtime."""
+
+import functools
+import tarfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from tunebook import _core
+from tunebook._compiler.build import as_graph, build
+from tunebook._compiler.pipeline import has_main, is_graph
+from tunebook._compiler.prepared import Prepared
+from tunebook._compiler.signature import attach, signature_of
+from tunebook._errors import TunebookError
+from tunebook._runtime.arguments import Array
+from tunebook._runtime.library import not_a_model, start_runtime, with_signature
+from tunebook._runtime.model import Model
+from tunebook._runtime.signature import Signature, TensorInfo
+from tunebook._tvm import targets
+from tunebook._tvm.messages import reason
+
+
+class CompiledModel(relax.VMExecutable):  # type: ignore[misc]
+    """An executable for ``relax.VirtualMachine``, which can also be called as a loaded model is."""
+
+    def __init__(self, built: Any, signature: Signature) -> None:
+        super().__init__(built.mod)
+        self._signature = signature
+        start_runtime()  # before anything makes TVM link the kernels to its own thread pool
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        return self._signature.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return self._signature.outputs
+
+    def __call__(self, /, *ordered: Any, **named: Any) -> dict[str, Array]:
+        return self._model(*ordered, **named)
+
+    @functools.cached_property
+    def _model(self) -> Model:
+        """Made at the first call, since the model may be meant for another machine."""
+        target = targets.resolve(self._signature.target)
+        if not targets.is_native(target):
+            raise TunebookError(f"this machine does not run {targets.triple(target)} code")
+        module = self.jit()
+        executable = _core.Executable.of_module(module.__chandle__())
+        return Model(executable, self._signature, self._signature.target.get("num-cores"))
+
+
+def build_model(prepared: Prepared, scheduled: tvm.IRModule, sources: Mapping[str, str]) -> Any:
+    """Build the first model of ``prepared``, with the kernels that ``scheduled`` has for it.
+
+    ``sources`` says, by name, where each kernel's schedule came from.
+    """
+    model, target = prepared.models[0], prepared.target
+    if not is_graph(scheduled):
+        model, scheduled = as_graph(model), as_graph(replace(model, mod=scheduled)).mod
+    if not has_main(scheduled):
+        return build(scheduled, target)
+    signature = signature_of(model, target, prepared.kernels, sources)
+    attach(signature, scheduled)
+    return CompiledModel(build(scheduled, target), signature)
+
+
+def open_archive(path: Path) -> tuple[_core.Executable, Signature | None]:
+    """Link and open a ``.tar`` of object files."""
+    start_runtime()
+    try:
+        module = tvm.runtime.load_module(str(path.resolve()))
+    except (RuntimeError, ValueError, tarfile.TarError) as error:
+        raise not_a_model(path, reason(error)) from error
+    return with_signature(_core.Executable.of_module(module.__chandle__()))

@@ -1,0 +1,45 @@
+"""Data types, between their names, NumPy's objects and DLPack's codes."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from tunebook._errors import TunebookError
+
+# DLPack's type code in the high byte, and the number of bits in the low one.
+_CODES = {
+    **{f"int{bits}": bits for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": 1 << 8 | bits for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": 2 << 8 | bits for bits in (16, 32, 64)},
+    "bfloat16": 4 << 8 | 16,
+    "bool": 6 << 8 | 8,
+    "float8_e4m3fn": 10 << 8 | 8,
+    "float8_e4m3fnuz": 11 << 8 | 8,
+    "float8_e5m2": 12 << 8 | 8,
+    "float8_e5m2fnuz": 13 << 8 | 8,
+    "float8_e8m0fnu": 14 << 8 | 8,
+}
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # comes with onnx, and is slow to import
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
+
+
+@functools.cache
+def code_of(dtype: np.dtype[Any]) -> int:
+    if dtype.name not in _CODES or not dtype.isnative:
+        raise TunebookError(f"a model cannot take an array of {dtype}")
+    return _CODES[dtype.name]
+
+
+@functools.cache
+def dtype_of(code: int) -> np.dtype[Any]:
+    for name, known in _CODES.items():
+        if known == code:
+            return numpy_dtype(name)
+    raise TunebookError(f"the model gave an array of DLPack's type {code >> 8}, which NumPy lacks")

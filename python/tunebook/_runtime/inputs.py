@@ -1,0 +1,94 @@
+"""Inputs for timing a model, made up or read from an ``.npz`` file, and files of its outputs."""
+
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunebook._errors import TunebookError
+from tunebook._runtime.arguments import Array, Parameters
+from tunebook._runtime.dtypes import numpy_dtype
+from tunebook._runtime.signature import Signature, TensorInfo
+
+
+def choose_inputs(
+    library: object, signature: Signature | None, given: dict[str, Array] | None
+) -> list[Array]:
+    """Return a file's arrays in the model's order and data types, or else random ones."""
+    if signature is None:
+        if given is None:
+            raise TunebookError(f"tunebook did not compile {library}, so give --inputs, in order")
+        return list(given.values())
+    return random_inputs(signature) if given is None else arranged(given, signature)
+
+
+def random_inputs(signature: Signature) -> list[Array]:
+    """A dimension that varies gets its largest size."""
+    rng, arrays = np.random.default_rng(0), []
+    largest: dict[Any, int] = {name: high for name, (_, high) in signature.bounds.items()}
+    for entry in signature.inputs:
+        shape: list[Any] = [largest.get(size, size) for size in entry.shape or ()]
+        if entry.shape is None or entry.dtype is None or not all(type(n) is int for n in shape):
+            raise TunebookError(f"input {entry.name!r} has no fixed shape, so give --inputs")
+        arrays.append(random_array(rng, shape, entry.dtype, signature.index_limit))
+    return arrays
+
+
+def random_array(
+    rng: np.random.Generator,
+    shape: Sequence[int],
+    dtype: str,
+    limit: int | None = None,
+    low: float = -1.0,
+) -> Array:
+    """Draw floats from ``low`` to 1, and integers below ``limit``, or else small and not zero."""
+    if dtype == "bool":
+        values: Any = rng.random(shape) < 0.5
+    elif "int" not in dtype:
+        values = rng.random(shape, np.float32) * (1 - low) + low
+    elif limit is None:
+        values = rng.integers(1, 8, shape)
+    else:
+        values = rng.integers(0, min(limit, np.iinfo(dtype).max), shape)
+    return np.asarray(values).astype(numpy_dtype(dtype))
+
+
+def arranged(given: dict[str, Array], signature: Signature) -> list[Array]:
+    names = [entry.name for entry in signature.inputs]
+    if list(given) == [f"arr_{number}" for number in range(len(names))]:
+        given = dict(zip(names, given.values(), strict=True))  # saved without names
+    if given.keys() != set(names):
+        raise TunebookError(f"the model takes {', '.join(names)}; the file has {', '.join(given)}")
+    arrays = [_converted(given[entry.name], entry) for entry in signature.inputs]
+    return Parameters(signature).bind(arrays, {})
+
+
+def _converted(array: Array, entry: TensorInfo) -> Array:
+    dtype = array.dtype if entry.dtype is None else numpy_dtype(entry.dtype)
+    if not np.can_cast(array.dtype, dtype, "same_kind"):
+        raise TunebookError(f"input {entry.name!r} must be {dtype}, not {array.dtype}")
+    converted = array.astype(dtype, order="C")
+    if dtype.kind in "iu" and not np.array_equal(converted, array):
+        raise TunebookError(f"input {entry.name!r} has values that do not fit {dtype}")
+    return converted
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {"arr_0": loaded}
+        with loaded:
+            return dict(loaded)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise TunebookError(f"{path} is not an .npz file of plain arrays") from error
+
+
+def write_arrays(path: Path, arrays: dict[str, Array]) -> None:
+    # np.savez would add a suffix to the path, and cannot take an array named "file".
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)

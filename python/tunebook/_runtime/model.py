@@ -1,0 +1,99 @@
+"""A compiled model that is loaded and can be called."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunebook import _core
+from tunebook._errors import TunebookError
+from tunebook._runtime import processor
+from tunebook._runtime.arguments import Array, Parameters, contiguous
+from tunebook._runtime.dtypes import code_of, dtype_of
+from tunebook._runtime.library import open_ours
+from tunebook._runtime.signature import Signature, TensorInfo, output_names
+from tunebook._runtime.threads import thread_count, usable_cores
+
+
+class Model:
+    """A compiled model. Call it with its inputs in order, by name, or as one dict.
+
+    An input is a NumPy array or anything with DLPack. The result is a dict of NumPy arrays in the
+    model's order, which are the caller's to keep and to change. Any number of threads may call at
+    once, as may a forked child.
+    """
+
+    def __init__(
+        self, executable: _core.Executable, signature: Signature | None, threads: int | None
+    ) -> None:
+        """With no signature, as for another tool's library, inputs go in order and unchecked."""
+        self._executable, self._signature = executable, signature
+        self._parameters = signature and Parameters(signature)
+        self._output_names = [output.name for output in self.outputs]
+        self._threads = min(thread_count(threads), usable_cores())
+        device = processor.device_of(signature) if signature else processor.CPU
+        executable.configure(self._threads, device)
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        """Each has a ``name``, a ``shape`` and a ``dtype``."""
+        return self._signature.inputs if self._signature else ()
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return self._signature.outputs if self._signature else ()
+
+    @property
+    def threads(self) -> int:
+        """The most threads that one call uses."""
+        return self._threads
+
+    def __call__(self, /, *ordered: Any, **named: Any) -> dict[str, Array]:
+        arrays = self._bind(ordered, named)
+        try:
+            results = self._executable.call(arrays, [code_of(array.dtype) for array in arrays])
+        except TunebookError as error:
+            raise _failure(error) from None
+        names, outputs = self._output_names, {}
+        if len(names) != len(results):
+            names = output_names(self.outputs, len(results))
+        for number, (shape, code, memory) in enumerate(results):
+            outputs[names[number]] = np.ndarray(shape, dtype_of(code), memory)
+        return outputs
+
+    def __repr__(self) -> str:
+        takes, gives = (", ".join(t.name for t in side) for side in (self.inputs, self.outputs))
+        return f"<tunebook model ({takes}) -> ({gives})>"
+
+    def _bind(self, ordered: Sequence[Any], named: Mapping[str, Any]) -> list[Array]:
+        if self._parameters is None:
+            return [contiguous(value, str(number)) for number, value in enumerate(ordered)]
+        return self._parameters.bind(ordered, named)
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+    """Load a library that ``tunebook compile`` wrote. It is code, so load only one that you trust.
+
+    A call uses at most ``threads`` threads, and never more than the process has cores for.
+
+    >>> model = tunebook.load("minilm.so", threads=2)  # doctest: +SKIP
+    >>> model(input_ids=ids, attention_mask=mask)["last_hidden_state"]  # doctest: +SKIP
+    """
+    return Model(*open_ours(Path(path)), threads)
+
+
+def trace(model: Model, inputs: Sequence[Array]) -> list[tuple[str, float]]:
+    """Run a model once. Return each function that it called, in order, with the seconds it took."""
+    arrays = model._bind(inputs, {})
+    try:
+        return model._executable.trace(arrays, [code_of(array.dtype) for array in arrays])
+    except TunebookError as error:
+        raise _failure(error) from None
+
+
+def _failure(error: TunebookError) -> TunebookError:
+    cause = re.sub(r"Check failed: .*? is false: ", "", " ".join(str(error).split()))
+    return TunebookError(f"the model failed: {cause}")

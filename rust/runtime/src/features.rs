@@ -1,0 +1,39 @@
+//! The instruction sets that this processor lacks, by LLVM's names.
+//!
+//! Only those that compiled arithmetic can use are listed. A virtual machine often hides others,
+//! such as `sgx` or `pku`, and that must not stop a library from loading.
+
+/// Takes the names that Rust shares with LLVM, and then pairs of those that differ.
+#[allow(unused_macros)]
+macro_rules! missing {
+    ($detected:ident: [$($name:tt)*] $($llvm:literal = $rust:tt)*) => {
+        [$(($name, std::arch::$detected!($name)),)* $(($llvm, std::arch::$detected!($rust)),)*]
+            .into_iter()
+            .filter_map(|(name, is_present)| (!is_present).then_some(name))
+            .collect()
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+pub fn missing() -> Vec<&'static str> {
+    missing!(is_x86_feature_detected:
+        ["sse3" "ssse3" "sse4.1" "sse4.2" "sse4a" "popcnt" "lzcnt" "movbe" "bmi2" "tbm" "avx" "avx2"
+        "fma" "f16c" "gfni" "avxvnni" "avxvnniint8" "avxvnniint16" "avxifma" "avxneconvert"
+        "avx512f" "avx512cd" "avx512bw" "avx512dq" "avx512vl" "avx512ifma" "avx512vbmi"
+        "avx512vbmi2" "avx512vnni" "avx512bitalg" "avx512vpopcntdq" "avx512bf16" "avx512fp16"]
+        "bmi" = "bmi1"
+    )
+}
+
+#[cfg(target_arch = "aarch64")]
+pub fn missing() -> Vec<&'static str> {
+    missing!(is_aarch64_feature_detected:
+        ["neon" "dotprod" "i8mm" "bf16" "rdm" "sve" "sve2"]
+        "fullfp16" = "fp16" "fp16fml" = "fhm" "complxnum" = "fcma"
+    )
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+pub fn missing() -> Vec<&'static str> {
+    Vec::new()
+}

@@ -1,0 +1,222 @@
+//! The memory of a model's intermediate results and outputs.
+//!
+//! TVM's allocator reuses a block only for a request of the same size, and never returns one. It
+//! grows without bound when sizes vary. So we replace the two functions through which a virtual
+//! machine allocates. Outside `with_arena` they pass the request on to TVM's own.
+
+use std::alloc::{self, Layout};
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ffi::c_int;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use crate::ffi::{self, api, kind, Any, Handle, Owned, Span};
+use crate::tensor::{self, ElementType};
+use crate::Result;
+
+/// Kernels are compiled for data that starts at a multiple of this.
+pub const ALIGNMENT: usize = 64;
+const MOST_SPARE_BLOCKS: usize = 256;
+
+pub struct Block(NonNull<u8>, Layout);
+
+// SAFETY: it owns its memory.
+unsafe impl Send for Block {}
+unsafe impl Sync for Block {}
+
+impl Block {
+    pub fn new(bytes: usize) -> Result<Block> {
+        let failure = || format!("out of memory for a tensor of {bytes} bytes");
+        let layout = Layout::from_size_align(bytes.max(1), ALIGNMENT).map_err(|_| failure())?;
+        // SAFETY: the size is not zero.
+        let data = NonNull::new(unsafe { alloc::alloc(layout) });
+        Ok(Block(data.ok_or_else(failure)?, layout))
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.0.as_ptr()
+    }
+
+    fn bytes(&self) -> usize {
+        self.1.size()
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: it was allocated with this layout.
+        unsafe { alloc::dealloc(self.start(), self.1) }
+    }
+}
+
+/// The blocks that one virtual machine reuses from call to call.
+#[derive(Default)]
+pub struct Arena(Mutex<Blocks>);
+
+#[derive(Default)]
+struct Blocks {
+    /// The longest unused comes first.
+    spare: VecDeque<Block>,
+    spare_bytes: usize,
+    /// The start and size of each block that the latest call took.
+    taken: Vec<(usize, usize)>,
+    held_bytes: usize,
+    /// The most that one call has held at once. Twice this is kept spare, at most.
+    peak_bytes: usize,
+}
+
+impl Arena {
+    fn blocks(&self) -> MutexGuard<'_, Blocks> {
+        self.0.lock().expect("nothing panics under this lock")
+    }
+
+    fn take(self: &Arc<Self>, bytes: usize) -> Result<Loan> {
+        // Rounding up to an eighth lets a tensor that grows a little in each call keep its block.
+        let step = (1 << (bytes / 8).max(ALIGNMENT).ilog2()) as usize;
+        let bytes = bytes.max(1).div_ceil(step).saturating_mul(step);
+        let mut blocks = self.blocks();
+        // Among blocks of one size, the one that was used last is the likeliest to be in the cache.
+        let sizes = blocks.spare.iter().map(Block::bytes).enumerate().rev();
+        let fitting = sizes.filter(|&(_, size)| size >= bytes && size / 2 <= bytes);
+        let best = fitting.min_by_key(|&(_, size)| size);
+        let block = match best.and_then(|(at, _)| blocks.spare.remove(at)) {
+            Some(block) => {
+                blocks.spare_bytes -= block.bytes();
+                block
+            }
+            None => Block::new(bytes)?,
+        };
+        blocks.taken.push((block.start() as usize, block.bytes()));
+        blocks.held_bytes += block.bytes();
+        blocks.peak_bytes = blocks.peak_bytes.max(blocks.held_bytes);
+        Ok(Loan(Some(block), Arc::downgrade(self)))
+    }
+
+    fn give_back(&self, block: Block) {
+        let mut blocks = self.blocks();
+        blocks.held_bytes = blocks.held_bytes.saturating_sub(block.bytes());
+        blocks.spare_bytes += block.bytes();
+        blocks.spare.push_back(block);
+        while blocks.spare_bytes > 2 * blocks.peak_bytes || blocks.spare.len() > MOST_SPARE_BLOCKS {
+            blocks.spare_bytes -= blocks.spare.pop_front().map_or(0, |block| block.bytes());
+        }
+    }
+
+    /// Returns the size of the block that holds this address, if the latest call took that block.
+    pub fn block_around(&self, address: usize) -> Option<usize> {
+        let holds = |&&(start, bytes): &&(usize, usize)| (start..start + bytes).contains(&address);
+        self.blocks().taken.iter().rfind(holds).map(|block| block.1)
+    }
+}
+
+/// A block in use. An output may outlive its model, and so its arena.
+struct Loan(Option<Block>, Weak<Arena>);
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        if let (Some(block), Some(arena)) = (self.0.take(), self.1.upgrade()) {
+            arena.give_back(block);
+        }
+    }
+}
+
+thread_local! {
+    static ARENA: RefCell<Option<Arc<Arena>>> = const { RefCell::new(None) };
+}
+
+/// Runs one call of a model, which takes its memory from `arena`.
+pub fn with_arena<T>(arena: &Arc<Arena>, call: impl FnOnce() -> T) -> T {
+    let mut blocks = arena.blocks();
+    blocks.taken.clear();
+    blocks.held_bytes = 0;
+    drop(blocks);
+    let before = ARENA.replace(Some(arena.clone()));
+    let result = call();
+    ARENA.set(before);
+    result
+}
+
+/// Takes effect for the virtual machines that are made afterwards. To be called once.
+pub fn install() -> Result<()> {
+    ffi::replace_global(c"vm.builtin.alloc_storage", alloc_storage)?;
+    ffi::replace_global(c"vm.builtin.alloc_tensor", alloc_tensor)
+}
+
+/// Takes the machine, a shape, a device, a data type and a scope. Our storage is a tensor of bytes.
+unsafe extern "C" fn alloc_storage(
+    stock: Handle,
+    arguments: *const Any,
+    count: i32,
+    result: *mut Any,
+) -> c_int {
+    let given = ffi::slice(arguments, count as usize);
+    let (Some(arena), [_, shape, _, dtype, ..]) = (ARENA.with_borrow(Clone::clone), given) else {
+        return (api().call)(stock, arguments, count, result);
+    };
+    let storage = layout(shape, dtype).and_then(|(_, _, bytes)| {
+        let loan = arena.take(bytes)?;
+        let start = loan.0.as_ref().expect("it is new").start();
+        tensor::on(start, vec![bytes as i64], ElementType::BYTE, loan)
+    });
+    ffi::answer(storage, result)
+}
+
+/// Takes a storage, an offset in bytes, a shape and a data type.
+unsafe extern "C" fn alloc_tensor(
+    stock: Handle,
+    arguments: *const Any,
+    count: i32,
+    result: *mut Any,
+) -> c_int {
+    let (storage, offset, shape, dtype) = match ffi::slice(arguments, count as usize) {
+        [storage, offset, shape, dtype, ..] if storage.kind == kind::TENSOR => {
+            (storage, offset.bits as usize, shape, dtype)
+        }
+        _ => return (api().call)(stock, arguments, count, result),
+    };
+    let view = layout(shape, dtype).and_then(|(shape, dtype, bytes)| {
+        let whole = storage.fields::<tensor::Tensor>();
+        if offset.saturating_add(bytes) > whole.bytes() {
+            return Err(format!(
+                "a tensor of shape {shape:?} is larger than was planned"
+            ));
+        }
+        let start = whole.start().add(offset);
+        tensor::on(start, shape.to_vec(), dtype, Owned::share(*storage))
+    });
+    ffi::answer(view, result)
+}
+
+/// Returns a tensor's sizes, its type and its length in bytes.
+unsafe fn layout<'a>(shape: &'a Any, dtype: &Any) -> Result<(&'a [i64], ElementType, usize)> {
+    if shape.kind != kind::SHAPE {
+        return Err("the library allocates in a way that this tunebook does not know".into());
+    }
+    let sizes = shape.fields::<Span<i64>>().items();
+    let dtype: ElementType = std::mem::transmute(dtype.to_data_type()?);
+    let bytes = dtype.bytes_of(sizes);
+    let bytes = bytes.ok_or_else(|| format!("a tensor cannot have the shape {sizes:?}"))?;
+    Ok((sizes, dtype, bytes))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_calls_reuse_their_blocks_and_growing_ones_keep_few() {
+        let arena = Arc::<Arena>::default();
+        let call = |bytes: usize| {
+            let loans = with_arena(&arena, || {
+                [bytes, 3 * bytes].map(|n| arena.take(n).unwrap())
+            });
+            loans.map(|loan| loan.0.as_ref().unwrap().start())
+        };
+        assert_eq!(call(5000), call(5000));
+        for bytes in (0..1 << 20).step_by(97) {
+            call(bytes);
+        }
+        assert!(arena.blocks().spare_bytes <= 10 << 20);
+    }
+}

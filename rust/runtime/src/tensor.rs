@@ -1,0 +1,228 @@
+//! Arrays on their way into a model and out of it.
+
+use std::ptr::null_mut;
+
+use crate::ffi::{self, api, checked, kind, Any, Handle, Owned, Span};
+use crate::memory::{Arena, Block, ALIGNMENT};
+use crate::Result;
+
+pub const CPU: i32 = 1;
+
+/// DLPack's type code in the high byte, and the number of bits in the low one.
+pub type DataType = u16;
+const INT64: DataType = 64;
+const FLOAT64: DataType = 2 << 8 | 64;
+const BOOL: DataType = 6 << 8 | 8;
+
+/// DLPack's `DLDataType`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct ElementType {
+    code: u8,
+    bits: u8,
+    lanes: u16,
+}
+
+impl ElementType {
+    pub const BYTE: ElementType = ElementType::of(1 << 8 | 8);
+
+    const fn of(dtype: DataType) -> ElementType {
+        let [code, bits] = dtype.to_be_bytes();
+        ElementType {
+            code,
+            bits,
+            lanes: 1,
+        }
+    }
+
+    /// Returns `None` if a size is negative, or the product overflows.
+    pub fn bytes_of(self, shape: &[i64]) -> Option<usize> {
+        let each = usize::from(self.bits) * usize::from(self.lanes);
+        let times = |bits: usize, &size: &i64| bits.checked_mul(size.try_into().ok()?);
+        Some(shape.iter().try_fold(each, times)?.div_ceil(8))
+    }
+}
+
+/// DLPack's `DLTensor`.
+#[repr(C)]
+pub(crate) struct Tensor {
+    data: *mut u8,
+    device: [i32; 2],
+    rank: i32,
+    dtype: ElementType,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+impl Tensor {
+    pub fn start(&self) -> *mut u8 {
+        self.data.wrapping_add(self.byte_offset as usize)
+    }
+
+    fn shape(&self) -> &[i64] {
+        // SAFETY: a live tensor owns its sizes.
+        unsafe { ffi::slice(self.shape, self.rank as usize) }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.dtype.bytes_of(self.shape()).unwrap_or(0)
+    }
+}
+
+/// DLPack's `DLManagedTensor`, followed by what it points to.
+#[repr(C)]
+struct Managed<T> {
+    tensor: Tensor,
+    context: Handle,
+    deleter: unsafe extern "C" fn(*mut Managed<T>),
+    shape: Vec<i64>,
+    owner: T,
+}
+
+/// Returns a tensor of TVM's on this memory. It holds `owner` for as long as it lives.
+pub(crate) fn on<T>(data: *mut u8, shape: Vec<i64>, dtype: ElementType, owner: T) -> Result<Owned> {
+    unsafe extern "C" fn delete<T>(managed: *mut Managed<T>) {
+        drop(Box::from_raw(managed));
+    }
+    let tensor = Tensor {
+        data,
+        device: [CPU, 0],
+        rank: shape.len() as i32,
+        dtype,
+        shape: shape.as_ptr(),
+        strides: std::ptr::null(),
+        byte_offset: 0,
+    };
+    let managed = Box::into_raw(Box::new(Managed {
+        tensor,
+        context: null_mut(),
+        deleter: delete,
+        shape,
+        owner,
+    }));
+    let mut handle = null_mut();
+    // SAFETY: TVM owns the box from here on, and calls its deleter.
+    unsafe {
+        checked((api().from_dlpack)(managed.cast(), 0, 0, &mut handle))?;
+        Ok(Owned::adopt(kind::TENSOR, handle))
+    }
+}
+
+fn aligned_copy(bytes: &[u8]) -> Result<Block> {
+    let copy = Block::new(bytes.len())?;
+    // SAFETY: the new memory is as long.
+    unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), copy.start(), bytes.len()) };
+    Ok(copy)
+}
+
+/// An array in row-major order, whose `bytes` hold exactly its elements.
+pub struct Input<'a> {
+    pub bytes: &'a [u8],
+    pub shape: Vec<i64>,
+    pub dtype: DataType,
+}
+
+impl Input<'_> {
+    /// Returns a tensor on the same memory, or on a copy if that is misaligned.
+    pub(crate) fn lend(self) -> Result<Owned> {
+        let (start, dtype) = (self.bytes.as_ptr().cast_mut(), ElementType::of(self.dtype));
+        if (start as usize).is_multiple_of(ALIGNMENT) {
+            return on(start, self.shape, dtype, ());
+        }
+        let copy = aligned_copy(self.bytes)?;
+        on(copy.start(), self.shape, dtype, copy)
+    }
+}
+
+enum Owner {
+    Copy { _memory: Block },
+    Tvm { _tensor: Owned },
+}
+
+/// An array whose memory nothing else reads or writes.
+pub struct Output {
+    pub address: usize,
+    pub bytes: usize,
+    pub shape: Vec<i64>,
+    pub dtype: DataType,
+    _owner: Owner,
+}
+
+impl Output {
+    fn on(memory: Block, bytes: usize, shape: &[i64], dtype: DataType) -> Output {
+        Output {
+            address: memory.start() as usize,
+            bytes,
+            shape: shape.to_vec(),
+            dtype,
+            _owner: Owner::Copy { _memory: memory },
+        }
+    }
+
+    fn copy_of(bytes: &[u8], shape: &[i64], dtype: DataType) -> Result<Output> {
+        Ok(Output::on(aligned_copy(bytes)?, bytes.len(), shape, dtype))
+    }
+}
+
+/// Appends the arrays in what a model returned, with tuples flattened.
+///
+/// # Safety
+/// `value` and the inputs of the call that returned it must be alive.
+pub(crate) unsafe fn collect(value: &Any, arena: &Arena, outputs: &mut Vec<Output>) -> Result<()> {
+    let output = match value.kind {
+        kind::ARRAY => {
+            let mut items = value.fields::<Span<Any>>().items().iter();
+            return items.try_for_each(|item| collect(item, arena, outputs));
+        }
+        kind::TENSOR => from_tensor(value, arena, outputs),
+        kind::SHAPE => {
+            let sizes = value.fields::<Span<i64>>().items();
+            let bytes = ffi::slice(sizes.as_ptr().cast(), size_of_val(sizes));
+            Output::copy_of(bytes, &[sizes.len() as i64], INT64)
+        }
+        kind::INT => Output::copy_of(&value.bits.to_ne_bytes(), &[], INT64),
+        kind::FLOAT => Output::copy_of(&value.bits.to_ne_bytes(), &[], FLOAT64),
+        kind::BOOL => Output::copy_of(&[u8::from(value.bits != 0)], &[], BOOL),
+        _ => Err(format!(
+            "output {} is not an array or a number",
+            outputs.len()
+        )),
+    };
+    outputs.push(output?);
+    Ok(())
+}
+
+unsafe fn from_tensor(value: &Any, arena: &Arena, earlier: &[Output]) -> Result<Output> {
+    let tensor = value.fields::<Tensor>();
+    let ElementType { code, bits, lanes } = tensor.dtype;
+    if lanes != 1 || !bits.is_multiple_of(8) {
+        let number = earlier.len();
+        return Err(format!("output {number} has a data type that NumPy lacks"));
+    }
+    let dtype = DataType::from_be_bytes([code, bits]);
+    let (address, bytes, shape) = (tensor.start() as usize, tensor.bytes(), tensor.shape());
+    if tensor.device[0] != CPU {
+        let memory = Block::new(bytes)?;
+        let destination = Any::new(kind::POINTER, memory.start() as i64);
+        let download = ffi::global(c"runtime.TVMTensorCopyToBytes")?;
+        download.call(&[*value, destination, Any::int(bytes as i64)])?;
+        return Ok(Output::on(memory, bytes, shape, dtype));
+    }
+    // Memory that this call did not take may be an input or a weight. And a small output must not
+    // hold a large block, since users keep outputs by the million.
+    let is_own = arena.block_around(address).is_some_and(|n| n / 4 <= bytes);
+    let overlaps =
+        |other: &Output| other.address < address + bytes && address < other.address + other.bytes;
+    if !is_own || earlier.iter().any(overlaps) {
+        return Output::copy_of(ffi::slice(tensor.start(), bytes), shape, dtype);
+    }
+    let _tensor = Owned::share(*value);
+    Ok(Output {
+        address,
+        bytes,
+        shape: shape.to_vec(),
+        dtype,
+        _owner: Owner::Tvm { _tensor },
+    })
+}
