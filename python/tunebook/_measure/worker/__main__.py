@@ -16,10 +16,12 @@ import time
 from multiprocessing.connection import Connection
 
 from tunebook._measure.jobs import GRACE_S
+from tunebook._measure.without_torch import without_torch
 
 
 def _serve(control: socket.socket, tuner: int) -> None:
-    from tunebook._measure.worker.serve import serve  # imports TVM
+    with without_torch():
+        from tunebook._measure.worker.serve import serve  # imports TVM
 
     gc.freeze()  # or each worker's collector would copy every page of TVM's modules
     # A process that the tuner has forked can keep the socket open when the tuner is gone.
