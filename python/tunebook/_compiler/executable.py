@@ -12,6 +12,7 @@ from tvm import relax
 
 from tunebook import _core
 from tunebook._compiler.build import as_graph, build
+from tunebook._compiler.passes.check_indices import check_indices
 from tunebook._compiler.pipeline import has_main, is_graph
 from tunebook._compiler.prepared import Prepared
 from tunebook._compiler.signature import attach, signature_of
@@ -64,6 +65,8 @@ def build_model(prepared: Prepared, scheduled: tvm.IRModule, sources: Mapping[st
         model, scheduled = as_graph(model), as_graph(replace(model, mod=scheduled)).mod
     if not has_main(scheduled):
         return build(scheduled, target)
+    if targets.is_cpu(target):
+        check_indices(scheduled, model.mod)
     signature = signature_of(model, target, prepared.kernels, sources)
     attach(signature, scheduled)
     return CompiledModel(build(scheduled, target), signature)

@@ -78,9 +78,11 @@ def _uses(mod: tvm.IRModule) -> Counter[str]:
 def _needs_schedule(mod: tvm.IRModule, func: Any) -> bool:
     if not isinstance(func, tirx.PrimFunc) or func.attrs.get("tirx.is_scheduled"):
         return False
+    if not isinstance(func.body, tvm.s_tir.SBlockRealize):
+        return False
     # Building turns a reshape into a view, unless a schedule has hidden that it is one.
     is_view = is_graph(mod) and relax.analysis.has_reshape_pattern(func) and len(func.params) == 2
-    return isinstance(func.body, tvm.s_tir.SBlockRealize) and not is_view
+    return not is_view
 
 
 def select(kernels: list[Kernel], only: Iterable[str], skip: Iterable[str]) -> list[Kernel]:

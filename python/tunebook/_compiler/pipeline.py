@@ -22,6 +22,7 @@ from tunebook._compiler.passes.channels_last import channels_last
 from tunebook._compiler.passes.equal_ranks import equal_ranks
 from tunebook._compiler.passes.fold_constants import fold_constants
 from tunebook._compiler.passes.fold_into_weights import fold_into_weights
+from tunebook._compiler.passes.fuse import fuse_operators
 from tunebook._compiler.passes.narrow_indices import narrow_indices
 from tunebook._compiler.passes.pack_weights import pack_weights
 from tunebook._compiler.passes.restore_clips import restore_clips
@@ -75,7 +76,7 @@ GRAPH_PASSES = (
     Pass("channels_last", (channels_last, *_FOLD)),
     Pass("pack_weights", (pack_weights, *_TIDY)),
     Pass("legalize", _LEGALIZE, is_required=True),
-    Pass("fuse", (_stock(_tvm.FuseOps), _stock(_tvm.FuseTIR), _DROP_UNUSED), is_required=True),
+    Pass("fuse", (fuse_operators, _stock(_tvm.FuseTIR), _DROP_UNUSED), is_required=True),
     Pass("narrow_indices", (narrow_indices,)),
 )
 

@@ -11,6 +11,7 @@ from tunebook._compiler.frontend.models import Model
 from tunebook._compiler.inputs import index_limit
 from tunebook._compiler.kernels import Kernel
 from tunebook._compiler.passes.calls import dtype_of
+from tunebook._compiler.passes.fuse import variables_of
 from tunebook._core import __version__
 from tunebook._runtime.signature import FUNCTION, KernelInfo, Signature, Size, TensorInfo
 from tunebook._schedules.analysis import constant
@@ -108,4 +109,13 @@ def _kernel(kernel: Kernel, model: Model, source: str) -> KernelInfo:
     # A lone kernel is renamed when it is wrapped in a graph.
     functions = [name if name != "main" else "kernel" for name in kernel.functions[0]]
     flops = kernel.flops if kernel.is_tunable else None
-    return KernelInfo(kernel.name, functions, flops, source, [])
+    variables = (name for function in functions for name in variables_of(model.mod, function))
+    nodes = dict.fromkeys(filter(None, (_node_of(name, model.nodes) for name in variables)))
+    return KernelInfo(kernel.name, functions, flops, source, list(nodes))
+
+
+def _node_of(variable: str, nodes: Mapping[str, str]) -> str | None:
+    """TVM makes a label unique by adding a number to it."""
+    while variable not in nodes and variable[-1:].isdigit():
+        variable = variable[:-1]
+    return nodes.get(variable)

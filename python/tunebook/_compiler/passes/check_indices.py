@@ -1,0 +1,218 @@
+"""Makes a kernel raise on an index that comes from data and is out of range.
+
+A vector loop cannot raise, and TVM loses an error from a parallel one. So the kernel first runs a
+small serial program, which is its unscheduled form cut down to the work that finds those indices.
+For an embedding, that is one loop over the token ids.
+
+This is a step of building, after scheduling, so a kernel keeps its identity in a database.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from tunebook._schedules.analysis import call_name, find, position
+
+Expr = Stmt = Any
+
+# Sorts and searches have these. They make their own indices, and checking would repeat their work.
+_NOT_FOLLOWED = (tirx.While, tirx.Break, tirx.Continue, tirx.DeclBuffer)
+
+
+def check_indices(scheduled: tvm.IRModule, unscheduled: tvm.IRModule) -> None:
+    """Add the checks to the kernels of ``scheduled``, which must be for a CPU."""
+    for var, plain in unscheduled.functions_items():
+        if isinstance(plain, tirx.PrimFunc) and _may_index_with_data(plain):
+            name = str(var.name_hint)
+            scheduled[name] = _checked(scheduled[name], plain, name)
+
+
+def _may_index_with_data(func: tirx.PrimFunc) -> bool:
+    indices = [load.indices for load in find(func.body, tvm.ir.TensorLoad)]
+    indices += [store.indices for store in find(func.body, tirx.BufferStore)]
+    named = [n.value for kind in (tirx.Bind, tirx.Let) for n in find(func.body, kind)]
+    named += [block.iter_values for block in find(func.body, s_tir.SBlockRealize)]
+    if not find([*indices, *named], tvm.ir.TensorLoad):
+        return False
+    calls_out = any("call_" in call_name(call) for call in find(func.body, tvm.ir.Call))
+    return not calls_out and not any(find(func.body, kind) for kind in _NOT_FOLLOWED)
+
+
+def _checked(func: tirx.PrimFunc, plain: tirx.PrimFunc, name: str) -> tirx.PrimFunc:
+    cutter = _Cutter(_plain_loops(plain, func))
+    checks = cutter.checks()
+    if checks is None or any(position(func.params, b) is not None for b in cutter.recomputed):
+        return func
+    steps = [tirx.AllocBuffer(cutter.fault), tirx.BufferStore(cutter.fault, 0, [0])]
+    steps.append(cutter.unless_failed(_own_scope(checks)))
+    for number, size in enumerate(cutter.sizes, 1):
+        message = f"an index is out of range for a dimension of size {size}, in kernel {name}"
+        kind, parts = tvm.ir.StringImm("IndexError"), [tvm.ir.StringImm(message)]
+        # The condition comes first, whatever the names of the parameters say.
+        steps.append(tirx.AssertStmt(cutter.fault[0] != number, kind, parts))
+    body = tirx.SeqStmt([*steps, _own_scope(func.body)])
+    root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "checked", body))
+    return func.with_body(root)
+
+
+def _own_scope(body: Stmt) -> Stmt:
+    """Keep the body's allocations inside it, since a failed assertion frees nothing.
+
+    TVM lifts allocations to the nearest pragma, and this one only restates a default.
+    """
+    return tirx.AttrStmt(0, "pragma_auto_unroll_max_step", tirx.const(0), body)
+
+
+def _plain_loops(plain: tirx.PrimFunc, func: tirx.PrimFunc) -> Stmt:
+    """Return the body of ``plain`` on the buffers of ``func``, with no blocks or ``Let``."""
+    mod = tvm.IRModule({"main": s_tir.renew_defs(plain)})
+    for step in ("LowerInitBlock", "ConvertBlocksToOpaque", "LowerMatchBuffer", "LowerOpaqueBlock"):
+        mod = getattr(s_tir.transform, step)()(mod)
+    pairs = list(zip(mod["main"].params, func.params, strict=True))
+    for ours, theirs in list(pairs):
+        if tirx.is_buffer_var(ours):
+            pairs += zip(ours.shape, theirs.shape, strict=True)
+    body = _substituted(mod["main"].body, {a: b for a, b in pairs if isinstance(a, tvm.ir.Var)})
+    inline = (tirx.Let, lambda let: _substituted(let.body, {let.var: let.value}))
+    return tvm_ffi.structural_map(body, inline)
+
+
+def _substituted(root: Any, values: dict[Any, Expr]) -> Any:
+    return tvm_ffi.structural_map(root, (tvm.ir.Var, lambda v: values.get(v, v)), order="pre")
+
+
+def _uses(root: Any, var: Any) -> bool:
+    return position(find(root, tvm.ir.Var), var) is not None
+
+
+def _sequence(steps: Sequence[Stmt | None]) -> Stmt | None:
+    kept = [step for step in steps if step is not None]
+    return tirx.SeqStmt(kept) if len(kept) > 1 else next(iter(kept), None)
+
+
+def _loads(expr: Expr, guards: tuple[Expr, ...] = ()) -> Iterator[tuple[Any, tuple[Expr, ...]]]:
+    """Yield each load, inner ones first, with the conditions under which it is made."""
+    outermost = []
+
+    def stop_at(node: Any) -> Any:
+        if isinstance(node, tvm.ir.Call) and call_name(node) != "if_then_else":
+            return tvm_ffi.WalkResult.ADVANCE
+        outermost.append(node)
+        return tvm_ffi.WalkResult.SKIP
+
+    kinds = (tvm.ir.TensorLoad, tirx.Select, tvm.ir.Call)
+    tvm_ffi.structural_walk(expr, [(kind, stop_at) for kind in kinds], order="pre")
+    for node in outermost:
+        if isinstance(node, tvm.ir.TensorLoad):
+            yield from _loads(node.indices, guards)
+            yield node, guards
+            continue
+        is_select = isinstance(node, tirx.Select)
+        test, yes, no = (
+            (node.condition, node.true_value, node.false_value) if is_select else node.args
+        )
+        yield from _loads(test, guards)
+        yield from _loads(yes, (*guards, test))
+        yield from _loads(no, (*guards, tirx.Not(test)))
+
+
+class _Cutter:
+    """Cuts a program down to its tests of indices, and whatever computes the values they test."""
+
+    def __init__(self, body: Stmt) -> None:
+        self._body = body
+        #: Zero, or the number in `sizes`, from 1, of the dimension that an index missed.
+        self.fault = tirx.decl_buffer((1,), "int32", "fault", scope="local")
+        self.sizes: list[str] = []
+        #: The buffers that the kernel writes and that the tests read.
+        self.recomputed: set[Any] = set()
+        self._from_data: list[Any] = []
+
+    def checks(self) -> Stmt | None:
+        written = {store.buffer for store in find(self._body, tirx.BufferStore)}
+        while (checks := self._cut([self._body])) is not None:
+            needed = written & {load.source for load in find(checks, tvm.ir.TensorLoad)}
+            if needed <= self.recomputed:
+                break
+            self.recomputed |= needed
+        return checks
+
+    def unless_failed(self, body: Stmt | None) -> Stmt | None:
+        """After one bad index, a later load might be out of range too."""
+        return None if body is None else tirx.IfThenElse(self.fault[0] == 0, body, None)
+
+    def _cut(self, steps: Sequence[Stmt]) -> Stmt | None:
+        kept = []
+        for at, step in enumerate(steps):
+            if isinstance(step, tirx.Bind | tirx.AllocBuffer):  # these hold for the steps after
+                kept.append(self._cut_definition(step, steps[at + 1 :]))
+                break
+            kept.append(self._cut_step(step))
+        return _sequence(kept)
+
+    def _cut_definition(self, step: Stmt, later: Sequence[Stmt]) -> Stmt | None:
+        is_value = isinstance(step, tirx.Bind)
+        if is_value and self._depends_on_data(step.value):
+            self._from_data.append(step.var)
+        rest = self._cut(later)
+        if rest is not None and _uses(rest, step.var if is_value else step.buffer):
+            rest = tirx.SeqStmt([step, rest])
+        return self._after_tests(step.value, rest) if is_value else rest
+
+    def _cut_step(self, step: Stmt) -> Stmt | None:
+        if isinstance(step, tirx.SeqStmt):
+            return self._cut(list(step.seq))
+        if isinstance(step, tirx.AttrStmt):
+            return self._cut([step.body])
+        if isinstance(step, tirx.For):
+            return self._after_tests([step.min, step.extent], self._cut_loop(step))
+        if isinstance(step, tirx.IfThenElse):
+            yes, no = (self._cut([case]) for case in (step.then_case, step.else_case))
+            choice = tirx.IfThenElse(step.condition, tirx.Evaluate(0) if yes is None else yes, no)
+            return self._after_tests(step.condition, None if yes is None and no is None else choice)
+        if isinstance(step, tirx.BufferStore):
+            place = tirx.BufferLoad(step.buffer, step.indices)
+            kept = step if step.buffer in self.recomputed else None
+            return self._after_tests([step.value, place], kept)
+        return None
+
+    def _cut_loop(self, loop: Stmt) -> Stmt | None:
+        if self._depends_on_data([loop.min, loop.extent]):
+            self._from_data.append(loop.loop_var)
+        body = self._cut([loop.body])
+        if body is None:
+            return None
+        only_tests = all(store.buffer.same_as(self.fault) for store in find(body, tirx.BufferStore))
+        if only_tests and not _uses(body, loop.loop_var):
+            return tirx.IfThenElse(loop.extent > 0, body, None)
+        serial = tirx.ForKind.SERIAL
+        return tirx.For(loop.loop_var, loop.min, loop.extent, serial, body, step=loop.step)
+
+    def _after_tests(self, expr: Expr, body: Stmt | None) -> Stmt | None:
+        tests = [
+            self._test(index, size, guards)
+            for load, guards in _loads(expr)
+            for index, size in zip(load.indices, load.source.shape, strict=True)
+            if self._depends_on_data(index)
+        ]
+        tests = [test for test in tests if test is not None]
+        return _sequence([*tests, self.unless_failed(body)]) if tests else body
+
+    def _test(self, index: Expr, size: Expr, guards: Sequence[Expr]) -> Stmt | None:
+        wide, limit = index.astype("int64"), size.astype("int64")
+        is_inside = tirx.And(wide >= 0, wide < limit)
+        if tvm.sym.Analyzer().can_prove(is_inside):  # the kernel clamps it
+            return None
+        text = str(size.value) if isinstance(size, tirx.IntImm) else str(size)
+        if text not in self.sizes:
+            self.sizes.append(text)
+        note = tirx.BufferStore(self.fault, self.sizes.index(text) + 1, [0])
+        for condition in reversed([*guards, tirx.Not(is_inside)]):
+            note = tirx.IfThenElse(condition, note, None)
+        return self.unless_failed(note)
+
+    def _depends_on_data(self, expr: Expr) -> bool:
+        return bool(find(expr, tvm.ir.TensorLoad)) or any(_uses(expr, v) for v in self._from_data)
