@@ -32,7 +32,8 @@ bench: .venv/bench.stamp
 	$(BIN)/python benches/sharing.py
 	$(BIN)/python benches/fleet.py
 	$(BIN)/python benches/soak.py
-	for part in 'distill ansor' 'distill autotvm' metaschedule query startup report; do \
+	for part in 'distill ansor' 'distill autotvm' 'memory ansor' 'memory autotvm' \
+		metaschedule query startup report; do \
 		$(BIN)/python benches/logs.py $$part || exit; \
 	done
 

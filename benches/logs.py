@@ -1,6 +1,7 @@
 """Benchmarks of the log engine. Rivals take turns within one run, and their answers must agree.
 
     python benches/logs.py distill ansor|autotvm [--megabytes 1000] [--rounds 3]
+    python benches/logs.py memory ansor|autotvm [--megabytes 1000]
     python benches/logs.py metaschedule [--records 2000] [--rounds 3]
     python benches/logs.py query [--keys 1000000]
     python benches/logs.py startup
@@ -14,10 +15,12 @@ import json
 import math
 import os
 import random
+import shutil
 import statistics
 import subprocess
 import sys
 import time
+from typing import NamedTuple
 
 from common import HERE, WORK, outside_data
 
@@ -27,15 +30,24 @@ TUNEBOOK = [sys.executable, "-m", "tunebook"]
 RIVALS = [sys.executable, HERE / "logs_rivals.py"]
 
 
-def run(command):
-    """Return a whole process's wall time, its peak memory in MB, and what it printed."""
+class Run(NamedTuple):
+    """Of a whole process."""
+
+    wall_s: float
+    processor_s: float
+    peak_mb: float
+    printed: bytes
+
+
+def run(command, stdout=subprocess.PIPE):
     started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        printed = process.stdout.read()
+    with subprocess.Popen(command, stdout=stdout) as process:
+        printed = process.stdout.read() if process.stdout else b""
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"Failed: {command}")
-    return time.perf_counter() - started, usage.ru_maxrss / 1000, printed
+    wall_s = time.perf_counter() - started
+    return Run(wall_s, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000, printed)
 
 
 def race(commands, rounds, megabytes, before=lambda: None):
@@ -47,16 +59,17 @@ def race(commands, rounds, megabytes, before=lambda: None):
         before()
         for name, command in commands.items():
             results[name].append(run(command))
-    ours = statistics.median(result[0] for result in results["tunebook"])
+    ours = statistics.median(done.wall_s for done in results["tunebook"])
     for name, runs in results.items():
-        times = [result[0] for result in runs]
+        times = [done.wall_s for done in runs]
         median = statistics.median(times)
         print(
             f"{name:12} {median:7.3f} s ({min(times):.3f} to {max(times):.3f})"
-            f"{megabytes / median:8.1f} MB/s {max(result[1] for result in runs):6.0f} MB peak"
+            f"{statistics.median(done.processor_s for done in runs):7.2f} s of processor"
+            f"{megabytes / median:8.1f} MB/s {max(done.peak_mb for done in runs):6.0f} MB peak"
             f"{median / ours:7.1f} x tunebook's time"
         )
-    return {name: runs[-1][2] for name, runs in results.items()}
+    return {name: runs[-1].printed for name, runs in results.items()}
 
 
 def made(path, command):
@@ -87,6 +100,29 @@ def distill(options):
     tunebook.distill(theirs, output=theirs)
     assert sorted(ours.read_bytes().splitlines()) == sorted(theirs.read_bytes().splitlines())
     print(f"Both kept the same {len(tunebook.read(ours))} records.")
+
+
+def memory(options):
+    """The commands that go through all of a log, on one that has a damaged line in its middle."""
+    sound, log = generated(options), WORK / "damaged.json"
+    rejected = WORK / "damaged.json.rejected"
+    commands = {
+        "export --json": ["export", log, "--json"],
+        "repair": ["repair", log],
+        "distill in place": ["distill", log, "-o", log],
+    }
+    for name, arguments in commands.items():
+        shutil.copyfile(sound, log)
+        with log.open("r+b") as file:
+            file.seek(log.stat().st_size // 2)
+            file.readline()
+            file.write(b"?")
+        done = run([*TUNEBOOK, *arguments], stdout=subprocess.DEVNULL)
+        print(f"{name:17}{done.wall_s:6.1f} s{done.peak_mb:6.0f} MB peak", flush=True)
+        if arguments[0] != "export":
+            assert len(rejected.read_bytes().splitlines()) == 1
+            rejected.unlink()
+    log.unlink()
 
 
 def metaschedule(options):
@@ -159,13 +195,13 @@ def query(options):
 
 def startup(_):
     log = outside_data("corpus/ansor/apache__tvm/resnet-18-cuda-v0.6.json")
-    times = [run([*TUNEBOOK, "stats", log])[0] for _ in range(15)]
+    times = [run([*TUNEBOOK, "stats", log]).wall_s for _ in range(15)]
     print(f"tunebook stats: {statistics.median(times):.3f} s, at most {max(times):.3f} s")
 
 
 def report(options):
     log, page = generated(options), WORK / "report.html"
-    seconds, peak_mb, printed = run([*TUNEBOOK, "report", log, "-o", page])
+    seconds, _, peak_mb, printed = run([*TUNEBOOK, "report", log, "-o", page])
     print(f"{printed.decode().strip()} {seconds:.1f} s, {peak_mb:.0f} MB peak, ", end="")
     print(f"a page of {page.stat().st_size / 1e6:.1f} MB")
 
@@ -174,7 +210,8 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    benches = {bench.__name__: bench for bench in (distill, metaschedule, query, startup, report)}
+    parts = distill, memory, metaschedule, query, startup, report
+    benches = {bench.__name__: bench for bench in parts}
     parser.add_argument("bench", choices=benches)
     parser.add_argument("format", nargs="?", choices=["ansor", "autotvm"], default="ansor")
     parser.add_argument("--megabytes", type=int, default=1000)

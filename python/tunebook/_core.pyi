@@ -1,13 +1,17 @@
 from collections.abc import Callable, Sequence
-from typing import Any, final
+from typing import Any, Literal, final
+
+from tunebook._rows import Damage, FailedRecord, Hit, LineCounts, Module, Row, Tally, Workload
 
 __all__ = [
     "FORMATS",
     "STATUSES",
     "Executable",
     "Log",
+    "Reader",
     "Target",
     "Walk",
+    "Writer",
     "__version__",
     "check_line",
     "compression_suffix",
@@ -15,6 +19,7 @@ __all__ = [
     "describe_workload",
     "distance_factor",
     "install_runtime",
+    "line_limit",
     "missing_features",
     "plain_text",
     "salvage",
@@ -57,6 +62,7 @@ class Log:
     records of each workload and target become rows, at ``settle``. With ``hold``, the text of
     every row stays in memory; otherwise that of very large files is read again when asked for.
     With ``excerpt_from``, paths start from that folder, and each first record becomes a row too.
+    With ``drain``, no row is kept: it is handed those of each block of lines as they are read.
     """
 
     def __new__(
@@ -66,6 +72,7 @@ class Log:
         hold: bool = False,
         strict: bool = False,
         excerpt_from: str | None = None,
+        drain: Callable[[list[Row], list[FailedRecord]], object] | None = None,
     ) -> Log: ...
     def read(
         self,
@@ -75,8 +82,22 @@ class Log:
         lines_before: int = 0,
         in_database: bool = False,
         progress: Callable[[int], object] | None = None,
-    ) -> tuple[int, int, int]:
-        """Add a file, or ``content`` under its name. Count its (all, filler, damaged) lines."""
+    ) -> LineCounts:
+        """Add a file, or ``content`` under its name."""
+    def vet(
+        self, line: bytes, in_database: bool
+    ) -> tuple[
+        Literal["filler", "record", "workload", "damaged", "damaged workload", "unusable"], str
+    ]:
+        """What ``read`` would take a line for, and why if it is of no use.
+
+        No record is kept, but a workload takes the next number. An unusable line is a whole
+        record whose workload or target cannot be told.
+        """
+    def skip_number(self) -> None:
+        """Give the next number to a workload that is lost."""
+    def note_hole(self, line: bytes) -> None:
+        """If this damaged line of a workload file has a hole, trust no later number."""
     def restart_numbering(self) -> None:
         """Make the next workload line number 0."""
     def settle(self) -> None: ...
@@ -85,29 +106,27 @@ class Log:
     def add_module(self, line: bytes) -> int: ...
     def __len__(self) -> int: ...
     def files(self) -> list[str]: ...
-    def workloads(self) -> list[tuple[str, str]]:
-        """(format, key) of each."""
+    def workloads(self) -> list[Workload]: ...
+    def has_format(self, format: str) -> bool: ...
     def targets(self) -> list[Target]: ...
     def numbering(self) -> list[int | None]:
         """The module on each line of the last workload file; None for a damaged one."""
     def module_count(self) -> int: ...
-    def module(self, module: int) -> tuple[str, str, str]:
-        """(key, identity, TVM version)."""
+    def module(self, module: int) -> Module: ...
     def module_line(self, module: int) -> bytes: ...
-    def bad_lines(self) -> tuple[int, list[tuple[str, int, str]]]:
-        """Their number, and (file, line, reason) of the first thousand."""
+    def bad_lines(self) -> Damage: ...
+    def damaged_lines(self, path: str) -> list[int]:
+        """The number of every damaged line of a file, named as it was to ``read``."""
     def statuses(self) -> list[int]:
         """How many records ended in each of STATUSES."""
-    def tallies(self) -> list[tuple[int, int, int, int, float | None]]:
-        """(workload, target, records, failed, best time), once for each module."""
+    def tallies(self) -> list[Tally]: ...
     def column(self, name: str) -> tuple[str, bytes]:
         """The ``struct`` code and the bytes of a column.
 
         The names: file, line, workload, target, module (-1 for none), format, status, error_no,
         mean_s (NumPy's mean of the stored times, even of a failure's) and timestamp.
         """
-    def row(self, row: int) -> tuple[str, int, str, str, str, float, int, float, int | None]:
-        """(file, line, format, key, target, mean time, status, timestamp, module)."""
+    def row(self, row: int) -> Row: ...
     def text(self, row: int) -> bytes:
         """The original line, without its ending."""
     def best(
@@ -117,8 +136,8 @@ class Log:
         format: str | None,
         widen: tuple[bool, bool],
         top: int,
-    ) -> list[tuple[int, float, int]]:
-        """(row, factor, distance of the target). ``widen`` is (compatible, any kind)."""
+    ) -> list[Hit]:
+        """``widen`` is (compatible, any kind)."""
     def exact(self, key: str) -> list[int]:
         """The workloads that are this key."""
     def compatible(self, key: str) -> list[tuple[int, float]]:
@@ -137,17 +156,38 @@ class Log:
         """Write lines, then rows with their modules renumbered, compressed as ``suffix`` says."""
     def arrow_stream(self, failures: dict[int, str]) -> object: ...
 
+@final
+class Reader:
+    """A file's text, unpacked and in UTF-8."""
+
+    def __new__(cls, path: str) -> Reader: ...
+    def read(self, size: int) -> bytes: ...
+    @property
+    def is_utf16(self) -> bool: ...
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the text ended because the compressed data broke off."""
+
+@final
+class Writer:
+    """A new file, compressed as ``suffix`` says. It is whole only after ``finish``."""
+
+    def __new__(cls, path: str, suffix: str) -> Writer: ...
+    def write(self, content: bytes) -> None: ...
+    def finish(self) -> None: ...
+
 def decode_workload_key(key: str) -> tuple[str, str | None]:
     """The name and the flattened arguments, each as JSON."""
 
 def distance_factor(wanted: str, tuned: str) -> float:
     """TVM's factor between two keys, but infinite where that raises or goes negative."""
 
-def describe_workload(line: bytes) -> tuple[str, str, str]:
-    """(key, identity, TVM version) of a MetaSchedule workload line."""
-
+def describe_workload(line: bytes) -> Module: ...
 def check_line(line: bytes) -> str | None:
     """Why a line is damaged, if it is."""
+
+def line_limit(start: bytes) -> int:
+    """The most bytes that a line which starts so may have."""
 
 def salvage(line: bytes) -> list[bytes]:
     """The whole records inside a damaged line."""

@@ -13,7 +13,11 @@ from tunebook._errors import TunebookError, require_extra
 
 T = TypeVar("T")
 
-_ATTEMPTS, _CONNECT_S, _WATCH_S = 3, 5, 0.2
+NO_WORKERS = "The cluster has no worker. Waiting for one to join."
+
+_CONNECT_S, _WATCH_S = 5, 0.2
+# How often a waiting call asks whether there are workers. Dask restarts a dead one in about this.
+_ASK_S = 3.0
 
 
 @contextlib.contextmanager
@@ -34,6 +38,14 @@ def width(executor: Executor) -> int:
     return int(getattr(executor, "_max_workers", 0) or os.cpu_count() or 1)
 
 
+def _has_no_workers(executor: Executor) -> bool:
+    client = getattr(executor, "_client", None)
+    try:
+        return client is not None and not client.nthreads()
+    except OSError:  # the scheduler is gone, which the call itself will report
+        return False
+
+
 def _guarded(version: str, function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
     """Return the function's own errors, so that whatever the executor raises is a lost worker."""
     if version != __version__:
@@ -45,41 +57,50 @@ def _guarded(version: str, function: Callable[..., Any], *arguments: Any) -> tup
 
 
 class Call(Generic[T]):
-    """A call that starts at once, and again if its worker is lost."""
+    """A call that starts at once.
+
+    It is never submitted twice. Dask has tried it on several workers before it gives up, and a
+    call that kills workers would only kill more. A process pool that has lost one stays broken.
+    """
 
     def __init__(self, executor: Executor, function: Callable[..., T], *arguments: Any) -> None:
-        self._executor, self._function, self._arguments = executor, function, arguments
-        self._future = self._submit()
-
-    def _submit(self) -> Future[tuple[Any, Any]]:
+        self._executor = executor
+        self._future: Future[tuple[Any, Any]]
         try:
-            return self._executor.submit(_guarded, __version__, self._function, *self._arguments)
+            self._future = executor.submit(_guarded, __version__, function, *arguments)
         except Exception as error:  # as when a process pool has broken
-            failed: Future[tuple[Any, Any]] = Future()
-            failed.set_exception(error)
-            return failed
+            self._future = Future()
+            self._future.set_exception(error)
 
     def cancel(self) -> None:
         self._future.cancel()
 
-    def result(self, deadline: float = math.inf, is_wanted: Callable[[], bool] = lambda: True) -> T:
-        """Raise ``TimeoutError`` on giving up, and ``WorkersLostError`` after three losses."""
-        for attempt in range(1, _ATTEMPTS + 1):
-            while not self._future.done():
-                if time.monotonic() >= deadline or not is_wanted():
-                    self.cancel()
-                    raise TimeoutError
-                wait([self._future], _WATCH_S)
-            try:
-                value, error = self._future.result()
-            except (Exception, CancelledError) as loss:
-                if attempt == _ATTEMPTS:
-                    raise WorkersLostError(f"{type(loss).__name__}: {loss}") from loss
-                self._future = self._submit()
-                continue
-            if error is not None:
-                raise error
-            break
+    def result(
+        self,
+        deadline: float = math.inf,
+        is_wanted: Callable[[], bool] = lambda: True,
+        on_no_workers: Callable[[], object] | None = None,
+    ) -> T:
+        """Raise ``TimeoutError`` on giving up, and ``WorkersLostError`` if the executor fails.
+
+        ``on_no_workers`` is called every few seconds while a Dask cluster has no worker.
+        """
+        ask_at = time.monotonic() + _ASK_S
+        while not self._future.done():
+            if time.monotonic() >= deadline or not is_wanted():
+                self.cancel()
+                raise TimeoutError
+            if on_no_workers and time.monotonic() >= ask_at:
+                ask_at = time.monotonic() + _ASK_S
+                if _has_no_workers(self._executor):
+                    on_no_workers()
+            wait([self._future], _WATCH_S)
+        try:
+            value, error = self._future.result()
+        except (Exception, CancelledError) as loss:
+            raise WorkersLostError(f"{type(loss).__name__}: {loss}") from loss
+        if error is not None:
+            raise error
         result: T = value
         return result
 

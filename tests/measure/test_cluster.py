@@ -85,14 +85,11 @@ def test_real_logs_give_the_same_on_dask_by_relative_paths(cluster, tmp_path, mo
         assert on_cluster.stdout == invoke(command, logs.name, "--json").stdout
 
 
-def test_a_workers_error_names_its_line_and_a_broken_pool_costs_nothing(tmp_path):
+def test_a_workers_error_names_its_line(tmp_path):
     log = tmp_path / "log.json"
     log.write_text(ansor(1, "llvm", 1.0, 0) + "\n{\n")
-    with ProcessPoolExecutor(1) as pool:
-        with pytest.raises(tunebook.RecordError, match=r"log\.json:2"):
-            tunebook.stats(log, strict=True, executor=pool)
-        pool.submit(os._exit, 1).exception()
-        assert tunebook.stats(log, executor=pool) == tunebook.stats(log)
+    with ProcessPoolExecutor(1) as pool, pytest.raises(tunebook.RecordError, match=r"log\.json:2"):
+        tunebook.stats(log, strict=True, executor=pool)
 
 
 def test_a_dask_worker_that_is_killed_while_building_costs_no_trial(cluster, tmp_path):

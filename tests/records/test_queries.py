@@ -17,6 +17,8 @@ from records.samples import (
 )
 
 import tunebook
+from tunebook import _core
+from tunebook._records import notes
 from tunebook._records.database import workload_key
 
 
@@ -98,3 +100,25 @@ def test_export_writes_text_as_text(tmp_path):
     assert run_json("export", log) == rows
     with pytest.raises(tunebook.TunebookError, match="it is the input"):
         tunebook.export(log, output=log)
+
+
+def test_export_streams_the_same_rows_as_the_table_has(tmp_path):
+    log = write(tmp_path / "log", *(ansor(cost=n + 1, error=n % 3) for n in range(3000)))
+    failure = meta(0, 1e10)
+    folder = database(tmp_path / "db", [MATMUL_32], [meta(0, tile=2), failure])
+    identity = _core.describe_workload(MATMUL_32.encode()).identity
+    note = notes.encode(identity, notes.record_id(failure), True, notes={"reason": "crash: 11"})
+    write(folder / "tunebook_notes.jsonl", note.decode())
+    records = tunebook.read(log, folder)
+    expected = [
+        {name: getattr(record, name, bool(record.failure)) for name in records.columns}
+        for record in records
+    ]
+    assert run_json("export", log, folder) == expected
+    assert expected[-1]["failure"] == "crash"
+    assert run_json("export", write(tmp_path / "empty")) == []
+
+    # An error after the first blocks must not leave half a list.
+    write(log, *[ansor()] * 3000, "{")
+    refused = run("export", log, "--strict", "--json")
+    assert (refused.exit_code, "cost_s" in refused.stdout) == (1, False)

@@ -6,8 +6,9 @@ import contextlib
 import dataclasses
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -17,11 +18,24 @@ from tunebook._units import counted, duration
 if TYPE_CHECKING:
     from tunebook._records.counting import Stats
     from tunebook._records.rewriting import Written
-    from tunebook._records.sources import BadLine, Progress
+    from tunebook._records.sources import Progress
+    from tunebook._rows import BadLine
+
+T = TypeVar("T")
 
 _QUIET_S = 1.0
 _SHOWN_LINES = 10
 _SHOWN_WORKLOADS = 20
+
+
+@contextlib.contextmanager
+def reading(with_bar: bool = True) -> Iterator[Progress | None]:
+    """Print the library's warnings as they come, and show a bar on a terminal."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: warn(str(message))
+        warnings.filterwarnings("always", module=r"tunebook\.")
+        with progress_bar() if with_bar else contextlib.nullcontext() as progress:
+            yield progress
 
 
 @contextlib.contextmanager
@@ -61,19 +75,50 @@ def as_json(value: Any) -> Any:
     return [as_json(item) for item in value] if isinstance(value, list) else value
 
 
-def warn_of_damage(count: int, skipped: Sequence[BadLine], ignored: Sequence[str]) -> None:
-    for file, line, reason in skipped[:_SHOWN_LINES]:
-        warn(f"{file}:{line}: {reason}")
+def warn_of_damage(
+    count: int, skipped: Sequence[BadLine], ignored: Sequence[str], rejected: Sequence[str] = ()
+) -> None:
+    for bad in skipped[:_SHOWN_LINES]:
+        warn(f"{bad.file}:{bad.line}: {bad.reason}")
     if count:
-        warn(f"Skipped {counted(count, 'damaged line')}. `tunebook repair` mends a log.")
+        remedy = "`tunebook repair` mends a log."
+        if rejected:
+            remedy = f"What the output had of them is now in {' and '.join(rejected)}."
+        warn(f"Skipped {counted(count, 'damaged line')}. {remedy}")
     if ignored:
         more = ", ..." if len(ignored) > 3 else ""
         names = ", ".join(ignored[:3]) + more
-        warn(f"Passed over {counted(len(ignored), 'file')} with no tuning record: {names}")
+        files = counted(len(ignored), "file")
+        warn(f"Passed over {files} in which no tuning record was found: {names}")
+
+
+def print_json_rows(write: Callable[[Callable[[list[str]], None]], T]) -> T:
+    """Print as one list the JSON values that ``write`` hands to its argument, or none if it fails.
+
+    They wait in a temporary file, since standard output must never hold half of a value.
+    """
+    import shutil
+    import tempfile
+
+    with tempfile.TemporaryFile("w+", encoding="ascii") as waiting:
+        separator = "\n  "
+
+        def put(values: list[str]) -> None:
+            nonlocal separator
+            waiting.write(separator + ",\n  ".join(values))
+            separator = ",\n  "
+
+        waiting.write("[")
+        result = write(put)
+        waiting.write("\n]\n")
+        waiting.seek(0)
+        shutil.copyfileobj(waiting, sys.stdout)
+    sys.stdout.flush()
+    return result
 
 
 def print_written(result: Written, json: bool) -> None:
-    warn_of_damage(result.bad_lines, result.skipped, result.ignored)
+    warn_of_damage(result.bad_lines, result.skipped, result.ignored, result.rejected)
     if result.left_out:
         warn(
             f"Left out {counted(result.left_out, 'MetaSchedule record')} with no workload file. "

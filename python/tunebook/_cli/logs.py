@@ -1,6 +1,6 @@
 """The commands that read and rewrite logs. Each imports its part of the library when it runs."""
 
-import json
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
@@ -8,7 +8,7 @@ import click
 
 from tunebook import _core
 from tunebook._cli import log_output, options
-from tunebook._cli.log_output import print_written, progress_bar, warn_of_damage
+from tunebook._cli.log_output import print_written, reading, warn_of_damage
 from tunebook._cli.output import json_option, plain, print_json, print_table, warn
 from tunebook._errors import TunebookError
 from tunebook._units import counted, duration
@@ -56,7 +56,7 @@ def stats(paths: Paths, show_all: bool, executor: Any, strict: bool, as_json: bo
     """
     from tunebook._records import counting
 
-    with progress_bar() as progress:
+    with reading() as progress:
         result = counting.stats(*paths, strict=strict, progress=progress, executor=executor)
     warn_of_damage(result.bad_lines, result.skipped, result.ignored)
     if as_json:
@@ -96,7 +96,7 @@ def best(
     from tunebook._records.records import Records
     from tunebook._records.sources import find_sources
 
-    with progress_bar() as progress:
+    with reading() as progress:
         loaded = load_on(executor, find_sources(paths), top=top, strict=strict, progress=progress)
     warn_of_damage(*loaded.bad_lines(), loaded.ignored)
     hits = Records(loaded).top(
@@ -133,7 +133,7 @@ def distill(
     """
     from tunebook._records import rewriting
 
-    with progress_bar() as progress:
+    with reading() as progress:
         result = rewriting.distill(
             *paths, output=output, top=top, strict=strict, progress=progress, executor=executor
         )
@@ -152,7 +152,7 @@ def merge(paths: Paths, output: str, strict: bool, as_json: bool) -> None:
     """
     from tunebook._records import rewriting
 
-    with progress_bar() as progress:
+    with reading() as progress:
         result = rewriting.merge(*paths, output=output, strict=strict, progress=progress)
     print_written(result, as_json)
 
@@ -178,7 +178,7 @@ def split(
     """
     from tunebook._records import rewriting
 
-    with progress_bar() as progress:
+    with reading() as progress:
         result = rewriting.split(*paths, output=output, by=by, strict=strict, progress=progress)
     print_written(result, as_json)
 
@@ -201,15 +201,15 @@ def export(
       tunebook export db -o records.csv
     """
     from tunebook._records import exporting
-    from tunebook._records.records import Records
-    from tunebook._records.sources import find_sources, load
+    from tunebook._records.sources import find_sources
 
     if as_json and output == "-":  # standard output has room for one value only: the table
-        loaded = load(find_sources(paths), strict=strict)
+        sources = find_sources(paths)
+        write = functools.partial(exporting.write_table, sources, "jsonl", strict=strict)
+        loaded = log_output.print_json_rows(write)
         warn_of_damage(*loaded.bad_lines(), loaded.ignored)
-        print_json([json.loads(line) for line in exporting.table_lines(Records(loaded), "jsonl")])
         return
-    with progress_bar() as progress:
+    with reading(with_bar=output != "-") as progress:
         result = exporting.export(*paths, output=output, to=to, strict=strict, progress=progress)
     print_written(result, as_json)
 
@@ -234,8 +234,8 @@ def repair(paths: Paths, dry_run: bool, as_json: bool) -> None:
         print_json(log_output.as_json(results))
         return
     for result in results:
-        for file, line, reason in result.removed:
-            click.echo(plain(f"{file}:{line}: {reason}"))
+        for bad in result.removed:
+            click.echo(plain(f"{bad.file}:{bad.line}: {bad.reason}"))
         summary = "nothing to repair"
         if result.changed:
             summary = (

@@ -9,7 +9,6 @@ from tunebook import _core
 from tunebook._records import notes
 from tunebook._records.excerpts import load_on
 from tunebook._records.sources import (
-    BadLine,
     Loaded,
     PathLike,
     Progress,
@@ -17,6 +16,7 @@ from tunebook._records.sources import (
     find_sources,
     load,
 )
+from tunebook._rows import BadLine
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -80,7 +80,7 @@ def _failures(loaded: Loaded) -> tuple[Counter[str], Counter[str]]:
         if any(note.recorded and b'"reason"' in note.line for note in noted):
             log = load([source]).log
             for row, kind in notes.failures(log, noted).items():
-                failures[_core.STATUSES[log.row(row)[6]]] -= 1
+                failures[_core.STATUSES[log.row(row).status]] -= 1
                 failures[kind] += 1
     return +failures, unrecorded
 

@@ -18,7 +18,8 @@ from tunebook._records.destination import is_current
 from tunebook._records.following import Follower
 from tunebook._records.records import parse_target
 from tunebook._records.repairing import repair_database
-from tunebook._records.sources import BadLine, column
+from tunebook._records.sources import column
+from tunebook._rows import BadLine
 
 _FAILED_RUN_SECS = (1e10,)
 _UNICODE_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*\\u")
@@ -26,7 +27,7 @@ _UNICODE_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*\\u")
 
 def workload_key(line: str) -> str:
     """Return the key of a line of a workload file: a hash, then each shape and dtype."""
-    return _core.describe_workload(line.encode())[0]
+    return _core.describe_workload(line.encode()).key
 
 
 def target_rank(
@@ -51,11 +52,11 @@ class Trial:
 
 def trial_of(log: _core.Log, row: int) -> Trial:
     """Return a MetaSchedule record, without its notes."""
-    file, line, _, _, _, _, status, _, _ = log.row(row)
+    stored = log.row(row)
     trace, times, target, args_info = json.loads(log.text(row))[1]
-    is_timed = _core.STATUSES[status] in ("ok", "empty trace")
+    is_timed = _core.STATUSES[stored.status] in ("ok", "empty trace")
     run_secs = tuple(map(float, times)) if is_timed else ()
-    return Trial(trace, run_secs, target, args_info, None, file, line)
+    return Trial(trace, run_secs, target, args_info, None, stored.file, stored.line)
 
 
 def _encode(number: int, trial: Trial) -> bytes:
@@ -116,7 +117,7 @@ class Database:
     @property
     def bad_lines(self) -> list[BadLine]:
         self._refresh()
-        return [BadLine(*bad) for bad in self._log.bad_lines()[1]]
+        return self._log.bad_lines().listed
 
     @property
     def record_file(self) -> Path:
@@ -196,7 +197,7 @@ class Database:
                 raise TunebookError(
                     f"Cannot add to the database: {follower.path} is compressed. Unpack it first."
                 )
-        if self._records.lines and self._log.bad_lines()[0] and not self._workloads.lines:
+        if self._records.lines and self._log.bad_lines().total and not self._workloads.lines:
             raise TunebookError(
                 f"The database {self.folder} has records but no workloads. "
                 f"Restore its {files.WORKLOAD_FILE}, or tune into a new folder."
@@ -216,7 +217,7 @@ class Database:
         apply to the line that is stored.
         """
         text = line.strip().encode()
-        key = _core.describe_workload(text)[0]
+        key = _core.describe_workload(text).key
         if b"\n" in text:
             raise TunebookError("A workload must be one line.")
         with self._writing():
@@ -228,7 +229,7 @@ class Database:
             return workload
 
     def append(self, workload: int, trial: Trial) -> None:
-        identity = self._log.module(workload)[1]
+        identity = self._log.module(workload).identity
         with self._writing():
             number = self._number_in_file(workload)
             additions = []
@@ -283,7 +284,7 @@ class Database:
         return replace(trial_of(self._log, row), file=str(self._paths[1]))
 
     def _noted_trial(self, row: int) -> Trial:
-        trial, workload = self._trial(row), self._log.row(row)[-1]
+        trial, workload = self._trial(row), self._log.row(row).module
         assert workload is not None
         name = notes.trial_id(trial.trace, trial.target)
         found = (note.fields() for note in self._notes_of(workload) if note.trial == name)
@@ -297,7 +298,7 @@ class Database:
             self._notes_by_identity.clear()
         for note in notes.parse(added):
             self._notes_by_identity[note.workload].append(note)
-        return self._notes_by_identity[self._log.module(workload)[1]]
+        return self._notes_by_identity[self._log.module(workload).identity]
 
     def _number_in_file(self, workload: int) -> int:
         """Return the workload's line from 0, adding it if it is not there, or no longer."""
@@ -338,16 +339,16 @@ class Database:
             self._take(self._records, records)
 
     def _take(self, follower: Follower, content: bytes) -> None:
-        lines, fillers, bad_lines = self._log.read(
+        counts = self._log.read(
             str(follower.path), content=content, lines_before=follower.lines, in_database=True
         )
-        follower.lines += lines
-        self._is_damaged |= bool(fillers or bad_lines)
+        follower.lines += counts.lines
+        self._is_damaged |= bool(counts.fillers or counts.bad_lines)
 
     def _index_workloads(self) -> None:
         for number, workload in enumerate(self._log.numbering()):
             if workload is not None and workload not in self._numbers:
-                key, _, version = self._log.module(workload)
+                module = self._log.module(workload)
                 self._numbers[workload] = number
-                self._by_key.setdefault(key, []).append(workload)
-                self._versions.add(version)
+                self._by_key.setdefault(module.key, []).append(workload)
+                self._versions.add(module.tvm_version)

@@ -7,6 +7,7 @@ order of workloads are those of the logs themselves.
 
 from __future__ import annotations
 
+import warnings
 import zlib
 from collections import deque
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from tunebook import _core
+from tunebook._errors import TunebookError
 from tunebook._records.sources import (
     Counts,
     Loaded,
@@ -27,6 +29,7 @@ from tunebook._records.sources import (
     load,
     read_source,
 )
+from tunebook._rows import Damage
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -53,7 +56,7 @@ def _excerpt(source: Source, folder: Path, top: int | None, strict: bool) -> _Ex
     )
     workloads = [_DAMAGED if at is None else log.module_line(at) for at in log.numbering()]
     loaded = Loaded(log, [source], [])
-    counts = Counts(loaded.statuses(), loaded.tallies(), *loaded.bad_lines())
+    counts = Counts(loaded.statuses(), loaded.tallies(), loaded.bad_lines())
     return _Excerpt(log.files()[-1], workloads, zlib.compress(text, 1), counts)
 
 
@@ -68,7 +71,7 @@ def load_on(
     """Do what ``load`` does, on an executor if there is one."""
     if executor is None:
         return load(sources, top=top, strict=strict, progress=progress)
-    from tunebook._spreading import Call, WorkersLostError
+    from tunebook._spreading import NO_WORKERS, Call, WorkersLostError
 
     log, options, parts = _core.Log(top=top), (Path.cwd(), top, strict), list[Counts]()
     advance = byte_counter(sources, progress) if progress else None
@@ -78,16 +81,31 @@ def load_on(
         for source in sources
     )
 
-    def read(source: Source) -> None:
+    said: set[str] = set()
+
+    def warn_once(topic: str, message: str) -> None:
+        if topic not in said:
+            said.add(topic)
+            warnings.warn(message, stacklevel=2)
+
+    def fetched(call: Call[_Excerpt], source: Source) -> _Excerpt:
         try:
-            call = calls.popleft()
-            excerpt = call.result() if call else _excerpt(source, *options)
-        except WorkersLostError:
-            excerpt = _excerpt(source, *options)
+            return call.result(on_no_workers=lambda: warn_once("waiting", NO_WORKERS))
+        except WorkersLostError as loss:
+            failed = f"The cluster failed on {source.path} ({loss})."
+            warn_once("lost", f"{failed} That log, and any other that it fails on, is read here.")
+            return _excerpt(source, *options)
         except FileNotFoundError as error:
-            if call and source.path.exists():
-                error.strerror = "The workers need the logs at the same paths as here, and lack"
-            raise
+            if not source.path.exists():
+                raise
+            raise TunebookError(
+                f"A worker has no file {error.filename}. The workers need the logs at the same "
+                "paths as here."
+            ) from None
+
+    def read(source: Source) -> None:
+        call = calls.popleft()
+        excerpt = fetched(call, source) if call else _excerpt(source, *options)
         log.restart_numbering()
         if excerpt.workloads:
             content = b"\n".join(excerpt.workloads)
@@ -109,13 +127,15 @@ def load_on(
     def respelled(tally: WorkloadStats) -> WorkloadStats:
         """Of the spellings of one key, the first in all the logs is the one shown."""
         same = (workloads[number] for number in log.exact(tally.workload))
-        key = next((key for format, key in same if format == tally.format), tally.workload)
+        key = next((w.key for w in same if w.format == tally.format), tally.workload)
         return replace(tally, workload=key)
 
     counts = Counts(
         [sum(part.statuses[at] for part in parts) for at in range(len(_core.STATUSES))],
         [respelled(tally) for part in parts for tally in part.tallies],
-        sum(part.bad_line_count for part in parts),
-        [bad for part in parts for bad in part.bad_lines][:_LISTED_BAD_LINES],
+        Damage(
+            sum(part.damage.total for part in parts),
+            [bad for part in parts for bad in part.damage.listed][:_LISTED_BAD_LINES],
+        ),
     )
     return Loaded(log, logs, ignored, counts)

@@ -1,23 +1,29 @@
-"""Writes the columns of logs as CSV or JSON Lines."""
+"""Writes the columns of logs as CSV or JSON Lines, a block of records at a time."""
 
 import functools
 import json
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
+from tunebook import _core
 from tunebook._errors import TunebookError
-from tunebook._records import files
+from tunebook._records import files, notes
 from tunebook._records.outputs import check_output
-from tunebook._records.records import COLUMNS, Records
-from tunebook._records.rewriting import Written, report
-from tunebook._records.sources import PathLike, Progress, find_sources, load
+from tunebook._records.records import COLUMNS
+from tunebook._records.rewriting import Written, written_from
+from tunebook._records.sources import Loaded, PathLike, Progress, Source, fill, find_sources
+from tunebook._rows import FailedRecord, Row
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_TEMPLATES = {
+    "csv": ",".join("%s" for _ in COLUMNS),
+    "jsonl": "{" + ", ".join(f'"{name}": %s' for name in COLUMNS) + "}",
+}
 
 
 def _csv_text(text: str | None) -> str:
@@ -28,25 +34,47 @@ def _csv_text(text: str | None) -> str:
     return '"' + ("'" if _FORMULA.match(text) else "") + text.replace('"', '""') + '"'
 
 
-def _cells(records: Records, name: str, text: Callable[[str | None], str]) -> Iterator[str]:
-    values = records.column(name)
-    if values.dtype == object:
-        return map(functools.cache(text), values)
-    if values.dtype == bool:
-        return ("true" if value else "false" for value in values.tolist())
-    return (repr(value) if math.isfinite(value) else text(None) for value in values.tolist())
+def write_table(
+    sources: Sequence[Source],
+    to: str,
+    put: Callable[[list[str]], object],
+    *,
+    strict: bool = False,
+    progress: Progress | None = None,
+) -> Loaded:
+    """Hand ``put`` the lines of the table as they are made, without their endings."""
+    cell = functools.lru_cache(maxsize=4096)(_csv_text if to == "csv" else json.dumps)
+    template, nothing = _TEMPLATES[to], cell(None)
+    with_reasons = (note for note in notes.read(sources) if b'"reason"' in note.line)
+    noted = {(note.workload, note.trial): note.failure() for note in with_reasons}
+    # The header waits for the first rows, so that a file that is no log prints only its error.
+    header = [",".join(COLUMNS)] if to == "csv" else []
 
+    def line(row: Row, noted_failure: str | None) -> str:
+        return template % (
+            cell(row.file),
+            row.line,
+            cell(row.format),
+            cell(row.workload),
+            cell(row.target),
+            nothing if row.status else repr(row.mean_s),
+            "true" if row.status else "false",
+            cell(noted_failure or _core.STATUSES[row.status]) if row.status else nothing,
+            repr(row.timestamp) if math.isfinite(row.timestamp) else nothing,
+        )
 
-def table_lines(records: Records, to: str) -> Iterator[bytes]:
-    """Yield the lines of a table, without their endings."""
-    if to == "csv":
-        yield ",".join(COLUMNS).encode()
-        template = ",".join("%s" for _ in COLUMNS)
-    else:
-        template = "{" + ", ".join(f'"{name}": %s' for name in COLUMNS) + "}"
-    text = _csv_text if to == "csv" else json.dumps
-    for row in zip(*(_cells(records, name, text) for name in COLUMNS), strict=True):
-        yield (template % row).encode()
+    def take(rows: list[Row], failed: list[FailedRecord]) -> None:
+        failures = {
+            record.position: noted.get((record.identity, notes.record_id(record.text)))
+            for record in (failed if noted else ())
+        }
+        put([*header, *(line(row, failures.get(at)) for at, row in enumerate(rows))])
+        header.clear()
+
+    loaded = fill(_core.Log(strict=strict, drain=take), sources, strict, progress)
+    if header:
+        put(header)
+    return loaded
 
 
 def export(
@@ -67,18 +95,15 @@ def export(
         to = "jsonl" if {".jsonl", ".ndjson", ".json"} & set(path.suffixes[-2:]) else "csv"
     if to not in ("csv", "jsonl"):
         raise TunebookError(f"Logs are exported to 'csv' or to 'jsonl', not to {to!r}.")
-    if str(path) != "-":
-        check_output(output, paths)
-    loaded = load(find_sources(paths), strict=strict, progress=progress)
-    lines = table_lines(Records(loaded), to)
+    write = functools.partial(
+        write_table, find_sources(paths), to, strict=strict, progress=progress
+    )
     if str(path) == "-":
-        sys.stdout.writelines(line.decode() + "\n" for line in lines)
+        loaded = write(lambda lines: sys.stdout.write("\n".join(lines) + "\n"))
         sys.stdout.flush()
     else:
+        check_output(output, paths)
         with files.Replacement() as replacement:
-            if files.compression(path):
-                replacement.write(path, list(lines))
-            else:
-                with replacement.draft(path).open("wb") as file:
-                    file.writelines(line + b"\n" for line in lines)
-    return report(loaded, [path], len(loaded.log))
+            draft = replacement.open(path)
+            loaded = write(lambda lines: draft.write("\n".join(lines).encode() + b"\n"))
+    return written_from(loaded, [path], sum(loaded.statuses()))

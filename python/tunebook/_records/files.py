@@ -15,6 +15,10 @@ LOCK_FILE = ".tunebook.lock"
 REJECTED_SUFFIX = ".rejected"
 COMPRESSED_SUFFIXES = (".gz", ".xz", ".zst")
 
+#: So many zero bytes in a row are what a crash left in place of lines.
+HOLE = bytes(16)
+_WRITE_BYTES = 1 << 18
+
 Stamp = tuple[int, int, int] | None
 
 
@@ -25,6 +29,14 @@ def stamp(path: Path) -> Stamp:
     except (FileNotFoundError, NotADirectoryError):
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def is_still_at(path: Path, descriptor: int) -> bool:
+    """Return whether ``path`` names the file that was opened, and not a later one or none."""
+    try:
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def find(folder: Path, name: str) -> Path:
@@ -41,9 +53,8 @@ def is_database_file(path: Path) -> bool:
 
 
 def begins_with_hole(path: Path) -> bool:
-    """Return whether a file starts with zero bytes, which a crash can leave in place of lines."""
     with path.open("rb") as file:
-        return file.read(16) == bytes(16)
+        return file.read(len(HOLE)) == HOLE
 
 
 def compression(path: Path) -> str:
@@ -70,14 +81,15 @@ def append(*additions: tuple[Path, bytes]) -> None:
             undo.callback(file.truncate, size)
             file.seek(max(size - 1, 0))
             rest = lines if file.read(1) in (b"", b"\n") else b"\n" + lines
-            with _naming(path):
+            with naming(path):
                 while rest:  # a short write means the next one raises the cause
                     rest = rest[file.write(rest) :]
         undo.pop_all()
 
 
 @contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def naming(path: Path) -> Iterator[None]:
+    """Make an error name the file that the user knows, and not a draft or a lock."""
     try:
         yield
     except OSError as error:
@@ -102,10 +114,35 @@ def finish_replacing(workloads: Path, records: Path) -> None:
     _pending(workloads).unlink(missing_ok=True)
 
 
+class Draft:
+    """The new version of a file, written piece by piece."""
+
+    def __init__(self, path: Path, draft: Path, suffix: str) -> None:
+        self._path, self._waiting = path, bytearray()
+        with naming(path):
+            self._writer = _core.Writer(str(draft), suffix)
+
+    def write(self, content: bytes) -> None:
+        self._waiting += content
+        if len(self._waiting) >= _WRITE_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        with naming(self._path):
+            self._writer.write(bytes(self._waiting))
+        self._waiting.clear()
+
+    def finish(self) -> None:
+        self._flush()
+        with naming(self._path):
+            self._writer.finish()
+
+
 class Replacement:
     """New versions of files, which take their places only once all are written.
 
-    Make it before reading the files: it refuses to replace one that has changed since.
+    Make it under the lock and before reading the files. Other programs take no lock, so it also
+    refuses to replace a file that has changed since.
     ``pair`` is a database's workload and record file, which readers never see out of step.
     """
 
@@ -113,6 +150,7 @@ class Replacement:
         self._stamps = {path: stamp(path) for path in (*paths, *(pair or ()))}
         self._pair = pair
         self._drafts: dict[Path, Path] = {}
+        self._open: list[Draft] = []
 
     def __enter__(self) -> "Replacement":
         return self
@@ -124,13 +162,25 @@ class Replacement:
         if path.exists() and not os.access(path, os.W_OK):
             raise TunebookError(f"Cannot write {path}: it is read-only.")
         draft = path.resolve().with_name(f".tunebook-{os.urandom(8).hex()}.tmp")
-        with _naming(path):
+        with naming(path):
             draft.parent.mkdir(parents=True, exist_ok=True)
             draft.touch(exist_ok=False)
         self._drafts[path] = draft
         if path.exists():
             draft.chmod(path.stat().st_mode)
         return draft
+
+    def open(self, path: Path, suffix: str | None = None) -> Draft:
+        """Start the new version of ``path``, compressed as ``suffix`` says or else as it is."""
+        draft = Draft(path, self.draft(path), compression(path) if suffix is None else suffix)
+        self._open.append(draft)
+        return draft
+
+    def discard(self) -> None:
+        """Leave every file as it is."""
+        self._open.clear()
+        while self._drafts:
+            self._drafts.popitem()[1].unlink(missing_ok=True)
 
     def write(
         self,
@@ -142,7 +192,7 @@ class Replacement:
     ) -> None:
         """Draft ``lines`` and then ``rows`` of ``log``, compressed as ``path`` is."""
         draft = self.draft(path)
-        with _naming(path):
+        with naming(path):
             writer = _core.Log() if log is None else log
             writer.write(str(draft), compression(path), lines, rows, numbers or {})
 
@@ -151,12 +201,13 @@ class Replacement:
             if error_type is None:
                 self._commit()
         finally:
-            for draft in self._drafts.values():
-                draft.unlink(missing_ok=True)
+            self.discard()
 
     def _commit(self) -> None:
+        for written in self._open:
+            written.finish()
         for path, draft in self._drafts.items():
-            with _naming(path), draft.open("r+b") as file:
+            with naming(path), draft.open("r+b") as file:
                 os.fsync(file.fileno())
         for path in self._drafts:
             if path in self._stamps and stamp(path) != self._stamps[path]:
@@ -164,7 +215,9 @@ class Replacement:
                     f"{path} changed while it was being rewritten, so it was left as it is. "
                     "Run this again when nothing else is writing to it."
                 )
-        moves = dict(self._drafts)
+        # What is set aside goes first, so that a crash cannot remove a line from both files.
+        order = sorted(self._drafts, key=lambda path: path.suffix != REJECTED_SUFFIX)
+        moves = {path: self._drafts[path] for path in order}
         if self._pair and all(path in moves for path in self._pair):
             # Two renames are not one step. The pending names tell a reader which have happened.
             for path in self._pair:

@@ -5,6 +5,7 @@ import weakref
 from pathlib import Path
 
 from tunebook import _core
+from tunebook._records import files
 
 # How much of what was read is compared again, to notice a file that was rewritten in place.
 _WITNESS_BYTES = 4096
@@ -28,11 +29,9 @@ class Follower:
 
     def is_replaced(self) -> bool:
         """Return whether the path now names another file than the one being followed."""
-        try:
-            status = self.path.stat()
-        except (FileNotFoundError, NotADirectoryError):
-            return self._descriptor is not None
-        return self._descriptor is None or not os.path.samestat(status, os.fstat(self._descriptor))
+        if self._descriptor is None:
+            return self.path.exists()
+        return not files.is_still_at(self.path, self._descriptor)
 
     def read(self) -> bytes | None:
         """Return what was added since the last call, or None if the file must be read anew."""

@@ -16,13 +16,13 @@ from tunebook._errors import TunebookError
 from tunebook._records import notes
 from tunebook._records.excerpts import load_on
 from tunebook._records.sources import (
-    BadLine,
     Loaded,
     PathLike,
     Progress,
     array_column,
     find_sources,
 )
+from tunebook._rows import BadLine, Hit
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -109,11 +109,11 @@ class Records:
     @property
     def bad_lines(self) -> list[BadLine]:
         """The file, line and reason of the first thousand damaged lines that were skipped."""
-        return self._loaded.bad_lines()[1]
+        return self._loaded.bad_lines().listed
 
     @property
     def bad_line_count(self) -> int:
-        return self._loaded.bad_lines()[0]
+        return self._loaded.bad_lines().total
 
     def column(self, name: str) -> NDArray[Any]:
         """Return one of :attr:`columns`. A missing number is NaN, and a missing text None."""
@@ -152,7 +152,7 @@ class Records:
         """
         hits = self._hits(1, workload, target, (compatible, any_kind), format)
         if len(hits) > 1:
-            hits.sort(key=lambda hit: (hit[2], self._log.row(hit[0])[5], hit[0]))
+            hits.sort(key=lambda hit: (hit.distance, self._log.row(hit.row).mean_s, hit.row))
         return self._found(hits[0], target) if hits else None
 
     def top(
@@ -184,7 +184,7 @@ class Records:
         target: TargetLike | None,
         widen: tuple[bool, bool],
         format: str | None,
-    ) -> list[tuple[int, float, int]]:
+    ) -> list[Hit]:
         check_top(k)
         if format is not None and format not in _core.FORMATS:
             raise TunebookError(f"No format is called {format!r}: {', '.join(_core.FORMATS)}.")
@@ -193,18 +193,24 @@ class Records:
         wanted = None if target is None else parse_target(target)
         return self._log.best(workload, wanted, format, widen, min(k, len(self)))
 
-    def _found(self, hit: tuple[int, float, int], target: TargetLike | None) -> Record:
-        row, factor, distance = hit
-        return self._record(row, factor, None if target is None else distance == 0)
+    def _found(self, hit: Hit, target: TargetLike | None) -> Record:
+        return self._record(hit.row, hit.factor, None if target is None else hit.distance == 0)
 
     def _record(self, row: int, factor: float = 1.0, same_device: bool | None = None) -> Record:
-        file, line, format, workload, target, mean_s, status, timestamp, _ = self._log.row(row)
-        cost_s = None if status else mean_s
-        failure = self._failures.get(row, _core.STATUSES[status]) if status else None
-        when = timestamp if math.isfinite(timestamp) else None
-        text = self._log.text(row)
+        stored = self._log.row(row)
+        failure = self._failures.get(row, _core.STATUSES[stored.status]) if stored.status else None
         return Record(
-            file, line, format, workload, target, cost_s, failure, when, text, factor, same_device
+            file=stored.file,
+            line=stored.line,
+            format=stored.format,
+            workload=stored.workload,
+            target=stored.target,
+            cost_s=None if failure else stored.mean_s,
+            failure=failure,
+            timestamp=stored.timestamp if math.isfinite(stored.timestamp) else None,
+            text=self._log.text(row),
+            factor=factor,
+            same_device=same_device,
         )
 
     def _labels(self, name: str) -> Sequence[str | None]:
@@ -212,7 +218,7 @@ class Records:
         if name == "file":
             return self._log.files()
         if name == "workload":
-            return [key for _, key in self._log.workloads()]
+            return [workload.key for workload in self._log.workloads()]
         if name == "target":
             return [target.text for target in self._log.targets()]
         return _core.FORMATS if name == "format" else [None, *_core.STATUSES[1:]]
@@ -241,7 +247,7 @@ def read(
     sources = find_sources(paths)
     records = Records(load_on(executor, sources, top=top, strict=strict, progress=progress))
     if count := records.bad_line_count:
-        file, line, reason = records.bad_lines[0]
-        message = f"Skipped {count} damaged line(s). The first is {file}:{line}: {reason}"
-        warnings.warn(message, stacklevel=2)
+        first = records.bad_lines[0]
+        place = f"{first.file}:{first.line}: {first.reason}"
+        warnings.warn(f"Skipped {count} damaged line(s). The first is {place}", stacklevel=2)
     return records

@@ -1,14 +1,25 @@
-"""Makes a damaged log readable by TVM again, and keeps whatever it takes out."""
+"""Makes a damaged log readable by TVM again, and keeps whatever it takes out.
+
+A log is gone through twice, line by line: once to see whether it needs anything, and once to
+write. So a sound log is never touched, and memory does not grow with the records.
+"""
 
 import contextlib
-from collections.abc import Collection
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from tunebook import _core
-from tunebook._errors import NotALogError, TunebookError
+from tunebook._errors import NotALogError, RecordError, TunebookError
 from tunebook._records import files
-from tunebook._records.sources import BadLine, PathLike, Source, column, find_sources, load
+from tunebook._records.lines import Lines, Piece
+from tunebook._records.locks import locked_log
+from tunebook._records.rejects import Rejects, original_name
+from tunebook._records.sources import PathLike, Source, find_sources, load
+from tunebook._rows import BadLine
+
+_WORKLOAD_NUMBER = re.compile(rb"\s*\[\s*(\d+)")
 
 
 @dataclass(frozen=True)
@@ -22,147 +33,167 @@ class Repair:
     removed: list[BadLine]  # these lines are now in the file's ``.rejected`` file
 
 
-@dataclass
-class _Cleaned:
-    """The lines of one file, sorted into those to keep and those to reject."""
+class _Sorter:
+    """Sorts the lines of a log, or of a database's two files, into those to keep and to reject.
 
-    path: Path
-    original: bytes = b""
-    lines: list[bytes] = field(default_factory=list)
-    origins: list[int] = field(default_factory=list)  # the line that each of ``lines`` was on
-    rejected: list[tuple[BadLine, bytes]] = field(default_factory=list)
-    recovered: int = 0
-    is_complete: bool = True
-
-    def keep(self, number: int, line: bytes) -> None:
-        self.lines.append(line)
-        self.origins.append(number)
-
-    def reject(self, number: int, line: bytes, reason: str) -> None:
-        self.rejected.append((BadLine(str(self.path), number, reason), line))
-
-    def is_unchanged(self, lines: list[bytes]) -> bool:
-        is_packed = _core.compression_suffix(self.original[:6])
-        text = _core.plain_text(self.original)[0] if is_packed else self.original
-        return self.is_complete and text == b"\n".join([*lines, b""])
-
-
-def _clean(path: Path, *, keep_comments: bool, keep_places: bool = False) -> _Cleaned:
-    """With ``keep_places``, a line beyond saving leaves a stand-in, so no number shifts."""
-    cleaned = _Cleaned(path, path.read_bytes() if path.exists() else b"")
-    text, cleaned.is_complete = _core.plain_text(cleaned.original)
-    for number, raw in enumerate(text.split(b"\n"), 1):
-        line = raw.removeprefix(b"\xef\xbb\xbf").rstrip(b"\r")
-        if reason := _core.check_line(line):
-            whole = _core.salvage(line)
-            cleaned.recovered += len(whole)
-            for part in whole or ([b'["'] if keep_places else []):
-                cleaned.keep(number, part)
-            if b"".join(whole) != line:
-                cleaned.reject(number, line, reason)
-        elif line.lstrip().startswith(b"#") and not keep_comments:
-            cleaned.reject(number, line, "a comment, which MetaSchedule cannot read")
-        elif line.strip():
-            cleaned.keep(number, line)
-    return cleaned
-
-
-def _read(log: _core.Log, cleaned: _Cleaned, in_database: bool) -> set[int]:
-    """Read the kept lines, reject the records that make no sense, and return their positions."""
-    listed_before = len(log.bad_lines()[1])
-    log.read(str(cleaned.path), content=b"\n".join(cleaned.lines), in_database=in_database)
-    reasons = {line: reason for _, line, reason in log.bad_lines()[1][listed_before:]}
-    accepted, refused = set(column(log, "line")), set()
-    for position, line in enumerate(cleaned.lines):
-        if position + 1 not in accepted and not line.lstrip().startswith((b"#", b'["')):
-            reason = reasons.get(position + 1, "its workload or target cannot be read")
-            cleaned.reject(cleaned.origins[position], line, reason)
-            refused.add(position)
-    return refused
-
-
-def _set_aside(replacement: files.Replacement, cleaned: _Cleaned) -> None:
-    if not cleaned.is_complete:
-        # What follows the break cannot be unpacked here, but a recovery tool may manage.
-        whole = cleaned.path.with_name(f"{cleaned.path.name}.original{files.REJECTED_SUFFIX}")
-        replacement.draft(whole).write_bytes(cleaned.original)
-    if cleaned.rejected:
-        path = cleaned.path.with_name(cleaned.path.name + files.REJECTED_SUFFIX)
-        earlier = path.read_bytes().splitlines() if path.exists() else []
-        replacement.write(path, earlier + [line for _, line in cleaned.rejected])
-
-
-def keep_damaged_lines(
-    replacement: files.Replacement, source: Source, refused: Collection[int] = ()
-) -> None:
-    """Save the damaged lines of a log that is about to be rewritten without them.
-
-    ``refused`` has the numbers of further lines, which read as records but were of no use.
+    Without a replacement it only counts.
     """
-    log = load([source]).log
-    if not log.bad_lines()[0] and not refused:
-        return
-    for path in filter(None, (source.workloads, source.path)):
-        accepted = set(column(log, "line") if path == source.path else ()) - set(refused)
-        cleaned = _Cleaned(path, path.read_bytes())
-        text, cleaned.is_complete = _core.plain_text(cleaned.original)
-        for number, line in enumerate(text.removeprefix(b"\xef\xbb\xbf").split(b"\n"), 1):
-            is_no_record = not line.strip() or line.lstrip().startswith((b"#", b'["'))
-            if number not in accepted and (not is_no_record or _core.check_line(line)):
-                cleaned.reject(number, line, "damaged")
-        _set_aside(replacement, cleaned)
+
+    def __init__(self, replacement: files.Replacement | None, in_database: bool) -> None:
+        self._replacement, self._in_database = replacement, in_database
+        self.log = _core.Log(top=0)
+        self.changed = False
+        self.lost_a_workload = False
+        self.has_hole = False
+        self.records, self._recovered = 0, 0
+        self._removed: list[BadLine] = []
+
+    def result(self, path: Path) -> Repair:
+        return Repair(str(path), self.changed, self.records, self._recovered, self._removed)
+
+    def kept(self, path: Path, *, holds_workloads: bool = False) -> Iterator[tuple[str, bytes]]:
+        """Yield the kind and the text of each line to keep."""
+        lines, number = Lines(path), 0
+        self._path = path
+        self._rejects = self._replacement and Rejects(self._replacement, path)
+        for piece in lines:
+            number = piece.number
+            if piece.starts_line:
+                kind, reason = self.log.vet(piece.text, self._in_database)
+                has_number = False
+            if kind in ("damaged", "damaged workload"):
+                for part_kind, part in self._salvaged(piece, kind, reason, holds_workloads):
+                    has_number |= part_kind == "workload"
+                    yield part_kind, part
+                # A workload beyond saving keeps its number, or later records would be misfiled.
+                if holds_workloads and piece.ends_line and not has_number:
+                    self.log.skip_number()
+            elif kind == "unusable":
+                self._reject(piece, reason)
+            elif kind == "filler" and not piece.text.strip():
+                self.changed = True
+            elif kind == "filler" and self._in_database:
+                self._reject(piece, "a comment, which MetaSchedule cannot read")
+            else:
+                self.records += kind == "record"
+                yield kind, piece.text
+        self.changed |= not lines.is_plain or lines.is_cut_short
+        if lines.is_cut_short:
+            copy = original_name(path).name
+            reason = f"the compressed data breaks off here; the whole file goes to {copy}"
+            self._removed.append(BadLine(str(path), number + 1, reason))
+            if self._rejects:
+                self._rejects.add_original()
+
+    def _salvaged(
+        self, piece: Piece, kind: str, reason: str, holds_workloads: bool
+    ) -> Iterator[tuple[str, bytes]]:
+        """Yield the whole records of a damaged line, and reject it if there is more to it."""
+        self.changed = True
+        self.has_hole |= files.HOLE in piece.text
+        if holds_workloads:
+            self.log.note_hole(piece.text)
+        parts = _core.salvage(piece.text)
+        is_only_joined = piece.starts_line and piece.ends_line and b"".join(parts) == piece.text
+        if not is_only_joined:
+            self.lost_a_workload |= kind == "damaged workload"
+            self._reject(piece, reason)
+        for part in parts:
+            part_kind, part_reason = self.log.vet(part, self._in_database)
+            if part_kind in ("record", "workload"):
+                self._recovered += 1
+                self.records += part_kind == "record"
+                yield part_kind, part
+            elif is_only_joined:
+                self._reject(Piece(piece.number, part), part_reason)
+
+    def _reject(self, piece: Piece, reason: str) -> None:
+        self.changed = True
+        if piece.starts_line:
+            self._removed.append(BadLine(str(self._path), piece.number, reason))
+        if self._rejects:
+            self._rejects.add(piece.text, piece.ends_line)
 
 
-def _report(parts: list[_Cleaned], log: _core.Log, changed: bool) -> Repair:
-    removed = sorted(bad for part in parts for bad, _ in part.rejected)
-    recovered = sum(part.recovered for part in parts)
-    return Repair(str(parts[-1].path), changed, len(log), recovered, removed)
+def _mend_log(path: Path, replacement: files.Replacement | None) -> Repair:
+    sorter, has_numbered_records = _Sorter(replacement, in_database=False), False
+    draft = replacement and replacement.open(path)
+    for kind, line in sorter.kept(path):
+        if kind == "record" and not has_numbered_records:
+            has_numbered_records = line.lstrip().startswith(b"[")
+        if draft:
+            draft.write(line + b"\n")
+    has_workloads = sorter.log.module_count() > 0
+    if not sorter.records and not has_workloads:
+        load([Source(path)], top=0)  # raises, with what the file looks like, unless it is empty
+    may_misnumber = has_workloads and sorter.has_hole
+    if may_misnumber or (sorter.lost_a_workload and (has_workloads or has_numbered_records)):
+        raise TunebookError(
+            f"{path} has damage where a workload may have been, and removing it would misnumber "
+            "records. Put the record file beside it, or use `tunebook merge`."
+        )
+    return sorter.result(path)
+
+
+def _mend_database(workloads: Path, records: Path, replacement: files.Replacement | None) -> Repair:
+    sorter = _Sorter(replacement, in_database=True)
+    log, numbering = sorter.log, list[int | None]()
+    draft = replacement and replacement.open(records)
+    for path, expected in (
+        (workloads, "workload"),
+        (files.current_records(workloads, records), "record"),
+    ):
+        for kind, line in sorter.kept(path, holds_workloads=expected == "workload"):
+            sorter.changed |= kind != expected
+            if kind == "workload":
+                numbering = []
+            elif draft:
+                numbering = numbering or log.numbering()
+                draft.write(_renumbered(line, numbering) + b"\n")
+    modules = list(range(log.module_count()))
+    sorter.changed |= log.numbering() != modules
+    if replacement:
+        replacement.write(workloads, [log.module_line(module) for module in modules])
+    return sorter.result(records)
+
+
+def _renumbered(record: bytes, numbering: list[int | None]) -> bytes:
+    if not (old := _WORKLOAD_NUMBER.match(record)):
+        return record
+    return record[: old.start(1)] + str(numbering[int(old[1])]).encode() + record[old.end() :]
 
 
 def _repair_log(path: Path, dry_run: bool) -> Repair:
-    with files.Replacement([path]) as replacement:
-        cleaned, log = _clean(path, keep_comments=True), _core.Log()
-        has_records = any(not line.lstrip().startswith(b"#") for line in cleaned.lines)
-        if not has_records:
-            load([Source(path)])  # raises, with what the file looks like, unless it is empty
-        if any(line.startswith(b'["') for _, line in cleaned.rejected):
-            raise TunebookError(
-                f"{path} has a damaged workload, and removing it would misnumber records. "
-                "Put the record file beside it, or use `tunebook merge`."
-            )
-        refused = _read(log, cleaned, in_database=False)
-        lines = [line for position, line in enumerate(cleaned.lines) if position not in refused]
-        changed = not cleaned.is_unchanged(lines)
-        if changed and not dry_run:
-            _set_aside(replacement, cleaned)
-            replacement.write(path, lines)
-    return _report([cleaned], log, changed)
+    # The first pass takes no lock, so that sound logs in a read-only folder are no error.
+    done = _mend_log(path, None)
+    if done.changed and not dry_run:
+        with locked_log(path), files.Replacement([path]) as replacement:
+            done = _mend_log(path, replacement)
+            if not done.changed:  # someone else has mended it meanwhile
+                replacement.discard()
+    return done
 
 
 def repair_database(workload_path: Path, record_path: Path, dry_run: bool = False) -> Repair:
     """Leave only what stock TVM can open, with no workload twice. Needs the lock."""
     if not dry_run:
         files.finish_replacing(workload_path, record_path)
-    with files.Replacement(pair=(workload_path, record_path)) as replacement:
-        workloads = _clean(workload_path, keep_comments=False, keep_places=True)
-        records = _clean(files.current_records(workload_path, record_path), keep_comments=False)
-        log = _core.Log(hold=True)
-        _read(log, workloads, in_database=True)
-        _read(log, records, in_database=True)
-        modules = list(range(log.module_count()))
-        lines = [log.module_line(module) for module in modules]
-        changed = not (
-            log.numbering() == modules
-            and workloads.is_unchanged(lines)
-            and records.is_unchanged([log.text(row) for row in range(len(log))])
-        )
-        if changed and not dry_run:
-            _set_aside(replacement, workloads)
-            _set_aside(replacement, records)
-            replacement.write(workload_path, lines)
-            numbers = {module: module for module in modules}
-            replacement.write(record_path, log=log, rows=range(len(log)), numbers=numbers)
-    return _report([workloads, records], log, changed)
+    done = _mend_database(workload_path, record_path, None)
+    if done.changed and not dry_run:
+        with files.Replacement(pair=(workload_path, record_path)) as replacement:
+            done = _mend_database(workload_path, record_path, replacement)
+    return done
+
+
+def _may_be_a_log(path: Path) -> bool:
+    """Tell quickly, since a folder may hold gigabytes of other things."""
+    try:
+        load([Source(path)], top=0)
+    except NotALogError:
+        return files.begins_with_hole(path)
+    except RecordError:  # a line beyond the limit, after some records
+        pass
+    return True
 
 
 def repair(*paths: PathLike, dry_run: bool = False) -> list[Repair]:
@@ -176,15 +207,12 @@ def repair(*paths: PathLike, dry_run: bool = False) -> list[Repair]:
     for source in find_sources(paths):
         if str(source.path) == "-" or not source.path.is_file():
             raise TunebookError(f"Only files can be repaired in place, and {source.path} is none.")
-        try:
-            if source.workloads:
-                with contextlib.nullcontext() if dry_run else files.locked(source.path.parent):
-                    done.append(repair_database(source.workloads, source.path, dry_run))
-            else:
-                if not source.was_named:
-                    load([Source(source.path)], top=0)  # spares reading all of a large stranger
+        if source.workloads:
+            with contextlib.nullcontext() if dry_run else files.locked(source.path.parent):
+                done.append(repair_database(source.workloads, source.path, dry_run))
+        elif source.was_named:
+            done.append(_repair_log(source.path, dry_run))
+        elif _may_be_a_log(source.path):
+            with contextlib.suppress(NotALogError):
                 done.append(_repair_log(source.path, dry_run))
-        except NotALogError:
-            if source.was_named:
-                raise
     return done

@@ -10,20 +10,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from tunebook._errors import TunebookError
-from tunebook._records import files, notes
-from tunebook._records.destination import Copier, Destination
+from tunebook._records import files, locks, notes
+from tunebook._records.destination import Copier, Destination, locked_destination
 from tunebook._records.excerpts import load_on
 from tunebook._records.records import check_top, parse_target
-from tunebook._records.repairing import keep_damaged_lines
+from tunebook._records.rejects import set_aside
 from tunebook._records.sources import (
-    BadLine,
     Loaded,
     PathLike,
     Progress,
+    Source,
     column,
     find_sources,
     load,
 )
+from tunebook._rows import BadLine
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -40,12 +41,38 @@ class Written:
     bad_lines: int
     skipped: list[BadLine]  # the first thousand of the bad lines
     ignored: list[str]  # files in folders that are not logs
+    rejected: list[str]  # the files in which the output's own damaged lines were set aside
 
 
-def report(loaded: Loaded, outputs: Sequence[Path], written: int, left_out: int = 0) -> Written:
-    count, skipped = loaded.bad_lines()
-    records = sum(loaded.statuses())
-    return Written([*map(str, outputs)], records, written, left_out, count, skipped, loaded.ignored)
+def written_from(
+    loaded: Loaded,
+    outputs: Sequence[Path],
+    written: int,
+    left_out: int = 0,
+    rejected: Sequence[Path] = (),
+) -> Written:
+    damage = loaded.bad_lines()
+    return Written(
+        outputs=[*map(str, outputs)],
+        records=sum(loaded.statuses()),
+        written=written,
+        left_out=left_out,
+        bad_lines=damage.total,
+        skipped=damage.listed,
+        ignored=loaded.ignored,
+        rejected=[*map(str, rejected)],
+    )
+
+
+def _set_damage_aside(replacement: files.Replacement, loaded: Loaded, held: Source) -> list[Path]:
+    # A table made of excerpts has not seen the damaged lines.
+    log = load([held], top=0).log if loaded.counts else loaded.log
+    paths = [path for path in (held.workloads, held.path) if path]
+    return [
+        rejected
+        for path in paths
+        for rejected in set_aside(replacement, path, log.damaged_lines(str(path)))
+    ]
 
 
 def _rewrite(
@@ -56,12 +83,12 @@ def _rewrite(
     progress: Progress | None,
     executor: "Executor | None" = None,
 ) -> Written:
-    inputs, to = find_sources(paths), Destination(output)
-    with contextlib.ExitStack() as stack:
-        if to.workloads.exists():
-            stack.enter_context(files.locked(to.folder))
-            files.finish_replacing(to.workloads, to.records)
-        replacement = stack.enter_context(to.replacement())
+    inputs = find_sources(paths)
+    with (
+        locked_destination(output) as to,
+        contextlib.ExitStack() as held_locks,
+        to.replacement() as replacement,
+    ):
         held = to.held()
         # Ties go to the earlier record, so each order makes a second run change nothing.
         ordered = held + inputs if top is None else inputs + held
@@ -72,16 +99,20 @@ def _rewrite(
             executor, list(sources.values()), top=top, strict=strict, progress=progress
         )
         log, copier = loaded.log, Copier(loaded)
+        # Even with no success to keep, a database is distilled into a database.
+        if log.module_count() and not to.is_folder and not to.path.exists():
+            to.is_folder = True
+            held_locks.enter_context(files.locked(to.folder))
         if top is None:
             written = copier.write(replacement, to, log.distinct_rows(), range(log.module_count()))
         else:
-            # Even with no success to keep, a database is distilled into a database.
-            to.is_folder |= log.module_count() > 0 and not to.path.exists()
             modules = range(0 if len(log) else log.module_count())
             written = copier.write(replacement, to, range(len(log)), modules, lambda note: False)
-        for source in held if loaded.bad_lines()[0] else ():
-            keep_damaged_lines(replacement, source)
-    return report(loaded, [to.path], written, copier.left_out)
+        rejected = []
+        if loaded.bad_lines().total:
+            for source in held:
+                rejected += _set_damage_aside(replacement, loaded, source)
+    return written_from(loaded, [to.path], written, copier.left_out, rejected)
 
 
 def distill(
@@ -138,17 +169,20 @@ def split(
         groups[group].append(row)
     module_of = column(log, "module")
     width = max(3, len(str(len(groups) - 1)))
-    outputs, written = [], 0
-    with files.Replacement() as replacement:
-        for number, rows in enumerate(groups.values()):
-            _, _, _, workload, target, *_ = log.row(rows[0])
-            words = re.findall(r"[A-Za-z0-9_]+", workload if by == "workload" else target)
-            name = "-".join([f"{number:0{width}}", *words])[:64].rstrip("-")
-            is_database = any(module_of[row] >= 0 for row in rows)
-            path = Path(output, name if is_database else f"{name}.json")
+    parts: dict[Path, list[int]] = {}
+    for number, rows in enumerate(groups.values()):
+        first = log.row(rows[0])
+        words = re.findall(r"[A-Za-z0-9_]+", first.workload if by == "workload" else first.target)
+        name = "-".join([f"{number:0{width}}", *words])[:64].rstrip("-")
+        is_database = any(module_of[row] >= 0 for row in rows)
+        parts[Path(output, name if is_database else f"{name}.json")] = rows
+    outputs, written = list(parts), 0
+    # The lock keeps two splits from both finding a name free.
+    with locks.locked_name(Path(output, "split")), files.Replacement(outputs) as replacement:
+        for path, rows in parts.items():
             if path.exists():
                 raise TunebookError(f"{path} exists already. Split into an empty folder.")
-            belongs = functools.partial(_has_target, target if by == "target" else None)
+            target = log.row(rows[0]).target if by == "target" else None
+            belongs = functools.partial(_has_target, target)
             written += copier.write(replacement, Destination(path), rows, (), belongs)
-            outputs.append(path)
-    return report(loaded, outputs, written, copier.left_out)
+    return written_from(loaded, outputs, written, copier.left_out)

@@ -10,7 +10,8 @@ from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._records import files
 from tunebook._records.database import Database, Trial, target_rank
-from tunebook._records.sources import BadLine, PathLike
+from tunebook._records.sources import PathLike
+from tunebook._rows import BadLine
 
 
 @dataclass
@@ -52,9 +53,10 @@ def read_rounds(
         bad_lines += database.bad_lines
         workloads = [w for key in database.keys() for w in database.workloads(key)]  # noqa: SIM118
         for number, line in workloads:
-            key, identity, _ = _core.describe_workload(line.encode())
+            module = _core.describe_workload(line.encode())
             is_alone = len(workloads) == 1 and parent != folder
-            tally = tallies.setdefault(identity, Tally(folder.name if is_alone else key, key))
+            name = folder.name if is_alone else module.key
+            tally = tallies.setdefault(module.identity, Tally(name, module.key))
             trials = database.trials(number)
             trials = [t for t in trials if target is None or target_rank(t.target, target) == 0]
             rounds: dict[int, list[Trial]] = {} if trials or len(found) == 1 else {0: []}

@@ -1,5 +1,6 @@
 """Turns the paths that a user gives into files, and reads them into one table."""
 
+import contextlib
 import errno
 import os
 import re
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tunebook import _core
 from tunebook._errors import NotALogError, TunebookError
 from tunebook._records import files
+from tunebook._rows import BadLine, Damage
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -19,24 +21,20 @@ PathLike = str | os.PathLike[str]
 Progress = Callable[[int, int | None], object]
 """Called now and then with the bytes read so far and the total, where that is known."""
 
+_REREADS = 5
 _RECORDS_IN_NAME = re.compile(r"(?:tuning_)?record(s?)")
 _WORKLOADS_IN_NAME = re.compile(r"workload(s?)")
-
-
-class BadLine(NamedTuple):
-    """A damaged line that was skipped."""
-
-    file: str
-    line: int
-    reason: str
 
 
 def damage(count: int, listed: Sequence[BadLine]) -> list[str]:
     """Return a warning about damaged lines, if there were any."""
     if not count:
         return []
-    file, line, reason = listed[0]
-    return [f"{count} damaged lines were skipped, the first at {file}:{line} ({reason})"]
+    first = listed[0]
+    place = f"{first.file}:{first.line} ({first.reason})"
+    if count == 1:
+        return [f"1 damaged line was skipped, at {place}"]
+    return [f"{count} damaged lines were skipped, the first at {place}"]
 
 
 def as_paths(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
@@ -136,11 +134,12 @@ class Counts(NamedTuple):
 
     statuses: list[int]
     tallies: list[WorkloadStats]
-    bad_line_count: int
-    bad_lines: list[BadLine]
+    damage: Damage
 
 
 class Loaded(NamedTuple):
+    """A table of records, and the logs that it was read from."""
+
     log: _core.Log
     sources: list[Source]
     ignored: list[str]  # files in folders that are not logs
@@ -155,16 +154,22 @@ class Loaded(NamedTuple):
         workloads, targets = self.log.workloads(), [target.text for target in self.log.targets()]
         return [
             WorkloadStats(
-                workloads[at][1], targets[target], workloads[at][0], records, failed, best_s
+                workload=workloads[tally.workload].key,
+                target=targets[tally.target],
+                format=workloads[tally.workload].format,
+                records=tally.records,
+                failed=tally.failed,
+                best_s=tally.best_s,
             )
-            for at, target, records, failed, best_s in self.log.tallies()
+            for tally in self.log.tallies()
         ]
 
-    def bad_lines(self) -> tuple[int, list[BadLine]]:
-        if self.counts:
-            return self.counts.bad_line_count, self.counts.bad_lines
-        count, listed = self.log.bad_lines()
-        return count, [BadLine(*bad) for bad in listed]
+    def bad_lines(self) -> Damage:
+        return self.counts.damage if self.counts else self.log.bad_lines()
+
+
+class ReplacedError(TunebookError):
+    """A database was rewritten while it was read, so its two files may have been out of step."""
 
 
 def byte_counter(sources: Sequence[Source], progress: Progress) -> Callable[[int], None]:
@@ -188,7 +193,17 @@ def load(
     progress: Progress | None = None,
 ) -> Loaded:
     """Read ``sources``, keeping every record or the ``top`` of each workload and target."""
-    log = _core.Log(top=top, strict=strict)
+    can_read_again = all(source.path.is_file() for source in sources)
+    for _ in range(_REREADS if can_read_again else 0):
+        with contextlib.suppress(ReplacedError):
+            return fill(_core.Log(top=top, strict=strict), sources, strict, progress)
+    return fill(_core.Log(top=top, strict=strict), sources, strict, progress)
+
+
+def fill(
+    log: _core.Log, sources: Sequence[Source], strict: bool, progress: Progress | None
+) -> Loaded:
+    """Read ``sources`` into a table that is new."""
     advance = byte_counter(sources, progress) if progress else None
     read = each_log(sources, strict, lambda source: read_source(log, source, Path(), advance))
     log.settle()
@@ -198,13 +213,24 @@ def load(
 def read_source(
     log: _core.Log, source: Source, folder: Path, advance: Callable[[int], None] | None = None
 ) -> None:
+    """Add a log or a database to ``log``. Relative paths start from ``folder``."""
     log.restart_numbering()
-    if source.workloads:
-        records = files.current_records(folder / source.workloads, folder / source.path)
-        for path in (source.workloads, source.path.with_name(records.name)):
-            log.read(str(path), in_database=True, progress=advance)
-    else:
+    if not source.workloads:
         log.read(str(source.path), progress=advance)
+        return
+    # Readers take no lock. A rewrite that renumbers workloads replaces their file first.
+    with (folder / source.workloads).open("rb") as opened:
+        records = files.current_records(folder / source.workloads, folder / source.path)
+        try:
+            for path in (source.workloads, source.path.with_name(records.name)):
+                log.read(str(path), in_database=True, progress=advance)
+            is_in_step = files.is_still_at(folder / source.workloads, opened.fileno())
+        except FileNotFoundError:
+            if records == folder / source.path:
+                raise
+            is_in_step = False  # the pending records have taken their place
+    if not is_in_step:
+        raise ReplacedError(f"{source.path} was rewritten while it was read. Run this again.")
 
 
 def each_log(

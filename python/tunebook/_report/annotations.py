@@ -44,7 +44,7 @@ def date_of(fields: dict[str, Any]) -> float:
 
 def read_annotations(loaded: Loaded, *, by_row: bool = True) -> Annotations:
     log, found = loaded.log, Annotations()
-    keys = {identity: key for key, identity, _ in map(log.module, range(log.module_count()))}
+    keys = {saved.identity: saved.key for saved in map(log.module, range(log.module_count()))}
     recorded: dict[str, list[tuple[str, dict[str, Any]]]] = defaultdict(list)
     for note in notes.read(loaded.sources):
         if note.workload not in keys or not (whole := note.fields()):
@@ -63,7 +63,7 @@ def read_annotations(loaded: Loaded, *, by_row: bool = True) -> Annotations:
     for row, module in enumerate(column(log, "module") if recorded else ()):
         rows_of[module].append(row)
     for module, rows in rows_of.items():
-        if module < 0 or not (own := recorded.get(log.module(module)[1])):
+        if module < 0 or not (own := recorded.get(log.module(module).identity)):
             continue
         # Hashing every record is slow, and needless if notes and records are still in step.
         samples = range(0, len(rows), 1 + len(rows) // 16)

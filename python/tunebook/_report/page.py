@@ -30,7 +30,9 @@ def render(summary: Summary, paths: Sequence[str]) -> str:
     stats, sections = summary.stats, summary.sections
     names = _text(", ".join(paths), 200)
     style = resources.files(__package__).joinpath("style.css").read_text()
-    notices = [f"{counted(stats.bad_lines, 'damaged line')} skipped."] * bool(stats.bad_lines)
+    notices = []
+    if stats.bad_lines:
+        notices.append(f"{counted(stats.bad_lines, 'damaged line')} skipped.")
     if hidden := len(stats.by_target) - len(sections):
         notices.append(f"The {counted(hidden, 'target')} with the fewest records are not shown.")
     failures = dict(stats.failures)

@@ -25,7 +25,7 @@ def write_report(
     """Write the page on the logs called ``names``. ``labels`` are a model's kernels, by key."""
     annotations, warnings = read_annotations(loaded), damage(*loaded.bad_lines())
     annotations.labels |= labels
-    if labels and labels.keys().isdisjoint(key for _, key in loaded.log.workloads()):
+    if labels and labels.keys().isdisjoint(workload.key for workload in loaded.log.workloads()):
         warnings.append("no record is of the model's kernels; check --shape and --no-rewrite")
     summary = summarize(loaded, annotations)
     with files.Replacement() as replacement:

@@ -23,7 +23,7 @@ _ANSOR_STEPS = {
     "CR": "compute at the root",
     "CHR": "cache in {0} for stages {1}",
     "CHW": "cache writes in {0}",
-    "RF": "factor the sum over loop {0}",
+    "RF": "factor the reduction over loop {0}",
     "SA": "align loop {0} to {1}, offset {2}",
 }
 
@@ -35,9 +35,10 @@ def readable(format: str, record: bytes) -> str:
         lines = list(write(json.loads(record)))
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
         return ""
-    more = [f"... and {len(lines) - _MOST_LINES} more steps"] * (len(lines) > _MOST_LINES)
-    cut = (line if len(line) <= _WIDEST else f"{line[:_WIDEST]}..." for line in lines[:_MOST_LINES])
-    return "\n".join([*cut, *more])
+    cut = [line if len(line) <= _WIDEST else f"{line[:_WIDEST]}..." for line in lines[:_MOST_LINES]]
+    if len(lines) > _MOST_LINES:
+        cut.append(f"... and {len(lines) - _MOST_LINES} more steps")
+    return "\n".join(cut)
 
 
 def _autotvm(record: Any) -> Iterator[str]:
@@ -73,10 +74,8 @@ def _metaschedule(record: Any) -> Iterator[str]:
             name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind).lower()
             # These steps' attributes are flags that say nothing about the schedule.
             is_plain = kind in ("Split", "Fuse", "Merge")
-            arguments = [
-                *inputs,
-                *(() if is_plain else attributes),
-                *[decision] * (number in decided),
-            ]
+            arguments = [*inputs, *(() if is_plain else attributes)]
+            if number in decided:
+                arguments.append(decision)
             results = f"{', '.join(outputs)} = " if outputs else ""
             yield f"{results}{name}({', '.join(map(shown, arguments))})"

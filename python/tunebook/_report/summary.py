@@ -119,7 +119,7 @@ class _Table:
     def __init__(self, log: _core.Log, annotations: Annotations) -> None:
         stored = functools.partial(array_column, log)
         self._log, self._annotations = log, annotations
-        self._keys = [key for _, key in log.workloads()]
+        self._keys = [workload.key for workload in log.workloads()]
         self.target, self._workload = stored("target"), stored("workload")
         self._cost = np.where(stored("status"), np.inf, stored("mean_s"))
         self._date = stored("timestamp")
@@ -183,19 +183,19 @@ class _Table:
             return KernelRow(*common)
         row = int(rows[cost.argmin()])
         text, fields = self._log.text(row), self._annotations.by_row.get(row, {})
-        file, line, format, *_ = self._log.row(row)
+        stored = self._log.row(row)
         default_s, steady_s = float(self._default_s[rows].min()), positive(fields.get("steady_s"))
         return KernelRow(
             *common,
             best_s=best_s,
             gain=default_s / steady_s if steady_s and default_s < math.inf else None,
             share=best_s * (label.weight if label else 1) / total_s,
-            flops=label.flops if label else None if format == "metaschedule" else _flops(text),
+            flops=label.flops if label else _flops(stored.format, text),
             origin=str(fields["origin"]) if "origin" in fields else None,
             donor=str(fields["from"]) if "from" in fields else None,
             decisions=_decisions(fields),
-            place=f"{file}:{line}",
-            schedule=readable(format, text),
+            place=f"{stored.file}:{stored.line}",
+            schedule=readable(stored.format, text),
         )
 
 
@@ -206,8 +206,8 @@ def _decisions(fields: dict[str, Any]) -> str | None:
     return f"{fields['sketch']}: {knobs}".removesuffix(": ")
 
 
-def _flops(record: bytes) -> float | None:
+def _flops(format: str, record: bytes) -> float | None:
     """Count an Ansor or AutoTVM record's main operation, where its loops can be told."""
-    old = read_old_record(record)
+    old = None if format == "metaschedule" else read_old_record(record)
     flops = old and 2 * math.prod([old.shared, *old.rows, old.columns, *old.sums])
     return float(flops) if flops and flops < 1e30 else None

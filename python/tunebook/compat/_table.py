@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tunebook import _core
 from tunebook._errors import NotALogError, RecordError, TunebookError
-from tunebook._records.sources import BadLine
+from tunebook._rows import BadLine
 
 FileName = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 TITLES = {"ansor": "Ansor", "autotvm": "AutoTVM", "metaschedule": "MetaSchedule"}
@@ -60,12 +60,13 @@ class Table:
     def read(self, path: Path, content: bytes | None = None) -> "Table":
         """Add a file, with a warning for whatever in it is skipped."""
         rows, ours, modules = len(self.log), len(self.rows), self.log.module_count()
-        bad_before, listed_before = self.log.bad_lines()
+        before = self.log.bad_lines()
         self.log.restart_numbering()
         self.log.read(str(path), content=content)
         self._refresh()
         others = [_core.FORMATS[code] for code in np.unique(self._format[rows:])]
-        others += ["metaschedule"] * (self.log.module_count() > modules)
+        if self.log.module_count() > modules:
+            others.append("metaschedule")
         if titles := " and ".join(sorted({TITLES[f] for f in others if f != self.format})):
             if len(self.rows) == ours:
                 raise TunebookError(
@@ -74,9 +75,9 @@ class Table:
                 )
             self.mixed.add(path)
             warnings.warn(f"Skipped the {titles} records in {path}.", stacklevel=3)
-        count, listed = self.log.bad_lines()
-        if count > bad_before:
-            _warn_of_damage(path, count - bad_before, listed[len(listed_before) :])
+        after = self.log.bad_lines()
+        if after.total > before.total:
+            _warn_of_damage(path, after.total - before.total, after.listed[len(before.listed) :])
         return self
 
     def line(self, row: int) -> Line:
@@ -119,8 +120,8 @@ class Table:
         return [int(row) for row in rows[np.union1d(first, cheapest)]]
 
 
-def _warn_of_damage(path: Path, count: int, listed: Sequence[tuple[str, int, str]]) -> None:
-    shown = "".join(f"\n{file}:{line}: {reason}" for file, line, reason in listed[:5])
+def _warn_of_damage(path: Path, count: int, listed: Sequence[BadLine]) -> None:
+    shown = "".join(f"\n{bad.file}:{bad.line}: {bad.reason}" for bad in listed[:5])
     warnings.warn(f"Skipped {count} damaged line(s) of {path}.{shown}", stacklevel=4)
 
 

@@ -1,4 +1,4 @@
-"""Appends to a log and rewrites one, both under its folder's lock."""
+"""Appends to a log and rewrites one, both under its lock."""
 
 import codecs
 import contextlib
@@ -10,8 +10,8 @@ from pathlib import Path
 from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._records import files
-from tunebook._records.repairing import keep_damaged_lines
-from tunebook._records.sources import Source
+from tunebook._records.locks import locked_log
+from tunebook._records.rejects import set_aside
 from tunebook.compat._table import TITLES, Table
 
 
@@ -19,9 +19,7 @@ from tunebook.compat._table import TITLES, Table
 def _locked(path: Path) -> Iterator[None]:
     if path.exists() and not path.is_file():
         raise TunebookError(f"Cannot write {path}: it is not a regular file.")
-    folder = path.resolve().parent
-    folder.mkdir(parents=True, exist_ok=True)
-    with files.locked(folder):
+    with locked_log(path):
         yield
 
 
@@ -67,7 +65,6 @@ def keep_best(
             )
         rows = choose(table)
         replacement.write(output, log=table.log, rows=rows)
-        if (table.log.bad_lines()[0] or table.malformed) and output.exists():
-            malformed = {bad.line for bad in table.malformed if output.samefile(bad.file)}
-            keep_damaged_lines(replacement, Source(output), malformed)
+        malformed = [bad.line for bad in table.malformed if Path(bad.file) == output]
+        set_aside(replacement, output, table.log.damaged_lines(str(output)) + malformed)
     return len(rows)

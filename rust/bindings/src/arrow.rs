@@ -10,8 +10,8 @@ use arrow_array::{
 };
 use arrow_schema::ArrowError;
 use tunebook_core::catalog::Format;
-use tunebook_core::line::Status;
 use tunebook_core::log::Log;
+use tunebook_core::outcome::Status;
 use tunebook_core::store::Row;
 
 /// A column of text, given as positions in `words`. Repeated words are stored once, as pandas needs.

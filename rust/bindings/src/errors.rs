@@ -22,9 +22,11 @@ pub fn convert(error: Error) -> PyErr {
             PyOSError::new_err((error.raw_os_error(), message, path.into_os_string()))
         }
         Error::Line(bad) => RecordError::new_err((bad.file.into_os_string(), bad.line, bad.reason)),
-        Error::NotALog(path, appearance) => {
-            NotALogError::new_err((path.into_os_string(), appearance))
-        }
+        Error::NotALog {
+            file,
+            appearance,
+            is_read_whole,
+        } => NotALogError::new_err((file.into_os_string(), appearance, is_read_whole)),
         Error::Changed(path) => TunebookError::new_err(format!(
             "{} has changed since it was read. Read it again.",
             path.display()

@@ -2,14 +2,17 @@
 
 use pyo3::prelude::*;
 use tunebook_core::catalog::Format;
-use tunebook_core::line::Status;
+use tunebook_core::outcome::Status;
 
 mod arrow;
 mod columns;
+mod drain;
 mod droplet;
 mod errors;
 mod log;
+mod rows;
 mod runtime;
+mod streams;
 mod text;
 
 #[pymodule]
@@ -19,16 +22,19 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("STATUSES", Status::NAMES)?;
     module.add_class::<droplet::Walk>()?;
     module.add_class::<log::Log>()?;
+    module.add_class::<streams::Reader>()?;
+    module.add_class::<streams::Writer>()?;
     module.add_class::<text::Target>()?;
     module.add_function(wrap_pyfunction!(text::decode_workload_key, module)?)?;
     module.add_function(wrap_pyfunction!(text::distance_factor, module)?)?;
     module.add_function(wrap_pyfunction!(text::describe_workload, module)?)?;
     module.add_function(wrap_pyfunction!(text::check_line, module)?)?;
+    module.add_function(wrap_pyfunction!(text::line_limit, module)?)?;
     module.add_function(wrap_pyfunction!(text::salvage, module)?)?;
-    module.add_function(wrap_pyfunction!(text::plain_text, module)?)?;
-    module.add_function(wrap_pyfunction!(text::compression_suffix, module)?)?;
     module.add_class::<runtime::Executable>()?;
     module.add_function(wrap_pyfunction!(runtime::install_runtime, module)?)?;
     module.add_function(wrap_pyfunction!(runtime::missing_features, module)?)?;
+    module.add_function(wrap_pyfunction!(streams::plain_text, module)?)?;
+    module.add_function(wrap_pyfunction!(streams::compression_suffix, module)?)?;
     Ok(())
 }

@@ -1,23 +1,29 @@
 //! A table of records. `_core.pyi` says what each method gives.
 
 use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use pyo3::exceptions::PyIndexError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::{PyBytes, PyCapsule};
+use pyo3::types::{PyBytes, PyCapsule, PyString};
 use tunebook_core::catalog::Format;
+use tunebook_core::error::Error;
 use tunebook_core::key::Key;
 use tunebook_core::log::{self, Source};
 use tunebook_core::module::Module;
 use tunebook_core::select::{rank_for_compiling, Query, Selector};
 use tunebook_core::store::Keep;
-use tunebook_core::write::{self, Compression};
+use tunebook_core::streams::Compression;
+use tunebook_core::vet::{vet, Verdict};
+use tunebook_core::write;
 
+use crate::drain::Drain;
 use crate::errors::{convert, watched, TunebookError};
+use crate::rows::{self, Named};
 use crate::text::Target;
 
 #[pyclass(module = "tunebook._core")]
@@ -27,6 +33,7 @@ pub struct Log {
     selector: OnceLock<Selector>,
     /// What relative paths start from; if empty, the working directory.
     folder: PathBuf,
+    drain: Option<Drain>,
 }
 
 fn at<T>(items: &[T], position: usize) -> PyResult<&T> {
@@ -46,46 +53,41 @@ impl Log {
     }
 }
 
-type RowFields<'a> = (
-    &'a OsStr,
-    u64,
-    &'static str,
-    &'a str,
-    String,
-    f64,
-    u8,
-    f64,
-    Option<u32>,
-);
-
 #[pymethods]
 impl Log {
     #[new]
-    #[pyo3(signature = (*, top=None, hold=false, strict=false, excerpt_from=None))]
-    fn new(top: Option<usize>, hold: bool, strict: bool, excerpt_from: Option<PathBuf>) -> Self {
+    #[pyo3(signature = (*, top=None, hold=false, strict=false, excerpt_from=None, drain=None))]
+    fn new(
+        top: Option<usize>,
+        hold: bool,
+        strict: bool,
+        excerpt_from: Option<PathBuf>,
+        drain: Option<Py<PyAny>>,
+    ) -> Self {
         let keep = match top {
             Some(top) if excerpt_from.is_some() => Keep::Excerpt(top),
             Some(top) => Keep::Best(top),
-            None if hold => Keep::AllHeld,
+            None if hold || drain.is_some() => Keep::AllHeld,
             None => Keep::All,
         };
         Self {
             inner: log::Log::new(keep, strict),
             selector: OnceLock::new(),
             folder: excerpt_from.unwrap_or_default(),
+            drain: drain.map(Drain::new),
         }
     }
 
     #[pyo3(signature = (path, *, content=None, lines_before=0, in_database=false, progress=None))]
-    fn read(
+    fn read<'py>(
         &mut self,
-        py: Python<'_>,
+        py: Python<'py>,
         path: PathBuf,
         content: Option<&[u8]>,
         lines_before: u64,
         in_database: bool,
         progress: Option<Py<PyAny>>,
-    ) -> PyResult<(u64, u64, u64)> {
+    ) -> Named<'py> {
         let absolute = &std::path::absolute(self.folder.join(&path))?;
         let source = Source {
             path: &path,
@@ -94,9 +96,43 @@ impl Log {
             lines_before,
             in_database,
         };
-        let log = self.changed();
-        let summary = watched(py, progress, |watch| log.read(&source, watch))?;
-        Ok((summary.lines, summary.fillers, summary.bad_lines))
+        self.selector.take();
+        let (log, drain) = (&mut self.inner, &mut self.drain);
+        let mut raised = None;
+        let after_block = |log: &mut log::Log| {
+            raised = drain.as_mut().and_then(|drain| drain.take_rows(log).err());
+            raised.is_none().then_some(()).ok_or(Error::Stopped)
+        };
+        let summary = watched(py, progress, |watch| {
+            log.read_in_steps(&source, watch, after_block)
+        });
+        let summary = raised.map_or(summary, Err)?;
+        rows::LINE_COUNTS.make(py, (summary.lines, summary.fillers, summary.bad_lines))
+    }
+
+    fn vet<'py>(
+        &mut self,
+        py: Python<'py>,
+        line: &[u8],
+        in_database: bool,
+    ) -> (Bound<'py, PyString>, String) {
+        let (kind, reason) = match vet(self.changed(), line, in_database) {
+            Verdict::Filler => (intern!(py, "filler"), String::new()),
+            Verdict::Record => (intern!(py, "record"), String::new()),
+            Verdict::Workload => (intern!(py, "workload"), String::new()),
+            Verdict::Damaged(reason) => (intern!(py, "damaged"), reason),
+            Verdict::DamagedWorkload(reason) => (intern!(py, "damaged workload"), reason),
+            Verdict::Unusable(reason) => (intern!(py, "unusable"), reason),
+        };
+        (kind.clone(), reason)
+    }
+
+    fn note_hole(&mut self, line: &[u8]) {
+        self.inner.note_hole(line);
+    }
+
+    fn skip_number(&mut self) {
+        self.inner.numbering.push(None);
     }
 
     fn restart_numbering(&mut self) {
@@ -128,10 +164,10 @@ impl Log {
             .collect()
     }
 
-    fn workloads(&self) -> Vec<(&str, &str)> {
+    fn workloads<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let workloads = self.inner.catalog.workloads.iter();
         workloads
-            .map(|w| (Format::NAMES[w.format as usize], w.text.as_str()))
+            .map(|w| rows::WORKLOAD.make(py, (Format::NAMES[w.format as usize], &w.text)))
             .collect()
     }
 
@@ -153,30 +189,45 @@ impl Log {
         self.inner.catalog.modules.len()
     }
 
-    fn module(&self, module: usize) -> PyResult<(&str, &str, &str)> {
-        let module = &at(&self.inner.catalog.modules, module)?.module;
-        Ok((&module.key, &module.identity, &module.tvm_version))
+    fn module<'py>(&self, py: Python<'py>, module: usize) -> Named<'py> {
+        rows::module(py, &at(&self.inner.catalog.modules, module)?.module)
     }
 
     fn module_line(&self, module: usize) -> PyResult<&[u8]> {
         Ok(&at(&self.inner.catalog.modules, module)?.line)
     }
 
-    fn bad_lines(&self) -> (u64, Vec<(OsString, u64, String)>) {
-        let listed = self.inner.bad_lines.iter().cloned();
-        (
-            self.inner.bad_line_count,
-            listed
-                .map(|bad| (bad.file.into(), bad.line, bad.reason))
-                .collect(),
+    fn bad_lines<'py>(&self, py: Python<'py>) -> Named<'py> {
+        let listed = self.inner.bad_lines.iter();
+        let listed = listed
+            .map(|bad| rows::BAD_LINE.make(py, (bad.file.as_os_str(), bad.line, &bad.reason)));
+        rows::DAMAGE.make(
+            py,
+            (
+                self.inner.bad_line_count,
+                listed.collect::<PyResult<Vec<_>>>()?,
+            ),
         )
+    }
+
+    fn damaged_lines(&self, path: PathBuf) -> Vec<u64> {
+        self.inner
+            .damaged_lines
+            .get(&path)
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    fn has_format(&self, format: &str) -> bool {
+        let mut workloads = self.inner.catalog.workloads.iter();
+        workloads.any(|workload| Format::NAMES[workload.format as usize] == format)
     }
 
     fn statuses(&self) -> Vec<u64> {
         self.inner.store.statuses.to_vec()
     }
 
-    fn tallies(&self) -> Vec<(u32, u32, u64, u64, Option<f64>)> {
+    fn tallies<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let tasks = self
             .inner
             .catalog
@@ -184,7 +235,12 @@ impl Log {
             .iter()
             .zip(&self.inner.store.tallies);
         tasks
-            .map(|(task, t)| (task.workload, task.target, t.records, t.failed, t.best_s))
+            .map(|(task, t)| {
+                rows::TALLY.make(
+                    py,
+                    (task.workload, task.target, t.records, t.failed, t.best_s),
+                )
+            })
             .collect()
     }
 
@@ -192,21 +248,10 @@ impl Log {
         py.detach(|| crate::columns::column(&self.inner, name))
     }
 
-    fn row(&self, row: usize) -> PyResult<RowFields<'_>> {
+    fn row<'py>(&self, py: Python<'py>, row: usize) -> Named<'py> {
         let (catalog, row) = (&self.inner.catalog, at(&self.inner.store.rows, row)?);
-        let (task, outcome) = (catalog.tasks[row.task as usize], row.outcome);
-        let workload = &catalog.workloads[task.workload as usize];
-        Ok((
-            self.inner.files[row.file as usize].as_os_str(),
-            row.line,
-            Format::NAMES[workload.format as usize],
-            &workload.text,
-            catalog.targets[task.target as usize].text(),
-            outcome.mean_s,
-            outcome.status.0,
-            outcome.timestamp,
-            task.module,
-        ))
+        let target = &catalog.targets[catalog.tasks[row.task as usize].target as usize];
+        rows::row(py, &self.inner, row, &target.text())
     }
 
     fn text<'py>(&self, py: Python<'py>, row: usize) -> PyResult<Bound<'py, PyBytes>> {
@@ -217,15 +262,15 @@ impl Log {
         ))
     }
 
-    fn best(
+    fn best<'py>(
         &self,
-        py: Python<'_>,
+        py: Python<'py>,
         workload: Option<&str>,
         target: Option<&Target>,
         format: Option<&str>,
         widen: (bool, bool),
         top: usize,
-    ) -> Vec<(u32, f64, u8)> {
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (compatible, any_kind) = widen;
         let formats = [Format::AutoTvm, Format::Ansor, Format::MetaSchedule];
         let format = formats
@@ -241,7 +286,7 @@ impl Log {
         };
         let hits = py.detach(|| self.selector().best(&self.inner, &query));
         hits.into_iter()
-            .map(|hit| (hit.row, hit.factor, hit.distance))
+            .map(|hit| rows::HIT.make(py, (hit.row, hit.factor, hit.distance)))
             .collect()
     }
 

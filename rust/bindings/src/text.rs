@@ -6,9 +6,10 @@ use tunebook_core::json::{self, Value};
 use tunebook_core::key::Key;
 use tunebook_core::line::{self, Line, Parser};
 use tunebook_core::module::Module;
-use tunebook_core::{target, write};
+use tunebook_core::{target, vet};
 
 use crate::errors::TunebookError;
+use crate::rows;
 
 #[pyclass(frozen, module = "tunebook._core")]
 pub struct Target(pub target::Target);
@@ -62,11 +63,11 @@ pub fn distance_factor(wanted: &str, tuned: &str) -> f64 {
 }
 
 #[pyfunction]
-pub fn describe_workload(py: Python<'_>, line: &[u8]) -> PyResult<(String, String, String)> {
+pub fn describe_workload<'py>(py: Python<'py>, line: &[u8]) -> rows::Named<'py> {
     let module = py
         .detach(|| Module::from_line(line))
         .map_err(TunebookError::new_err)?;
-    Ok((module.key, module.identity, module.tvm_version))
+    rows::module(py, &module)
 }
 
 #[pyfunction]
@@ -78,19 +79,14 @@ pub fn check_line(line: &[u8]) -> Option<String> {
 }
 
 #[pyfunction]
+pub fn line_limit(start: &[u8]) -> usize {
+    vet::line_limit(start)
+}
+
+#[pyfunction]
 pub fn salvage<'py>(py: Python<'py>, line: &[u8]) -> Vec<Bound<'py, PyBytes>> {
     py.detach(|| line::salvage(line))
         .into_iter()
         .map(|record| PyBytes::new(py, record))
         .collect()
-}
-
-#[pyfunction]
-pub fn plain_text(py: Python<'_>, content: &[u8]) -> (Vec<u8>, bool) {
-    py.detach(|| write::plain_text(content))
-}
-
-#[pyfunction]
-pub fn compression_suffix(start: &[u8]) -> &'static str {
-    write::Compression::of_content(start).map_or("", write::Compression::suffix)
 }

@@ -2,13 +2,12 @@
 //!
 //! Files are read, not mapped: a log that is cut short while mapped would kill the process.
 
-use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
-use std::time::{Duration, Instant};
 
-use crate::error::Watch;
+use crate::progress::{Progress, Watched};
+use crate::streams::{decode, Decoded, Stream};
 
 /// Small enough to stay in a core's cache between being read and being parsed.
 const BLOCK_BYTES: usize = 256 << 10;
@@ -17,109 +16,6 @@ const PROBE_BYTES: usize = 4 << 10;
 const MAX_RECORD_BYTES: usize = 64 << 20;
 /// A workload may embed its weights.
 const MAX_WORKLOAD_BYTES: usize = 1 << 30;
-const WATCH_INTERVAL: Duration = Duration::from_millis(50);
-
-type Stream<'a> = Box<dyn Read + 'a>;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Compression {
-    Gzip,
-    Xz,
-    Zstd,
-}
-
-impl Compression {
-    const SUFFIXES: [(Self, &'static str); 3] =
-        [(Self::Gzip, ".gz"), (Self::Xz, ".xz"), (Self::Zstd, ".zst")];
-
-    pub fn of_suffix(suffix: &str) -> Option<Self> {
-        Self::SUFFIXES
-            .iter()
-            .find(|known| known.1 == suffix)
-            .map(|known| known.0)
-    }
-
-    pub fn suffix(self) -> &'static str {
-        Self::SUFFIXES[self as usize].1
-    }
-
-    pub fn of_content(start: &[u8]) -> Option<Self> {
-        match start {
-            [0x1f, 0x8b, ..] => Some(Self::Gzip),
-            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Some(Self::Xz),
-            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Some(Self::Zstd),
-            _ => None,
-        }
-    }
-}
-
-/// Calls a watcher now and then, and remembers whether it asked to stop.
-pub struct Progress<'a> {
-    watch: Watch<'a>,
-    unreported: Cell<u64>,
-    last_call: Cell<Instant>,
-    stopped: Cell<bool>,
-}
-
-impl<'a> Progress<'a> {
-    pub fn new(watch: Watch<'a>) -> Self {
-        Self {
-            watch,
-            unreported: 0.into(),
-            last_call: Instant::now().into(),
-            stopped: false.into(),
-        }
-    }
-
-    /// Returns whether to go on.
-    pub fn advance(&self, bytes: usize) -> bool {
-        self.unreported.set(self.unreported.get() + bytes as u64);
-        if self.last_call.get().elapsed() >= WATCH_INTERVAL {
-            self.report();
-        }
-        !self.stopped.get()
-    }
-
-    pub fn report(&self) {
-        self.stopped
-            .set(self.stopped.get() || !(self.watch)(self.unreported.take()));
-        self.last_call.set(Instant::now());
-    }
-}
-
-struct Watched<'a> {
-    inner: Stream<'a>,
-    progress: &'a Progress<'a>,
-    /// A read from a pipe may block, so a pending Ctrl-C must be seen before it.
-    may_block: bool,
-}
-
-impl Read for Watched<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            if self.may_block {
-                self.progress.report();
-            }
-            if !self.progress.advance(0) {
-                return Err(io::Error::other("stopped"));
-            }
-            match self.inner.read(buffer) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                result => return result.inspect(|&count| _ = self.progress.advance(count)),
-            }
-        }
-    }
-}
-
-/// Returns the first bytes of a stream, and the stream with those put back.
-fn peek(mut stream: Stream<'_>) -> io::Result<(Vec<u8>, Stream<'_>)> {
-    let mut start = Vec::new();
-    stream.by_ref().take(6).read_to_end(&mut start)?;
-    Ok((
-        start.clone(),
-        Box::new(io::Cursor::new(start).chain(stream)),
-    ))
-}
 
 /// Why a stream gave no more blocks.
 pub enum End {
@@ -153,7 +49,7 @@ impl Block {
 }
 
 /// Fills `buffer` as far as the file goes.
-fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+pub fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
     let mut filled = 0;
     while filled < buffer.len() {
         let (rest, at) = (&mut buffer[filled..], offset + filled as u64);
@@ -172,7 +68,7 @@ fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
 }
 
 /// The longest that a line with these first bytes may be.
-fn line_limit(start: &[u8]) -> usize {
+pub fn line_limit(start: &[u8]) -> usize {
     let start = &start[..start.len().min(16)];
     if start.windows(2).any(|pair| pair == b"[\"") && !start.contains(&b'{') {
         MAX_WORKLOAD_BYTES
@@ -181,6 +77,12 @@ fn line_limit(start: &[u8]) -> usize {
     }
 }
 
+/// Says that a line is longer than `limit`.
+pub fn too_long(limit: usize) -> String {
+    format!("the line is longer than the limit of {} MiB", limit >> 20)
+}
+
+/// Cuts a stream into blocks, carrying each unfinished line over to the next.
 pub struct Blocks<'a> {
     progress: &'a Progress<'a>,
     /// How many bytes have been given out as blocks or ranges.
@@ -199,28 +101,16 @@ impl<'a> Blocks<'a> {
         may_block: bool,
         progress: &'a Progress<'a>,
     ) -> io::Result<Self> {
-        let (start, raw) = peek(Box::new(Watched {
+        let Decoded {
+            stream,
+            is_compressed,
+            is_utf16,
+        } = decode(Box::new(Watched {
             inner,
             progress,
             may_block,
         }))?;
-        let compression = Compression::of_content(&start);
-        let (start, mut stream) = peek(match compression {
-            Some(Compression::Gzip) => Box::new(flate2::read::MultiGzDecoder::new(raw)),
-            Some(Compression::Xz) => Box::new(liblzma::read::XzDecoder::new_multi_decoder(raw)),
-            Some(Compression::Zstd) => Box::new(zstd::Decoder::new(raw)?),
-            None => raw,
-        })?;
-        let encoding = match start[..] {
-            [0xff, 0xfe, ..] | [1..=127, 0, 1..=127, 0, ..] => Some(encoding_rs::UTF_16LE),
-            [0xfe, 0xff, ..] | [0, 1..=127, 0, 1..=127, ..] => Some(encoding_rs::UTF_16BE),
-            _ => None,
-        };
-        if encoding.is_some() {
-            let mut builder = encoding_rs_io::DecodeReaderBytesBuilder::new();
-            stream = Box::new(builder.encoding(encoding).build(stream));
-        }
-        let is_verbatim = compression.is_none() && encoding.is_none();
+        let is_verbatim = !is_compressed && !is_utf16;
         Ok(Self {
             progress,
             position: 0,
@@ -311,39 +201,5 @@ impl<'a> Blocks<'a> {
                 limit = MAX_WORKLOAD_BYTES;
             }
         }
-    }
-}
-
-/// Says what a file that holds no record seems to be, from its first bytes.
-pub fn looks_like(start: &[u8]) -> &'static str {
-    let first_line = start
-        .split(|&byte| byte == b'\n')
-        .next()
-        .unwrap_or_default();
-    match start.trim_ascii_start() {
-        _ if crate::line::is_pickled(first_line) => {
-            "pickled AutoTVM records, which are refused because unpickling runs code"
-        }
-        [b'P', b'K', 3, 4, ..] => "a zip archive; unpack it first",
-        [b'B', b'Z', b'h', ..] => "bzip2 data; unpack it first",
-        _ if start.get(257..262) == Some(b"ustar") => "a tar archive; unpack it first",
-        [0x7f, b'E', b'L', b'F', ..] => "a compiled library or program",
-        [0x80, 2..=5, ..] => "a Python pickle",
-        text if text.starts_with(b"version https://git-lfs") => {
-            "a Git LFS pointer; run `git lfs pull`"
-        }
-        [b'<', ..] => "HTML or XML; a download may have saved a web page",
-        _ if start.contains(&0) => "binary data",
-        _ if first_line.trim_ascii().contains(&b'\r') => {
-            "text whose lines end in CR, not in LF or CRLF"
-        }
-        _ if matches!(first_line.trim_ascii(), b"{" | b"[") => {
-            "JSON spread over several lines, where a log has one record on each"
-        }
-        _ if crate::json::parse(first_line).is_ok() => "JSON of another kind",
-        [b'{', ..] | [b'[', b'"' | b'{' | b'[', ..] | [b'[', b'0'..=b'9', b',', ..] => {
-            "damaged JSON"
-        }
-        _ => "plain text",
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use crate::json::{self, as_list, Cursor, Value};
 use crate::key::{plain, Key};
@@ -50,6 +51,7 @@ pub(crate) fn fingerprint(text: &[u8]) -> u128 {
 /// Numbers by fingerprint, which is kept as bytes so that an entry needs no padding.
 type Known = HashMap<[u8; 16], u32>;
 
+/// Everything that many records share, so that a row need only hold the number of its task.
 #[derive(Default)]
 pub struct Catalog {
     pub workloads: Vec<Workload>,
@@ -59,7 +61,9 @@ pub struct Catalog {
     workload_ids: [Known; 3],
     target_ids: HashMap<String, u32>,
     module_ids: HashMap<String, u32>,
-    task_ids: HashMap<Task, u32>,
+    /// Most workloads have one task, which is found here without hashing.
+    first_tasks: Vec<Option<u32>>,
+    later_tasks: HashMap<Task, u32>,
     /// From spellings in the log, so that a repeat costs one look-up.
     target_spellings: Known,
     head_spellings: [Known; 3],
@@ -78,8 +82,8 @@ fn identity(format: Format, key: &str) -> [u8; 16] {
 }
 
 /// The items of a list that has been checked, and that may lack its end.
-fn items(list: &[u8]) -> Vec<&[u8]> {
-    let (mut cursor, mut items) = (Cursor::new(list), Vec::with_capacity(6));
+fn items(list: &[u8]) -> SmallVec<[&[u8]; 6]> {
+    let (mut cursor, mut items) = (Cursor::new(list), SmallVec::new());
     while cursor.eat(if items.is_empty() { b'[' } else { b',' }) {
         let (_, start) = (cursor.peek(), cursor.at);
         if cursor.value().is_err() {
@@ -90,8 +94,20 @@ fn items(list: &[u8]) -> Vec<&[u8]> {
     items
 }
 
-fn respaced(list: &[u8]) -> Result<String, String> {
-    json::respace(list, ["false", "true"]).map_or_else(|| Ok(json::dump(&json::parse(list)?)), Ok)
+/// An AutoTVM key in its usual spacing, and its identity, from a list that has been checked.
+fn autotvm_key(list: Vec<u8>) -> Result<(String, [u8; 16]), String> {
+    // As tuners write it, a key is its own identity.
+    if json::is_respaced(&list) {
+        let identity = fingerprint(&list).to_le_bytes();
+        let key = String::from_utf8(list).map_err(|error| error.to_string())?;
+        return Ok((key, identity));
+    }
+    let key = match json::respace(&list, ["false", "true"]) {
+        Some(key) => key,
+        None => json::dump(&json::parse(&list)?),
+    };
+    let identity = identity(Format::AutoTvm, &key);
+    Ok((key, identity))
 }
 
 fn push<T>(items: &mut Vec<T>, item: T) -> u32 {
@@ -114,16 +130,12 @@ impl Catalog {
     }
 
     pub(crate) fn workload(&mut self, format: Format, key: &str) -> u32 {
-        let entry = self.workload_ids[format as usize].entry(identity(format, key));
-        *entry.or_insert_with(|| {
-            push(
-                &mut self.workloads,
-                Workload {
-                    format,
-                    text: key.into(),
-                },
-            )
-        })
+        self.identified_workload(format, (key.into(), identity(format, key)))
+    }
+
+    fn identified_workload(&mut self, format: Format, (text, identity): (String, [u8; 16])) -> u32 {
+        let entry = self.workload_ids[format as usize].entry(identity);
+        *entry.or_insert_with(|| push(&mut self.workloads, Workload { format, text }))
     }
 
     pub(crate) fn target(&mut self, spelling: &[u8], print: u128) -> Result<u32, String> {
@@ -153,10 +165,14 @@ impl Catalog {
     }
 
     pub(crate) fn task(&mut self, task: Task) -> u32 {
-        *self
-            .task_ids
-            .entry(task)
-            .or_insert_with(|| push(&mut self.tasks, task))
+        self.first_tasks.resize(self.workloads.len(), None);
+        let first = *self.first_tasks[task.workload as usize]
+            .get_or_insert_with(|| push(&mut self.tasks, task));
+        if self.tasks[first as usize] == task {
+            return first;
+        }
+        let entry = self.later_tasks.entry(task);
+        *entry.or_insert_with(|| push(&mut self.tasks, task))
     }
 
     /// The task of an AutoTVM or Ansor record.
@@ -166,8 +182,11 @@ impl Catalog {
         head: &[u8],
         print: u128,
     ) -> Result<u32, String> {
-        let slot =
-            usize::from(layout == Layout::AutoTvm) + 2 * usize::from(layout == Layout::Ansor);
+        let slot = match layout {
+            Layout::Ansor => 0,
+            Layout::AutoTvm => 1,
+            Layout::OldAutoTvm | Layout::MetaSchedule(_) => 2,
+        };
         if let Some(&known) = self.head_spellings[slot].get(&print.to_le_bytes()) {
             return Ok(known);
         }
@@ -176,24 +195,29 @@ impl Catalog {
                 let key = json::as_str(&json::parse(key)?)
                     .unwrap_or_default()
                     .to_owned();
-                (Format::Ansor, key, target)
+                let identity = identity(Format::Ansor, &key);
+                (Format::Ansor, (key, identity), target)
             }
             (Layout::Ansor, _) => return Err("expected a task: a workload key and a target".into()),
             (Layout::OldAutoTvm, &[target, _, _, _, workload @ [b'[', ..]]) => {
-                (Format::AutoTvm, respaced(workload)?, target)
+                (Format::AutoTvm, autotvm_key(workload.into())?, target)
             }
             (_, &[target, name @ [b'"', ..], [b'[', args @ ..], _, ..]) => {
-                let comma: &[u8] = if args.trim_ascii() == b"]" { b"" } else { b"," };
+                let comma: &[u8] = if args.trim_ascii() == b"]" {
+                    b""
+                } else {
+                    b", "
+                };
                 (
                     Format::AutoTvm,
-                    respaced(&[b"[", name, comma, args].concat())?,
+                    autotvm_key([b"[", name, comma, args].concat())?,
                     target,
                 )
             }
             _ => return Err("expected an input: a target, a task name and its arguments".into()),
         };
         let target = self.target(target, fingerprint(target))?;
-        let workload = self.workload(format, &key);
+        let workload = self.identified_workload(format, key);
         let task = self.task(Task {
             workload,
             module: None,

@@ -17,7 +17,12 @@ pub enum Error {
     /// A damaged line in a strict read, or one beyond a limit.
     Line(BadLine),
     /// A file with no record of any format, and what it looks like.
-    NotALog(PathBuf, String),
+    NotALog {
+        file: PathBuf,
+        appearance: String,
+        /// False if reading gave up early, so that records may yet follow.
+        is_read_whole: bool,
+    },
     /// A file no longer holds a record that was read from it.
     Changed(PathBuf),
     /// The caller's watcher asked to stop.

@@ -7,9 +7,7 @@ use std::ops::Range;
 
 use crate::json::{Cursor, Fault};
 use crate::module::Module;
-
-/// Tuners store a failure as a time of 1e9 or 1e10 seconds.
-const FAILURE_S: f64 = 1e9;
+use crate::outcome::{Outcome, Status};
 
 /// Where a record keeps its workload and target.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,99 +20,6 @@ pub enum Layout {
     OldAutoTvm,
     /// The head is the target, and this is the number of the workload.
     MetaSchedule(u32),
-}
-
-/// How a measurement ended: an index into [`Status::NAMES`].
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Status(pub u8);
-
-impl Status {
-    /// The first nine are the error numbers of AutoTVM and Ansor.
-    pub const NAMES: [&'static str; 13] = [
-        "ok",
-        "invalid",
-        "build",
-        "device build",
-        "run",
-        "wrong output",
-        "build timeout",
-        "run timeout",
-        "unknown",
-        "no time",
-        "impossible time",
-        "empty trace",
-        "unstated",
-    ];
-    pub const OK: Self = Self(0);
-    const UNKNOWN: Self = Self(8);
-    const NO_TIME: Self = Self(9);
-    const IMPOSSIBLE_TIME: Self = Self(10);
-    const EMPTY_TRACE: Self = Self(11);
-    const UNSTATED: Self = Self(12);
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Outcome {
-    /// The mean of the stored times, even of a failure's. NaN if there are none.
-    pub mean_s: f64,
-    /// Unix time, or NaN.
-    pub timestamp: f64,
-    pub error_no: i32,
-    pub status: Status,
-}
-
-impl Outcome {
-    const MISSING: Self = Self {
-        mean_s: f64::NAN,
-        timestamp: f64::NAN,
-        error_no: 0,
-        status: Status::NO_TIME,
-    };
-
-    fn new(times: &[f64], error_no: i32, timestamp: f64) -> Self {
-        let mean_s = pairwise_sum(times) / times.len() as f64;
-        let status = match error_no {
-            1..=8 => Status(error_no as u8),
-            ..0 | 9.. => Status::UNKNOWN,
-            0 if times.is_empty() => Status::NO_TIME,
-            0 if !mean_s.is_finite() || mean_s <= 0.0 => Status::IMPOSSIBLE_TIME,
-            0 if times.iter().any(|&time| time < 0.0) => Status::IMPOSSIBLE_TIME,
-            0 if times.iter().any(|&time| time >= FAILURE_S) => Status::UNSTATED,
-            0 => Status::OK,
-        };
-        Self {
-            mean_s,
-            timestamp,
-            error_no,
-            status,
-        }
-    }
-
-    pub fn is_ok(&self) -> bool {
-        self.status == Status::OK
-    }
-}
-
-/// Adds in NumPy's order, so that means tie exactly where they tie for TVM.
-fn pairwise_sum(values: &[f64]) -> f64 {
-    if values.len() > 128 {
-        let (left, right) = values.split_at(values.len() / 16 * 8);
-        return pairwise_sum(left) + pairwise_sum(right);
-    }
-    let mut lanes = [0.0; 8];
-    let rows = values.chunks_exact(8);
-    let rest = rows.remainder();
-    for row in rows {
-        lanes
-            .iter_mut()
-            .zip(row)
-            .for_each(|(lane, value)| *lane += value);
-    }
-    let [a, b, c, d, e, f, g, h] = lanes;
-    rest.iter()
-        .fold(((a + b) + (c + d)) + ((e + f) + (g + h)), |sum, value| {
-            sum + value
-        })
 }
 
 #[derive(Debug)]
@@ -143,6 +48,9 @@ pub struct Parser<'a> {
 
 impl<'a> Parser<'a> {
     pub fn parse(&mut self, line: &'a [u8]) -> Line {
+        if let Some(record) = self.usual_autotvm(&mut Cursor::new(line)) {
+            return Line::Record(record);
+        }
         let mut cursor = Cursor::new(line);
         let record = match cursor.peek() {
             b'{' => self.object(&mut cursor),
@@ -154,7 +62,8 @@ impl<'a> Parser<'a> {
                 }
                 self.meta_schedule(&mut cursor)
             }
-            b'#' => return Line::Filler,
+            // Records may follow a hole, so a comment with one is damage.
+            b'#' if !line.contains(&0) => return Line::Filler,
             _ if cursor.at == line.len() => return Line::Filler,
             _ if is_pickled(line) => {
                 return Line::Bad(
@@ -169,16 +78,44 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn head(&mut self, cursor: &mut Cursor<'a>) -> Result<Range<usize>, Fault> {
+    /// Locates a record's head, passing it with `step` unless it repeats the last one.
+    fn head(
+        &mut self,
+        cursor: &mut Cursor<'a>,
+        step: impl FnOnce(&mut Cursor<'a>) -> Result<(), Fault>,
+    ) -> Result<Range<usize>, Fault> {
         let is_container = matches!(cursor.peek(), b'[' | b'{');
         let start = cursor.at;
         if self.last_head.is_empty() || !cursor.eat_text(self.last_head) {
-            cursor.value()?;
+            step(cursor)?;
             if is_container {
                 self.last_head = &cursor.text[start..cursor.at];
             }
         }
         Ok(start..cursor.at)
+    }
+
+    /// A short cut for a line with the keys, order and spacing that AutoTVM gives it. It only ever
+    /// says yes: any other line, and any damage, is left to [`Self::object`].
+    #[inline(always)]
+    fn usual_autotvm(&mut self, cursor: &mut Cursor<'a>) -> Option<Record> {
+        cursor.literal(br#"{"input": "#)?;
+        let head = self.head(cursor, Cursor::value_by_items).ok()?;
+        cursor.literal(br#", "config": {"index": "#)?;
+        cursor.atom("an index").ok()?;
+        cursor.literal(br#", "code_hash": null, "entity": "#)?;
+        cursor.list("a list of knobs").ok()?;
+        cursor.literal(br#"}, "result": "#)?;
+        let outcome = self.result(cursor).ok()?;
+        cursor.literal(br#", "version": 0.2, "tvm_version": "#)?;
+        cursor.string().ok()?;
+        cursor.literal(b"}")?;
+        cursor.end().ok()?;
+        Some(Record {
+            layout: Layout::AutoTvm,
+            head,
+            outcome,
+        })
     }
 
     fn object(&mut self, cursor: &mut Cursor<'a>) -> Result<Record, Fault> {
@@ -191,7 +128,9 @@ impl<'a> Parser<'a> {
             cursor.expect(b':', "`:`")?;
             match key {
                 b"i" => input = Some(self.short_input(cursor)?),
-                b"input" => input = Some((Layout::AutoTvm, self.head(cursor)?)),
+                b"input" => {
+                    input = Some((Layout::AutoTvm, self.head(cursor, Cursor::value_by_items)?))
+                }
                 b"r" | b"result" => outcome = Some(self.result(cursor)?),
                 b"config" => {
                     config(cursor, b"entity")?;
@@ -240,7 +179,7 @@ impl<'a> Parser<'a> {
             config(cursor, b"e")?;
             (Layout::OldAutoTvm, head)
         } else {
-            let head = self.head(cursor)?;
+            let head = self.head(cursor, Cursor::value)?;
             cursor.expect(b',', "`,`")?;
             cursor.list("a list of steps")?;
             (Layout::Ansor, head)
@@ -296,7 +235,7 @@ impl<'a> Parser<'a> {
         cursor.expect(b',', "`,`")?;
         self.times(cursor)?;
         cursor.expect(b',', "`,`")?;
-        let head = self.head(cursor)?;
+        let head = self.head(cursor, Cursor::value)?;
         cursor.expect(b',', "`,`")?;
         if !cursor.eat_text(b"null") {
             cursor.list("a list of arguments")?;
@@ -350,6 +289,20 @@ pub(crate) fn is_pickled(line: &[u8]) -> bool {
         .filter(|field| matches!(field, [b'g', b'A', ..] | [b'K', b'G' | b'E', ..]))
         .count()
         >= 2
+}
+
+/// Whether a damaged line was a workload, which is two strings, the first of them a hash.
+///
+/// A record that damage made begin like one still has its lists, and the end of a torn record
+/// begins with a word, as in `["Split", ...`.
+pub(crate) fn is_damaged_workload(text: &[u8]) -> bool {
+    let Some(head) = text[..text.len().min(32)].strip_prefix(b"[\"") else {
+        return false;
+    };
+    let first = head.split(|&byte| byte == b'"').next().unwrap_or_default();
+    let digits = first.iter().filter(|byte| byte.is_ascii_digit()).count();
+    let is_hash = first.first().is_none_or(u8::is_ascii_digit) || digits >= 8;
+    is_hash && !head.windows(2).any(|pair| pair == b"[[")
 }
 
 /// Returns a MetaSchedule record from the comma after its workload number on, or any other whole.
@@ -413,16 +366,18 @@ mod tests {
     }
 
     #[test]
-    fn only_a_real_time_is_a_success() {
-        for times in [
-            &[][..],
-            &[0.0],
-            &[-1.0, 3.0],
-            &[f64::NAN],
-            &[f64::INFINITY],
-            &[1e10, 1.0],
-        ] {
-            assert!(!Outcome::new(times, 0, 0.0).is_ok(), "{times:?}");
+    fn the_short_cut_agrees_with_the_parser_on_every_one_byte_change() {
+        let clean = br#"{"input": ["llvm", "f", [8], {}], "config": {"index": 3, "code_hash": null, "entity": [["a", "sp", [-1, 4]]]}, "result": [[0.5], 0, 1, 7], "version": 0.2, "tvm_version": "0.8"}"#;
+        assert!(Parser::default()
+            .usual_autotvm(&mut Cursor::new(clean))
+            .is_some());
+        for (at, byte) in (0..clean.len()).flat_map(|at| b"[]{},:\" 01-.x".map(|byte| (at, byte))) {
+            let mut line = *clean;
+            line[at] = byte;
+            if let Some(quick) = Parser::default().usual_autotvm(&mut Cursor::new(&line)) {
+                let whole = Parser::default().object(&mut Cursor::new(&line));
+                assert_eq!(format!("{:?}", Ok::<_, Fault>(quick)), format!("{whole:?}"));
+            }
         }
     }
 

@@ -1,14 +1,12 @@
 //! Keeps the records of a log: all of them, or only the best of each task.
 
-use std::fs::File;
 use std::hash::BuildHasher;
-use std::io::{BufReader, Read};
-use std::path::PathBuf;
 
 use foldhash::quality::FixedState;
+use smallvec::SmallVec;
 
-use crate::error::Error;
-use crate::line::{body, Outcome, Status};
+use crate::line::body;
+use crate::outcome::{Outcome, Status};
 
 /// Beyond this much text, records of plain files are read again when needed instead of held.
 const HELD_BYTES: usize = 32 << 20;
@@ -49,7 +47,7 @@ impl Row {
     }
 }
 
-fn hash(record: &[u8]) -> u64 {
+pub(crate) fn hash(record: &[u8]) -> u64 {
     FixedState::default().hash_one(body(record))
 }
 
@@ -61,14 +59,15 @@ pub struct Tally {
     pub best_s: Option<f64>,
 }
 
+/// The rows of a log, and the counts of all that was read.
 pub struct Store {
     /// In reading order. Under [`Keep::Best`], complete only after [`Self::settle`].
     pub rows: Vec<Row>,
     pub tallies: Vec<Tally>,
     pub statuses: [u64; Status::NAMES.len()],
     pub(crate) keep: Keep,
-    /// For each task, fastest first.
-    leaders: Vec<Vec<Row>>,
+    /// For each task, fastest first. Empty unless only the best are kept.
+    leaders: Vec<SmallVec<[Row; 1]>>,
     held_bytes: usize,
 }
 
@@ -97,7 +96,6 @@ impl Store {
         let slot = task as usize;
         if slot >= self.tallies.len() {
             self.tallies.resize(slot + 1, Tally::default());
-            self.leaders.resize_with(slot + 1, Vec::new);
         }
         let tally = &mut self.tallies[slot];
         tally.records += 1;
@@ -138,10 +136,16 @@ impl Store {
         if matches!(self.keep, Keep::Excerpt(_)) && tally.records == 1 {
             return self.rows.push(row());
         }
+        if count == 0 || !outcome.is_ok() {
+            return;
+        }
+        if slot >= self.leaders.len() {
+            self.leaders.resize_with(slot + 1, SmallVec::new);
+        }
         let leaders = &mut self.leaders[slot];
         // After its equals, because ties go to the earlier record.
         let place = leaders.partition_point(|leader| leader.outcome.mean_s <= outcome.mean_s);
-        if place >= count || !outcome.is_ok() {
+        if place >= count {
             return;
         }
         let mut equals = leaders[..place]
@@ -150,9 +154,6 @@ impl Store {
             .take_while(|l| l.outcome.mean_s == outcome.mean_s);
         if !equals.any(|leader| leader.hash() == hash(text)) {
             leaders.truncate(count - 1);
-            if leaders.is_empty() {
-                leaders.reserve_exact(1);
-            }
             leaders.insert(place, row());
         }
     }
@@ -160,58 +161,10 @@ impl Store {
     /// Turns the leaders into rows, once the last file has been read.
     pub fn settle(&mut self) {
         if matches!(self.keep, Keep::Best(_) | Keep::Excerpt(_)) {
-            self.rows
-                .extend(self.leaders.iter_mut().flat_map(std::mem::take));
-            self.rows.sort_unstable_by_key(|row| (row.file, row.line));
+            let leaders = std::mem::take(&mut self.leaders);
+            self.rows.reserve(leaders.iter().map(SmallVec::len).sum());
+            self.rows.extend(leaders.into_iter().flatten());
+            self.rows.sort_by_cached_key(|row| (row.file, row.line));
         }
-    }
-}
-
-/// Gives the original bytes of rows, fastest when they come in reading order.
-pub struct Texts<'a> {
-    files: &'a [PathBuf],
-    /// The file's number, its reader and the reader's position.
-    open: Option<(u32, BufReader<File>, u64)>,
-    buffer: Vec<u8>,
-}
-
-impl<'a> Texts<'a> {
-    pub(crate) fn new(files: &'a [PathBuf]) -> Self {
-        Self {
-            files,
-            open: None,
-            buffer: Vec::new(),
-        }
-    }
-
-    pub fn get<'s>(&'s mut self, row: &'s Row) -> Result<&'s [u8], Error> {
-        let (offset, length) = match &row.text {
-            Text::Held(text) => return Ok(text),
-            Text::InFile { offset, length, .. } => (*offset, *length),
-        };
-        let path = &self.files[row.file as usize];
-        let failed = |error| Error::Io(path.clone(), error);
-        let (_, mut reader, position) = match self.open.take() {
-            Some(open) if open.0 == row.file => open,
-            _ => (
-                row.file,
-                BufReader::with_capacity(32 << 10, File::open(path).map_err(failed)?),
-                0,
-            ),
-        };
-        reader
-            .seek_relative(offset as i64 - position as i64)
-            .map_err(failed)?;
-        self.buffer.clear();
-        reader
-            .by_ref()
-            .take(length.into())
-            .read_to_end(&mut self.buffer)
-            .map_err(failed)?;
-        if hash(&self.buffer) != row.hash() {
-            return Err(Error::Changed(path.clone()));
-        }
-        self.open = Some((row.file, reader, offset + u64::from(length)));
-        Ok(&self.buffer)
     }
 }

@@ -1,102 +1,102 @@
 //! Copies records into a file, byte for byte but for a MetaSchedule record's workload number.
 
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{BufWriter, Write};
 use std::path::Path;
+use std::sync::mpsc::sync_channel;
+use std::thread;
 
 use foldhash::HashMap;
 
-pub use crate::blocks::Compression;
-use crate::blocks::{Block, Blocks, End, Progress};
 use crate::error::{Error, Watch};
 use crate::json::Cursor;
 use crate::log::Log;
+use crate::progress::Progress;
+use crate::streams::{Compression, Sink};
 
-/// A file being written, which is complete only after [`Self::finish`].
-enum Sink {
-    Plain(File),
-    Gzip(flate2::write::GzEncoder<File>),
-    Xz(liblzma::write::XzEncoder<File>),
-    Zstd(zstd::Encoder<'static, File>),
-}
+/// Each module's line in the new workload file.
+pub type Numbers = std::collections::HashMap<u32, u32>;
 
-impl Sink {
-    fn create(path: &Path, compression: Option<Compression>) -> io::Result<Self> {
-        let file = File::create(path)?;
-        Ok(match compression {
-            None => Self::Plain(file),
-            Some(Compression::Gzip) => {
-                Self::Gzip(flate2::write::GzEncoder::new(file, Default::default()))
-            }
-            Some(Compression::Xz) => Self::Xz(liblzma::write::XzEncoder::new(file, 3)),
-            Some(Compression::Zstd) => Self::Zstd(zstd::Encoder::new(file, 0)?),
-        })
-    }
+const ROWS_PER_CHUNK: usize = 512;
+const CHUNKS_PER_SYNC: usize = 16;
 
-    fn writer(&mut self) -> &mut dyn Write {
-        match self {
-            Self::Plain(file) => file,
-            Self::Gzip(encoder) => encoder,
-            Self::Xz(encoder) => encoder,
-            Self::Zstd(encoder) => encoder,
-        }
-    }
-
-    fn finish(self) -> io::Result<()> {
-        match self {
-            Self::Plain(_) => Ok(()),
-            Self::Gzip(encoder) => encoder.finish().map(drop),
-            Self::Xz(encoder) => encoder.finish().map(drop),
-            Self::Zstd(encoder) => encoder.finish().map(drop),
-        }
-    }
-}
-
-/// Writes `lines`, then `rows`. `numbers` gives each module's line in the new workload file.
+/// Writes `lines`, then `rows`.
 pub fn write(
     log: &Log,
     (path, compression): (&Path, Option<Compression>),
     lines: &[&[u8]],
     rows: &[u32],
-    numbers: &std::collections::HashMap<u32, u32>,
+    numbers: &Numbers,
     watch: Watch<'_>,
 ) -> Result<(), Error> {
     let failed = |error| Error::Io(path.into(), error);
     let mut sink = Sink::create(path, compression).map_err(failed)?;
-    let mut out = BufWriter::with_capacity(1 << 20, sink.writer());
-    let mut put = |parts: &[&[u8]]| {
-        parts
-            .iter()
-            .try_for_each(|part| out.write_all(part))
-            .map_err(failed)
-    };
+    let file = sink.file().try_clone().map_err(failed)?;
+    let mut out = BufWriter::with_capacity(64 << 10, sink.writer());
     for line in lines {
-        put(&[line, b"\n"])?;
+        out.write_all(line)
+            .and_then(|()| out.write_all(b"\n"))
+            .map_err(failed)?;
     }
-    let (mut texts, progress) = (log.texts(), Progress::new(watch));
+    let progress = Progress::new(watch);
+    let chunks = || {
+        rows.chunks(ROWS_PER_CHUNK)
+            .map(|chunk| lines_of(log, chunk, numbers))
+    };
+    thread::scope(|scope| {
+        // The caller will wait for the disk, so the disk starts while the rest is being written.
+        let (ask_for_sync, asked) = sync_channel(1);
+        let sync = move || asked.iter().try_for_each(|()| file.sync_data());
+        let is_large = rows.len() > ROWS_PER_CHUNK * CHUNKS_PER_SYNC;
+        let syncer = is_large.then(|| thread::Builder::new().spawn_scoped(scope, sync));
+        let mut put = |(number, chunk): (usize, Result<Vec<u8>, Error>)| {
+            out.write_all(&chunk?).map_err(failed)?;
+            if number % CHUNKS_PER_SYNC == 0 {
+                let _ = ask_for_sync.try_send(());
+            }
+            progress.advance(0).then_some(()).ok_or(Error::Stopped)
+        };
+        // Fetching rows from their files takes as long as writing them, so another thread does it.
+        let (sender, fetched) = sync_channel(4);
+        let fetch = move || chunks().try_for_each(|chunk| sender.send(chunk).ok());
+        if rows.len() > ROWS_PER_CHUNK && thread::Builder::new().spawn_scoped(scope, fetch).is_ok()
+        {
+            fetched.into_iter().enumerate().try_for_each(&mut put)?;
+        } else {
+            chunks().enumerate().try_for_each(&mut put)?;
+        }
+        drop(ask_for_sync);
+        // The system reports a failed write to the disk only once, so it must not be dropped here.
+        match syncer.and_then(Result::ok).map(|syncer| syncer.join()) {
+            Some(Ok(synced)) => synced.map_err(failed),
+            Some(Err(panic)) => std::panic::resume_unwind(panic),
+            None => Ok(()),
+        }
+    })?;
+    out.into_inner()
+        .map_err(|error| failed(error.into_error()))?;
+    sink.finish().map_err(failed)
+}
+
+fn lines_of(log: &Log, rows: &[u32], numbers: &Numbers) -> Result<Vec<u8>, Error> {
+    let (mut texts, mut out) = (log.texts(), Vec::with_capacity(rows.len() << 10));
     for &row in rows {
         let row = &log.store.rows[row as usize];
         let text = texts.get(row)?;
-        match log.catalog.tasks[row.task as usize]
-            .module
-            .and_then(|module| numbers.get(&module))
-        {
+        let module = log.catalog.tasks[row.task as usize].module;
+        match module.and_then(|module| numbers.get(&module)) {
             Some(number) => {
                 let mut cursor = Cursor::new(text);
                 cursor.eat(b'[');
                 let old_length = cursor.atom("a number").map_or(0, <[u8]>::len);
-                let (before, after) = (&text[..cursor.at - old_length], &text[cursor.at..]);
-                put(&[before, number.to_string().as_bytes(), after, b"\n"])?;
+                out.extend_from_slice(&text[..cursor.at - old_length]);
+                out.extend_from_slice(number.to_string().as_bytes());
+                out.extend_from_slice(&text[cursor.at..]);
             }
-            None => put(&[text, b"\n"])?,
+            None => out.extend_from_slice(text),
         }
-        if !progress.advance(0) {
-            return Err(Error::Stopped);
-        }
+        out.push(b'\n');
     }
-    out.into_inner()
-        .map_err(|error| failed(error.into_error()))?;
-    sink.finish().map_err(failed)
+    Ok(out)
 }
 
 /// The rows that do not repeat an earlier row.
@@ -118,18 +118,4 @@ pub fn distinct_rows(log: &Log, watch: Watch<'_>) -> Result<Vec<u32>, Error> {
         }
     }
     Ok(distinct)
-}
-
-/// Unpacks and decodes a file's content. The flag is false if compressed data broke off early.
-pub fn plain_text(content: &[u8]) -> (Vec<u8>, bool) {
-    let progress = Progress::new(&|_| true);
-    let Ok(mut blocks) = Blocks::open(Box::new(content), false, &progress) else {
-        return (Vec::new(), false);
-    };
-    let (mut text, mut block) = (Vec::new(), Block::default());
-    while blocks.end.is_none() {
-        blocks.fill(&mut block);
-        text.extend(block.bytes());
-    }
-    (text, matches!(blocks.end, Some(End::Complete)))
 }

@@ -62,7 +62,7 @@ class ApplyHistoryBest(Context):
         table = _read(filename)
         workloads, targets = table.log.workloads(), table.log.targets()
         for row in table.contenders(limit):
-            target, (_, key) = targets[table.target[row]], workloads[table.workload[row]]
+            target, key = targets[table.target[row]], workloads[table.workload[row]].key
             self._offer(target, key, State(table.line(row)), float(table.mean_s[row]))
         return len(table.rows)
 

@@ -155,7 +155,7 @@ def _distilled(table: Table) -> list[int]:
     best, keys = Best(), Keys()
     workloads, targets = table.log.workloads(), table.log.targets()
     for row in table.contenders():
-        key = keys.add(workloads[table.workload[row]][1])
+        key = keys.add(workloads[table.workload[row]].key)
         for label in targets[table.target[row]].keys:
             best.offer(label, key, row, table.mean_s[row])
     families = (family for names in best.entries.values() for family in names.values())

@@ -153,9 +153,12 @@ fn scan(text: &[u8], start: usize) -> Option<usize> {
         }
         depth -= closed;
 
-        // Digits with no leading zero need no second look. Any other atom is read bytewise.
-        let after_zero = after(atom_start & chunk.equal(b'0'), &mut zero_carry);
-        let mut unusual = atom & (chunk.outside(b'0', b'9') | after_zero) & inside;
+        // Whole numbers with no leading zero need no second look. Any other atom is read bytewise.
+        let zero = chunk.equal(b'0');
+        let after_zero = after(atom_start & zero, &mut zero_carry);
+        let no_digit = chunk.outside(b'0', b'9');
+        let sign = atom_start & chunk.equal(b'-') & (!(no_digit | zero) >> 1);
+        let mut unusual = atom & (no_digit & !sign | after_zero) & inside;
         while unusual != 0 {
             let mut at = base + unusual.trailing_zeros() as usize;
             if at >= checked_to {

@@ -1,5 +1,7 @@
 //! A cursor over one line of JSON. Whatever it steps over, it has checked.
 
+use super::words::{digit_count, plain_length};
+
 /// How deep the lists and objects inside one part of a line may nest.
 pub const MAX_DEPTH: usize = 128;
 
@@ -26,6 +28,7 @@ impl Fault {
 
 type Step<T = ()> = Result<T, Fault>;
 
+/// A position in a line. Each method steps over one thing, or says what it expected there.
 pub struct Cursor<'a> {
     pub text: &'a [u8],
     pub at: usize,
@@ -80,6 +83,12 @@ impl<'a> Cursor<'a> {
         found
     }
 
+    /// Steps over exactly these bytes, with no space before them.
+    #[inline(always)]
+    pub fn literal<const N: usize>(&mut self, text: &[u8; N]) -> Option<()> {
+        (self.text[self.at..].first_chunk() == Some(text)).then(|| self.at += N)
+    }
+
     pub fn end(&mut self) -> Step {
         self.peek();
         if self.at == self.text.len() {
@@ -96,6 +105,7 @@ impl<'a> Cursor<'a> {
         let start = self.at;
         let mut all_bits = 0;
         loop {
+            self.at += plain_length(&self.text[self.at..]);
             match self.text.get(self.at) {
                 Some(b'"') => break,
                 Some(b'\\') => self.escape()?,
@@ -160,6 +170,11 @@ impl<'a> Cursor<'a> {
         self.peek();
         let (mut digits, mut point) = (0u64, 0);
         let rest = &self.text[self.at..];
+        // AutoTVM writes 17 digits, which are too many for the division to be exact.
+        if rest.len() > POWERS.len() && digit_count(&rest[2..10]) == 8 && rest[15].is_ascii_digit()
+        {
+            return self.number(expected);
+        }
         for (length, &byte) in rest.iter().enumerate().take(POWERS.len()) {
             match byte {
                 b'0'..=b'9' => digits = digits * 10 + u64::from(byte - b'0'),
@@ -186,14 +201,37 @@ impl<'a> Cursor<'a> {
     /// Steps over any value.
     #[inline(always)]
     pub fn value(&mut self) -> Step {
-        #[cfg(target_arch = "x86_64")]
-        if self.peek() == b'[' {
-            if let Some(end) = super::avx2::end_of_list(self.text, self.at) {
-                self.at = end;
-                return Ok(());
+        match self.peek() {
+            b'"' => return self.string().map(drop),
+            b'[' =>
+            {
+                #[cfg(target_arch = "x86_64")]
+                if let Some(end) = super::avx2::end_of_list(self.text, self.at) {
+                    self.at = end;
+                    return Ok(());
+                }
             }
+            b'{' => {}
+            _ => return self.atom("a value").map(drop),
         }
         self.value_bytewise(MAX_DEPTH)
+    }
+
+    /// Steps over a value, taking a list's items one by one. That is faster than [`Self::value`]
+    /// for a list that ends in an object, which would send all of it down the slow path.
+    pub fn value_by_items(&mut self) -> Step {
+        if !self.eat(b'[') {
+            return self.value();
+        }
+        if self.eat(b']') {
+            return Ok(());
+        }
+        loop {
+            self.value()?;
+            if !self.eat(b',') {
+                return self.expect(b']', "`,` or `]`");
+            }
+        }
     }
 
     pub(super) fn value_bytewise(&mut self, depth_left: usize) -> Step {
@@ -224,21 +262,19 @@ impl<'a> Cursor<'a> {
 }
 
 /// The length of the number or bare word that `text` starts with.
-#[inline]
+#[inline(always)]
 pub(super) fn atom_length(text: &[u8]) -> Option<usize> {
     let digits = |from: usize| {
-        let count = text[from..]
-            .iter()
-            .take_while(|byte| byte.is_ascii_digit())
-            .count();
+        let count = digit_count(&text[from..]);
         (count > 0).then_some(from + count)
     };
     let sign = usize::from(text.first() == Some(&b'-'));
     let mut end = match text.get(sign)? {
         b'0' => sign + 1,
         b'1'..=b'9' => digits(sign)?,
+        b'n' if text.starts_with(b"null") => return Some(4),
         _ => {
-            let words = ["null", "true", "false", "NaN", "Infinity", "-Infinity"];
+            let words = ["true", "false", "NaN", "Infinity", "-Infinity"];
             return words
                 .iter()
                 .find(|word| text.starts_with(word.as_bytes()))

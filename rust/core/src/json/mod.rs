@@ -6,6 +6,7 @@
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod cursor;
+mod words;
 
 use std::fmt::Write;
 
@@ -45,7 +46,7 @@ pub fn dump(value: &Value<'_>) -> String {
 }
 
 /// What [`dump`] would make of a simple list, without building its tree. `None` for one that
-/// has an object, an escape or a number that is not whole. `booleans` spells false and true.
+/// has an object, an escape, text beyond ASCII or a number that is not whole. `booleans` spells false and true.
 pub fn respace(list: &[u8], booleans: [&str; 2]) -> Option<String> {
     let mut cursor = Cursor::new(list);
     cursor.list("a list").and_then(|()| cursor.end()).ok()?;
@@ -59,8 +60,11 @@ pub fn respace(list: &[u8], booleans: [&str; 2]) -> Option<String> {
             b' ' => {}
             b'-' if matches!(after, [b'1'..=b'9', ..]) => out.push(b'-'),
             b'"' => {
-                let end = after.iter().position(|byte| matches!(byte, b'"' | b'\\'))?;
-                (after[end] == b'"').then(|| out.push(b'"'))?;
+                let end = words::plain_length(after);
+                if after.get(end) != Some(&b'"') {
+                    return None;
+                }
+                out.push(b'"');
                 out.extend_from_slice(&after[..=end]);
                 rest = &after[end + 1..];
             }
@@ -77,6 +81,21 @@ pub fn respace(list: &[u8], booleans: [&str; 2]) -> Option<String> {
         }
     }
     String::from_utf8(out).ok()
+}
+
+/// Whether a list that has been checked is surely what [`respace`] would make of it, and has no
+/// booleans. It looks only at pairs of bytes, without a branch, so that the compiler can use vectors.
+pub fn is_respaced(list: &[u8]) -> bool {
+    let pairs = list.iter().zip(list.get(1..).unwrap_or_default());
+    !pairs.fold(false, |found, (&a, &b)| {
+        let odd_space = (a == b',') != (b == b' ');
+        let odd_byte = (a.wrapping_sub(b' ') > 0x5f) | (a == b'{') | (a == b'\\');
+        let not_whole = a.is_ascii_digit() & ((b == b'.') | (b | 0x20 == b'e'));
+        let odd_sign = (a == b'-') & ((b == b'0') | (b == b'I'));
+        let odd_word =
+            ((a == b' ') | (a == b'[')) & ((b == b't') | (b == b'f') | (b == b'N') | (b == b'I'));
+        found | odd_space | odd_byte | not_whole | odd_sign | odd_word
+    })
 }
 
 fn write_value(out: &mut String, value: &Value<'_>) {
@@ -135,8 +154,43 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_list_that_is_said_to_be_respaced_is() {
+        let items = [
+            "1",
+            "-20",
+            "-0",
+            "1.0",
+            "1e3",
+            "1E3",
+            "null",
+            "true",
+            "false",
+            "NaN",
+            "-Infinity",
+            "[]",
+            "[ ]",
+            "{}",
+            r#""a.b""#,
+            r#""a,b""#,
+            r#""\/""#,
+            r#""é""#,
+        ];
+        let mut accepted = 0;
+        for (a, b) in items.iter().flat_map(|a| items.map(|b| (a, b))) {
+            for comma in [",", ", ", " , ", ",  ", ",\t"] {
+                let list = format!("[{a}{comma}{b}]");
+                if is_respaced(list.as_bytes()) {
+                    assert_eq!(respace(list.as_bytes(), ["0", "1"]), Some(list));
+                    accepted += 1;
+                }
+            }
+        }
+        assert_eq!(accepted, 5 * 5);
+    }
+
+    #[test]
     fn respacing_is_dumping_or_declines() {
-        let simple = r#"[ "a, é" ,[1,-20 ,[]],null,true,false]"#.as_bytes();
+        let simple = r#"[ "a, b" ,[1,-20 ,[]],null,true,false]"#.as_bytes();
         assert_eq!(
             respace(simple, ["false", "true"]),
             Some(dump(&parse(simple).unwrap()))

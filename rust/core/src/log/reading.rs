@@ -1,56 +1,22 @@
-//! Reads files of any format into one table of records.
+//! Reads one file into a [`Log`], and decides whether it is a log at all.
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use foldhash::HashMap;
 
-use crate::blocks::{looks_like, Blocks, End, Progress};
-use crate::catalog::{fingerprint, Catalog, Task};
+use super::{Log, Source, Summary};
+use crate::appearance::looks_like;
+use crate::blocks::{too_long, Blocks, End};
+use crate::catalog::{fingerprint, Task};
 use crate::error::{BadLine, Error, Watch};
-use crate::line::{salvage, Layout, Line, Record};
+use crate::line::{is_damaged_workload, salvage, Layout, Line, Record};
 use crate::pipeline::{self, Batch};
-use crate::store::{Keep, Store, Texts};
+use crate::progress::Progress;
 
 /// Damaged lines beyond this many are counted but not listed.
 const LISTED_BAD_LINES: usize = 1000;
-
-pub struct Source<'a> {
-    /// `-` is standard input.
-    pub path: &'a Path,
-    /// Where to read from, whatever the working directory is by then.
-    pub absolute: &'a Path,
-    /// Read in place of the file.
-    pub content: Option<&'a [u8]>,
-    /// How many of the file's lines came before `content`.
-    pub lines_before: u64,
-    /// Whether this is one of a database's two files, and so a log even if no line is whole.
-    /// Its records refer to the workloads read since [`Log::restart_numbering`].
-    pub in_database: bool,
-}
-
-/// What a file held besides records.
-#[derive(Clone, Copy, Default)]
-pub struct Summary {
-    pub lines: u64,
-    /// Blank lines and comments.
-    pub fillers: u64,
-    pub bad_lines: u64,
-}
-
-pub struct Log {
-    pub catalog: Catalog,
-    pub store: Store,
-    pub files: Vec<PathBuf>,
-    pub bad_lines: Vec<BadLine>,
-    pub bad_line_count: u64,
-    /// The module on each line of the current workload file; `None` where that is damaged.
-    pub numbering: Vec<Option<u32>>,
-    absolute_files: Vec<PathBuf>,
-    file_ids: HashMap<PathBuf, u32>,
-    strict: bool,
-}
 
 /// The state of reading one file.
 struct Pass<'a> {
@@ -63,6 +29,7 @@ struct Pass<'a> {
     appearance: Option<&'static str>,
     is_log: bool,
     bad_lines: Vec<BadLine>,
+    damaged_lines: Vec<u64>,
     unknown_workloads: HashMap<u32, u32>,
 }
 
@@ -78,12 +45,14 @@ impl Pass<'_> {
 
     fn skip(&mut self, reason: String) {
         self.summary.bad_lines += 1;
+        self.damaged_lines
+            .push(self.source.lines_before + self.summary.lines);
         if self.bad_lines.len() < LISTED_BAD_LINES {
             self.bad_lines.push(self.bad_line(reason));
         }
     }
 
-    fn not_a_log(&self) -> Error {
+    fn not_a_log(&self, is_read_whole: bool) -> Error {
         let mut appearance = self.appearance.unwrap_or("damaged data").to_owned();
         if let Some(bad) = self
             .bad_lines
@@ -92,41 +61,26 @@ impl Pass<'_> {
         {
             appearance += &format!(" (line {}: {})", bad.line, bad.reason);
         }
-        Error::NotALog(self.source.path.into(), appearance)
+        Error::NotALog {
+            file: self.source.path.into(),
+            appearance,
+            is_read_whole,
+        }
     }
 }
 
 impl Log {
-    pub fn new(keep: Keep, strict: bool) -> Self {
-        Self {
-            catalog: Catalog::default(),
-            store: Store::new(keep),
-            files: Vec::new(),
-            bad_lines: Vec::new(),
-            bad_line_count: 0,
-            numbering: Vec::new(),
-            absolute_files: Vec::new(),
-            file_ids: HashMap::default(),
-            strict,
-        }
-    }
-
-    pub fn restart_numbering(&mut self) {
-        self.numbering.clear();
-    }
-
-    /// Forgets the records. Workloads, targets and modules keep their numbers.
-    pub fn clear(&mut self) {
-        self.store = Store::new(self.store.keep);
-        (self.bad_lines, self.bad_line_count) = (Vec::new(), 0);
-        self.restart_numbering();
-    }
-
-    pub fn texts(&self) -> Texts<'_> {
-        Texts::new(&self.absolute_files)
-    }
-
     pub fn read(&mut self, source: &Source<'_>, watch: Watch<'_>) -> Result<Summary, Error> {
+        self.read_in_steps(source, watch, |_| Ok(()))
+    }
+
+    /// Calls `after_block` after each block of lines. It may take the rows away.
+    pub fn read_in_steps(
+        &mut self,
+        source: &Source<'_>,
+        watch: Watch<'_>,
+        mut after_block: impl FnMut(&mut Self) -> Result<(), Error>,
+    ) -> Result<Summary, Error> {
         let failed = |error| Error::Io(source.path.into(), error);
         let opened = match source.content {
             None if source.path != Path::new("-") => {
@@ -155,6 +109,7 @@ impl Log {
             appearance: None,
             is_log: source.in_database,
             bad_lines: Vec::new(),
+            damaged_lines: Vec::new(),
             unknown_workloads: HashMap::default(),
         };
 
@@ -169,6 +124,7 @@ impl Log {
                 pass.offset = verbatim.map(|_| 0);
                 pipeline::run(&mut blocks, verbatim, |batch| {
                     self.take(batch, &mut pass)?;
+                    after_block(self)?;
                     progress.advance(0).then_some(()).ok_or(Error::Stopped)
                 })?;
                 blocks.end.unwrap_or(End::Complete)
@@ -195,18 +151,22 @@ impl Log {
             End::LineTooLong(_) if !pass.is_log => {
                 pass.appearance =
                     Some("one line beyond the limit of 64 MiB (1 GiB for a workload)");
-                return Err(pass.not_a_log());
+                return Err(pass.not_a_log(false));
             }
             End::LineTooLong(limit) => {
-                let reason = format!("the line is longer than the limit of {} MiB", limit >> 20);
+                let reason = too_long(limit) + ". `tunebook repair` sets it aside.";
                 return Err(Error::Line(pass.bad_line(reason)));
             }
         }
         if !pass.is_log && pass.summary.bad_lines > 0 {
-            return Err(pass.not_a_log());
+            return Err(pass.not_a_log(true));
         }
         self.check_strict(&pass)?;
         self.bad_line_count += pass.summary.bad_lines;
+        self.damaged_lines
+            .entry(pass.source.path.into())
+            .or_default()
+            .append(&mut pass.damaged_lines);
         self.bad_lines.append(&mut pass.bad_lines);
         self.bad_lines.truncate(LISTED_BAD_LINES);
         Ok(pass.summary)
@@ -249,6 +209,11 @@ impl Log {
                         let rest = &bytes[item.span.start..];
                         pass.appearance = Some(looks_like(&rest[..rest.len().min(1 << 16)]));
                     }
+                    if !self.numbering.is_empty() && !pass.source.in_database
+                        || self.is_workload_file(pass)
+                    {
+                        self.note_hole(text);
+                    }
                     // A damaged workload keeps its number, or later records would be misfiled.
                     if is_damaged_workload(text) || self.is_workload_file(pass) {
                         let joined = salvage(text).len().max(1);
@@ -261,7 +226,7 @@ impl Log {
         pass.offset = pass.offset.map(|offset| offset + bytes.len() as u64);
         // A folder may hold gigabytes of weights beside its logs.
         if !pass.is_log && pass.summary.bad_lines >= 100 && bytes.contains(&0) {
-            return Err(pass.not_a_log());
+            return Err(pass.not_a_log(false));
         }
         self.check_strict(pass)
     }
@@ -289,20 +254,14 @@ impl Log {
             return self.catalog.task_of_head(record.layout, head, print);
         };
         let target = self.catalog.target(head, print)?;
-        let (workload, module) = match self.numbering.get(number as usize) {
-            Some(&Some(module)) => (self.catalog.modules[module as usize].workload, Some(module)),
-            Some(None) => return Err(format!("its workload, number {number}, is damaged")),
-            None if self.numbering.is_empty() && !pass.source.in_database => {
+        let (workload, module) = match self.module_numbered(number, pass.source.in_database)? {
+            Some(module) => (self.catalog.modules[module as usize].workload, Some(module)),
+            None => {
                 let workload = pass.unknown_workloads.entry(number).or_insert_with(|| {
                     let name = format!("workload {number} of {}", pass.source.path.display());
                     self.catalog.unknown_workload(name, text)
                 });
                 (*workload, None)
-            }
-            None => {
-                return Err(format!(
-                    "its workload, number {number}, is not in the workload file"
-                ))
             }
         };
         Ok(self.catalog.task(Task {
@@ -310,63 +269,5 @@ impl Log {
             module,
             target,
         }))
-    }
-}
-
-/// A workload line is two strings. A record that damage made begin like one still has its lists.
-fn is_damaged_workload(text: &[u8]) -> bool {
-    let head = &text[..text.len().min(32)];
-    text.starts_with(b"[\"") && !head.windows(2).any(|pair| pair == b"[[")
-}
-
-#[cfg(test)]
-pub(crate) mod tests {
-    use super::*;
-
-    pub fn ansor(key: &str, target: &str, cost_s: f64) -> String {
-        format!("{{\"i\": [[{key:?}, {target:?}], [[], []]], \"r\": [[{cost_s}], 0, 1, 1]}}\n")
-    }
-
-    pub fn read(text: &str, keep: Keep) -> Log {
-        let (path, content) = (Path::new("log"), Some(text.as_bytes()));
-        let source = Source {
-            path,
-            absolute: path,
-            content,
-            lines_before: 0,
-            in_database: false,
-        };
-        let mut log = Log::new(keep, false);
-        log.read(&source, &|_| true).unwrap();
-        log.store.settle();
-        log
-    }
-
-    #[test]
-    fn lines_keep_their_order_across_blocks_and_threads() {
-        let text: String = (1..=40_000)
-            .map(|n| ansor("[\"f\"]", "llvm", f64::from(n)))
-            .collect();
-        let log = read(&text, Keep::All);
-        assert_eq!(log.store.rows.len(), 40_000);
-        assert!(log
-            .store
-            .rows
-            .iter()
-            .all(|row| row.outcome.mean_s == row.line as f64));
-    }
-
-    #[test]
-    fn only_the_best_distinct_records_are_kept() {
-        let text = [3.0, 1.0, 1.0, 1e10, 2.0]
-            .map(|cost_s| ansor("[\"f\"]", "llvm", cost_s))
-            .concat();
-        let lines: Vec<_> = read(&text, Keep::Best(2))
-            .store
-            .rows
-            .iter()
-            .map(|r| r.line)
-            .collect();
-        assert_eq!(lines, [2, 5]);
     }
 }
