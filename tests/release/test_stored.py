@@ -2,19 +2,23 @@
 
 import json
 import lzma
+import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tvm_support import invoke, notes, stock_database
 
 import tunebook
 from tunebook._dispatch.history import History
+from tunebook._runtime import signature
 from tunebook._schedules.decode import Decoder
 from tunebook._tvm import targets
 
 KERNELS, TARGET = ["matmul:32x48x64", "softmax:16x64"], "llvm -num-cores=2"
-RELEASES = sorted((Path(__file__).parent / "stored").iterdir())
+STORED = Path(__file__).parent / "stored"
+RELEASES = sorted(db.parent for db in STORED.glob("*/db"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -46,3 +50,16 @@ def test_records_serve_their_own_shape_and_others_and_tuning_goes_on(stored):
     options = {"tuner": "round", "rank_model": stored / "rank.json", "target": TARGET}
     result = tunebook.tune(KERNELS, db=stored / "db", trials=22, **options)
     assert (result.new_trials, result.warnings) == (2, ())
+
+
+@pytest.mark.parametrize("version", range(1, signature.VERSION + 1))
+def test_a_library_of_each_signature_version_loads_and_runs(version, tmp_path):
+    """Each takes rows of [[1, 2], [3, 4], [5, 6]], and adds x to them."""
+    packed = (STORED / f"signature-{version}/x86-64-linux.so.xz").read_bytes()
+    if (os.uname().sysname, os.uname().machine) != ("Linux", "x86_64"):
+        pytest.skip("the library is for another system")
+    (tmp_path / "net.so").write_bytes(lzma.decompress(packed))
+    outputs = tunebook.load(tmp_path / "net.so")(x=np.ones((2, 2), "float32"), ids=np.array([2, 0]))
+    found = {name: array.tolist() for name, array in outputs.items()}
+    assert found == {"rows": [[5, 6], [1, 2]], "total": [[6, 7], [2, 3]]}
+    assert "input   ids    int64" in invoke("info", tmp_path / "net.so").stdout
