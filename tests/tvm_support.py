@@ -68,6 +68,22 @@ class Net:
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
+def relax_model(build, *inputs):
+    """``build(builder, *inputs)`` returns the outputs. A size that is a name is symbolic."""
+    names = {size for shape, _ in inputs for size in shape if isinstance(size, str)}
+    sizes = {name: tvm.tirx.Var(name, "int64") for name in names}
+    params = [
+        relax.Var(f"x{number}", relax.TensorType([sizes.get(n, n) for n in shape], dtype))
+        for number, (shape, dtype) in enumerate(inputs)
+    ]
+    builder = relax.BlockBuilder()
+    with builder.function("main", params):
+        with builder.dataflow():
+            results = builder.emit_output(relax.Tuple(build(builder, *params)))
+        builder.emit_func_output(results)
+    return builder.get()
+
+
 def small_model(path):
     """An image branch and a text branch, with names and an output order that TVM would lose."""
     net = Net(**{"image/0": ["batch", 3, 8, 8], "ids": ["batch", "length"]})

@@ -2,6 +2,7 @@
 
 import importlib.util
 import platform
+import shlex
 from typing import Any
 
 import click
@@ -39,7 +40,7 @@ def _examine() -> dict[str, Any]:
         target, threads = targets.resolve(), thread_count()
         facts |= {"target": f"llvm -mcpu={target.attrs['mcpu']}", "threads": threads}
         facts["noise"] = timing_noise(target, threads)
-        facts["linker"] = link.linker(target)
+        facts["linker"] = shlex.join(link.linker(target))
     except TunebookError as error:
         facts["problems"].append(str(error))
     return facts

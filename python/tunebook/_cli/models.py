@@ -102,7 +102,7 @@ def compile_command(
     check_output(output, [model, *sources])
     options.require_folder(output)
     resolved = targets.resolve(target, threads)
-    link.options_for(resolved, output)  # fails before the work, if there is no linker
+    link.require_linker(resolved, output)
     dispatch = Dispatch(db, sources, compatible)
     compiled = compile_model(model, dispatch, resolved, shapes, rewrite)
     link.export(compiled.executable, resolved, output)

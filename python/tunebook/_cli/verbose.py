@@ -1,29 +1,58 @@
-"""The option that shows the package's log."""
+"""Shows the package's log: all of it with ``-v``, and else its progress on a terminal."""
 
 import logging
+import sys
+import time
 
 import click
 
 from tunebook._cli.output import plain
 
+_PROGRESS_EVERY_S = 2.0
 
-class _Stderr(logging.Handler):
+
+class _Everything(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         source = record.name.removeprefix("tunebook.")
         line = f"{record.relativeCreated / 1000:7.2f} s  {source}: {record.getMessage()}"
         click.echo(plain(line), err=True)
 
 
-def _show_log(ctx: click.Context, _: click.Parameter, is_given: bool) -> None:
-    logger = logging.getLogger("tunebook")
-    if not is_given or any(isinstance(handler, _Stderr) for handler in logger.handlers):
-        return
-    handler, level = _Stderr(), logger.level
+class _Progress(logging.Handler):
+    """Prints a line now and then, so a command that ends soon prints none."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown_at: float | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        now = time.monotonic()
+        if self._shown_at is None:
+            self._shown_at = now
+        elif now - self._shown_at >= _PROGRESS_EVERY_S and not _is_verbose():
+            self._shown_at = now
+            click.echo(click.style(plain(record.getMessage()), dim=True), err=True)
+
+
+def _is_verbose() -> bool:
+    return any(isinstance(each, _Everything) for each in logging.getLogger("tunebook").handlers)
+
+
+def _attach(ctx: click.Context, name: str, handler: logging.Handler, level: int) -> None:
+    """Show a logger until the command ends."""
+    logger, root = logging.getLogger(name), ctx.find_root()
+    former_level = logger.level
     logger.addHandler(handler)
-    logger.setLevel(logging.DEBUG)
-    root = ctx.find_root()
+    logger.setLevel(level)
     root.call_on_close(lambda: logger.removeHandler(handler))
-    root.call_on_close(lambda: logger.setLevel(level))
+    root.call_on_close(lambda: logger.setLevel(former_level))
+
+
+def _show_log(ctx: click.Context, _: click.Parameter, is_given: bool) -> None:
+    if is_given and not _is_verbose():
+        _attach(ctx, "tunebook", _Everything(), logging.DEBUG)
+    elif ctx.parent is None and sys.stderr.isatty():
+        _attach(ctx, "tunebook.progress", _Progress(), logging.INFO)
 
 
 verbose_option = click.option(

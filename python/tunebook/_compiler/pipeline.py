@@ -19,17 +19,19 @@ from tvm.target import Target
 
 from tunebook._compiler.passes.calls import graphs
 from tunebook._compiler.passes.channels_last import channels_last
+from tunebook._compiler.passes.compare_bools import compare_bools
 from tunebook._compiler.passes.equal_ranks import equal_ranks
 from tunebook._compiler.passes.fold_constants import fold_constants
 from tunebook._compiler.passes.fold_into_weights import fold_into_weights
 from tunebook._compiler.passes.fuse import fuse_operators
+from tunebook._compiler.passes.merge_kernels import merge_kernels
 from tunebook._compiler.passes.narrow_indices import narrow_indices
 from tunebook._compiler.passes.pack_weights import pack_weights
 from tunebook._compiler.passes.restore_clips import restore_clips
 from tunebook._compiler.passes.vector_math import with_vector_math
 from tunebook._errors import TunebookError
 from tunebook._schedules.backends import backend_of
-from tunebook._tvm.messages import reason
+from tunebook._tvm.messages import TVM_ERRORS, reason
 
 #: Takes a module (or, after scheduling, a kernel) and the target, and returns a new one.
 Step = Callable[[Any, Target], Any]
@@ -70,14 +72,16 @@ _LEGALIZE = (
 #: From a graph of operators to a graph of fused kernels.
 GRAPH_PASSES = (
     Pass("decompose", (_stock(_tvm.DecomposeOpsForInference), _CANONICALIZE), is_required=True),
+    Pass("compare_bools", (compare_bools,), is_required=True),
     Pass("fold_constants", (_stock(_tvm.ConvertToDataflow, 1), *_FOLD)),
     Pass("restore_clips", (restore_clips,)),
     Pass("fold_into_weights", (fold_into_weights, *_TIDY)),
-    Pass("channels_last", (channels_last, *_FOLD)),
+    Pass("channels_last", (channels_last, *_TIDY, *_FOLD)),
     Pass("pack_weights", (pack_weights, *_TIDY)),
     Pass("legalize", _LEGALIZE, is_required=True),
     Pass("fuse", (fuse_operators, _stock(_tvm.FuseTIR), _DROP_UNUSED), is_required=True),
     Pass("narrow_indices", (narrow_indices,)),
+    Pass("merge_kernels", (merge_kernels, _DROP_UNUSED), is_required=True),
 )
 
 #: What no trace can say. These come after scheduling, so a kernel keeps its place in a database.
@@ -108,7 +112,7 @@ def prepare(mod: tvm.IRModule, target: Target, rewrite: bool) -> tvm.IRModule:
             with target:
                 for step in current.steps:
                     mod = step(mod, target)
-        except (RuntimeError, ValueError, TypeError) as error:
+        except TVM_ERRORS as error:
             cause = f"{reason(error)} (in the pass {current.name})"
             raise TunebookError(f"TVM cannot lower the model: {cause}") from error
         _log.debug("%s took %.2f s", current.name, time.perf_counter() - start)

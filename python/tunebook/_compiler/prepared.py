@@ -8,7 +8,7 @@ from tvm.target import Target
 from tunebook._compiler import pipeline
 from tunebook._compiler.frontend.models import Model, ModelLike, Shapes, load_all
 from tunebook._compiler.kernels import Kernel, kernels_of
-from tunebook._tvm.messages import quiet
+from tunebook._tvm.lock import tvm_lock
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Prepared:
 def prepare_all(
     sources: Sequence[ModelLike], target: Target, shapes: Shapes | None, rewrite: bool
 ) -> Prepared:
-    with quiet():
+    with tvm_lock:
         loaded = load_all(sources, shapes)
         models = [
             replace(model, mod=pipeline.prepare(model.mod, target, rewrite)) for model in loaded

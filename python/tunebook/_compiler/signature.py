@@ -16,6 +16,7 @@ from tunebook._core import __version__
 from tunebook._runtime.signature import FUNCTION, KernelInfo, Signature, Size, TensorInfo
 from tunebook._schedules.analysis import constant
 from tunebook._tvm import targets
+from tunebook._tvm.lock import tvm_lock
 
 
 def signature_of(
@@ -57,7 +58,7 @@ def signature_of(
 def attach(signature: Signature, mod: tvm.IRModule) -> None:
     """Add a function that returns the signature as JSON. Stock TVM has no need to call it."""
     builder = relax.BlockBuilder()
-    with builder.function(FUNCTION, []):
+    with tvm_lock, builder.function(FUNCTION, []):
         builder.emit_func_output(relax.const(np.frombuffer(signature.to_json(), "uint8").copy()))
     mod[FUNCTION] = builder.get()[FUNCTION]
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tunebook import _core
 from tunebook._errors import TunebookError
+from tunebook._runtime import cuda
 from tunebook._runtime.signature import FUNCTION, Signature
 
 _ELF = b"\x7fELF"
@@ -40,7 +41,10 @@ def open_library(path: Path) -> tuple[_core.Executable, Signature | None]:
     try:
         return with_signature(_core.Executable.open(spelling))
     except TunebookError as error:
-        raise not_a_model(path, str(error).replace(spelling, path.name)) from None
+        cause = str(error).replace(spelling, path.name)
+        if "load_from_bytes.cuda" in cause:
+            cause = f"it is for a CUDA GPU, but {load_cuda()}"
+        raise not_a_model(path, cause) from None
 
 
 def with_signature(executable: _core.Executable) -> tuple[_core.Executable, Signature | None]:
@@ -58,9 +62,14 @@ def open_ours(path: Path) -> tuple[_core.Executable, Signature]:
 @functools.cache
 def _load_rest_of_runtime() -> None:
     """Load the parts that most libraries do without."""
-    for name in ("tvm_runtime_extra", "tvm_runtime_cuda"):
-        with contextlib.suppress(OSError):  # a library that needs the part will say so
-            ctypes.CDLL(str(_shared_library("tvm", name)), ctypes.RTLD_GLOBAL)
+    with contextlib.suppress(OSError):  # a library that needs the part will say so
+        ctypes.CDLL(str(_shared_library("tvm", "tvm_runtime_extra")), ctypes.RTLD_GLOBAL)
+    load_cuda()
+
+
+def load_cuda() -> str:
+    """Load the CUDA part of TVM's runtime. Return what it lacks, or ""."""
+    return cuda.load_runtime(_shared_library("tvm", "tvm_runtime_cuda"))
 
 
 def not_a_model(path: object, cause: str) -> TunebookError:

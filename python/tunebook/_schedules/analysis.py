@@ -105,7 +105,10 @@ def position(items: Sequence[Any], wanted: Any) -> int | None:
 
 
 def describe(func: tirx.PrimFunc) -> list[Stage] | None:
-    """Return the stages of a kernel, or None if it is more than a sequence of plain nests."""
+    """Return the stages of a kernel, or None if it is more than a sequence of plain nests.
+
+    A nest with no iterations is not plain, since there is nothing to cut into tiles or vectors.
+    """
     if not isinstance(func.body, s_tir.SBlockRealize):
         return None
     root = func.body.block
@@ -119,7 +122,7 @@ def describe(func: tirx.PrimFunc) -> list[Stage] | None:
         if not _is_plain(nest, loops):
             return None
         stages.append(_stage(index, nest.block, buffers, len(func.params)))
-    return stages
+    return None if any(0 in stage.extents for stage in stages) else stages
 
 
 def _is_plain(nest: Any, loops: list[Any]) -> bool:

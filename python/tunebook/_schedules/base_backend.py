@@ -13,7 +13,7 @@ from tunebook._schedules.outer_loops import OuterLoops
 from tunebook._schedules.sketch import Sketch
 from tunebook._schedules.traced import Traced
 from tunebook._tvm import meta_schedule
-from tunebook._tvm.messages import reason
+from tunebook._tvm.messages import TVM_ERRORS, reason
 
 #: Given a kernel, its stages (None unless it is a sequence of plain loop nests) and the target,
 #: returns the sketches of one kind that suit the kernel, if any do.
@@ -48,7 +48,8 @@ class Backend:
     def decodable(self, mod: tvm.IRModule) -> list[Sketch]:
         """Return every sketch of ours that a record of this kernel may have come from."""
         stages = describe(mod["main"])
-        return [sketch for rule in self.rules for sketch in rule(mod, stages, self.target)]
+        found = [sketch for rule in self.rules for sketch in rule(mod, stages, self.target)]
+        return found or [OuterLoops()]
 
     def sketches(self, mod: tvm.IRModule) -> list[Sketch]:
         """Return our sketches that are worth a search, the most promising first."""
@@ -67,10 +68,14 @@ class Backend:
         for sketch in self.sketches(mod):
             try:
                 return sketch.apply(mod, self.target, sketch.guesses()[0])
-            except (RuntimeError, ValueError, TunebookError) as error:
+            except (*TVM_ERRORS, TunebookError) as error:
                 # TVM refused a step, and the next sketch asks less of it.
                 _log.debug("the sketch %s does not apply: %s", sketch.name, reason(error))
         return self._last_resort(mod)
+
+    def lowering(self) -> tvm.transform.Pass:
+        """Return TVM's passes from a graph of scheduled kernels to one that its VM can run."""
+        return tvm.relax.get_pipeline("default")
 
     def verify(self, sch: Schedule) -> None:
         """Raise ``TunebookError`` if a schedule is beyond the target's limits."""

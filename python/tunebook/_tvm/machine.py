@@ -3,6 +3,7 @@
 import tvm
 from tvm.target import Target
 
+from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._tvm import targets
 
@@ -17,9 +18,13 @@ def require_runs_here(target: Target) -> None:
         raise TunebookError(f"the target uses {names}, which this machine lacks; {remedy}")
     if targets.is_cpu(target):
         return
+    if target.kind.name == "cuda" and (lack := targets.cuda_lack()):
+        raise TunebookError(f"this machine has no cuda device: {lack}; {remedy}")
     if not (targets.is_gpu(target) and tvm.device(targets.device_type(target)).exist):
         raise TunebookError(f"this machine has no {target.kind.name} device; {remedy}")
 
 
 def _features_here() -> set[str]:
-    return {str(name) for name in tvm.target.codegen.llvm_get_cpu_features(targets.resolve())}
+    """LLVM knows what this model of processor has, and the runtime what a hypervisor hides."""
+    of_model = tvm.target.codegen.llvm_get_cpu_features(targets.resolve())
+    return {str(name) for name in of_model} - {*_core.missing_features()}

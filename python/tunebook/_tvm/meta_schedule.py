@@ -17,6 +17,7 @@ from tvm.s_tir import Schedule, Trace
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
+from tunebook._tvm.lock import tvm_lock
 from tunebook._tvm.targets import as_json, has_feature, is_cpu
 from tunebook._tvm.upgrade import upgrade_trace
 
@@ -35,6 +36,11 @@ _NEEDS = {
 
 
 def load_intrinsics(target: Target) -> None:
+    with tvm_lock:
+        _import_intrinsics(target)
+
+
+def _import_intrinsics(target: Target) -> None:
     if not is_cpu(target):
         importlib.import_module(_PACKAGE)
         return

@@ -9,8 +9,10 @@ import tvm
 from tvm.target import Target, codegen
 
 from tunebook._errors import TunebookError
+from tunebook._runtime.library import load_cuda
 from tunebook._runtime.threads import thread_count
-from tunebook._tvm.messages import quiet, reason
+from tunebook._tvm import nvrtc
+from tunebook._tvm.messages import reason
 
 TargetLike = Any  # a Target, a dict, its JSON, an option string, or None for this machine
 
@@ -43,8 +45,7 @@ def resolve(
     try:
         if isinstance(target, str) and " -" in target and not target.lstrip().startswith("{"):
             target = _from_options(target)
-        with quiet():  # it warns when there is no GPU here to ask
-            config = as_json(Target(target))
+        config = as_json(Target(_with_architecture(target)))
         if config["kind"] == "llvm" and (threads or "num-cores" not in config):
             config["num-cores"] = thread_count(threads or usual_threads)
         if config["kind"] == "cuda":
@@ -55,10 +56,34 @@ def resolve(
             f"cannot use the target {target!r}: {reason(error)}. "
             "Give one such as 'llvm -mcpu=skylake', or leave it out for this machine."
         ) from error
+    load_runtime(resolved)
     cpu = config.get("mcpu")
     if is_cpu(resolved) and cpu and not codegen.llvm_is_valid_cpu(cpu, triple(resolved)):
         raise TunebookError(f"LLVM knows no processor {cpu!r} for {triple(resolved)}")
     return resolved
+
+
+def _with_architecture(target: TargetLike) -> TargetLike:
+    """Name an architecture for CUDA where there is no GPU to ask, as TVM would warn of that."""
+    if isinstance(target, str) and target.lstrip().startswith("{"):
+        target = json.loads(target)
+    config = {"kind": "cuda"} if isinstance(target, str) and target.strip() == "cuda" else target
+    is_unnamed = isinstance(config, dict) and config.get("kind") == "cuda" and "arch" not in config
+    if is_unnamed and cuda_lack():
+        return {**config, "arch": nvrtc.UNKNOWN_ARCHITECTURE}
+    return target
+
+
+def load_runtime(target: Target) -> None:
+    """Load, where that is possible, what this process needs to build and run the target's code."""
+    if target.kind.name == "cuda":
+        nvrtc.set_up()
+        load_cuda()
+
+
+def cuda_lack() -> str:
+    """Say what keeps this machine from running CUDA code, or return ""."""
+    return load_cuda() or ("" if tvm.cuda().exist else "NVIDIA's driver finds no GPU")
 
 
 def from_record(config: Any) -> Target | None:

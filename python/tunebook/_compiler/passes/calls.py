@@ -20,14 +20,26 @@ def op_name(call: Any) -> str:
 
 
 def array_of(expr: Any) -> Array | None:
-    """Return the value of a constant tensor."""
-    if isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.value, tvm.runtime.Tensor):
+    """Return the value of a constant tensor. It may be the constant's own memory."""
+    if not (isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.value, tvm.runtime.Tensor)):
+        return None
+    if dtype_of(expr) not in ("float16", "float32"):
         return np.asarray(expr.value.numpy())
-    return None
+    view = np.from_dlpack(expr.value)
+    view.flags.writeable = False
+    return view
+
+
+def with_attrs(attrs: Any, **changes: Any) -> Any:
+    """Return a copy of an operator's attributes, with some of them changed."""
+    kind = attrs.__tvm_ffi_type_info__
+    fields = {field.name: getattr(attrs, field.name) for field in kind.fields}
+    return tvm.ir.make_node(kind.type_key, **fields | changes)
 
 
 def is_weights(expr: Any) -> bool:
-    return isinstance(expr, tvm.ir.GenericConst) and dtype_of(expr) == "float32"
+    is_constant = isinstance(expr, tvm.ir.GenericConst) and dtype_of(expr) == "float32"
+    return is_constant and 0 not in (shape_of(expr) or ())
 
 
 def dtype_of(expr: Any) -> str | None:

@@ -1,13 +1,200 @@
-"""Runs convolutions with channels last."""
+"""Runs convolutions with channels last, and keeps that layout through the operators after them.
+
+Only the operators in ``_OPERATORS`` ever see the new layout. Each of their results is also
+transposed back, for any other user, and the transposes that nobody reads are dropped afterwards.
+No entry looks at a size, so symbolic ones are served too.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tunebook._compiler.passes.pack_weights import has_packable_convolution
+from tunebook._compiler.passes.calls import op_name, rewrite, with_attrs
+from tunebook._compiler.passes.pack_weights import is_packable
+
+#: For each axis of a tensor as it is stored, the axis that it is in the model.
+Order = list[int]
+
+
+def _channels_last(rank: int) -> Order:
+    return [0, *range(2, rank), 1]
+
+
+@dataclass(frozen=True)
+class _Site:
+    """A call, and the means to write it anew for operands that have their channels last."""
+
+    call: Any
+    order: Order
+    #: Returns an operand in the new layout.
+    move: Callable[[Any], Any]
+
+    def axis(self, axis: Any) -> int:
+        return self.order.index(int(axis) % len(self.order))
+
+    def layout(self, name: Any) -> str:
+        return "".join(str(name)[axis] for axis in self.order)
+
+    def on_first(self, **changes: Any) -> Any:
+        """Return the call with its first operand moved, and with these attributes."""
+        data, *others = self.call.args
+        attrs = with_attrs(self.call.attrs, **changes)
+        return tvm.ir.Call(self.call.op, [self.move(data), *others], attrs)
+
+    def without(self, axes: Sequence[int]) -> Order:
+        """Return the order of what is left when these stored axes are dropped."""
+        kept = [axis for place, axis in enumerate(self.order) if place not in axes]
+        return [sorted(kept).index(axis) for axis in kept]
+
+
+#: Returns the new call and the order of its result, or None to leave the call as it is.
+_Entry = Callable[[_Site], tuple[Any, Order] | None]
+
+
+def _elementwise(site: _Site) -> tuple[Any, Order]:
+    args = [site.move(arg) if _rank(arg) > 0 else arg for arg in site.call.args]
+    return tvm.ir.Call(site.call.op, args, site.call.attrs), site.order
+
+
+def _with_layouts(*names: str) -> _Entry:
+    """For an operator that names its layouts in these attributes."""
+
+    def entry(site: _Site) -> tuple[Any, Order] | None:
+        layouts = {name: str(getattr(site.call.attrs, name)) for name in names}
+        if not {*layouts.values()} <= {"NCW", "NCHW", "NCDHW"}:
+            return None
+        return site.on_first(**{k: site.layout(v) for k, v in layouts.items()}), site.order
+
+    return entry
+
+
+def _convolution(site: _Site) -> tuple[Any, Order] | None:
+    if not is_packable(site.call) or str(site.call.attrs.kernel_layout) != "OIHW":
+        return None
+    return _with_layouts("data_layout", "out_layout")(site)
+
+
+def _along_axis(site: _Site) -> tuple[Any, Order]:
+    return site.on_first(axis=site.axis(site.call.attrs.axis)), site.order
+
+
+def _concat(site: _Site) -> tuple[Any, Order] | None:
+    if site.call.attrs.axis is None:
+        return None
+    parts = [site.move(part) for part in site.call.args[0].fields]
+    return relax.op.concat(parts, site.axis(site.call.attrs.axis)), site.order
+
+
+def _slice(site: _Site) -> tuple[Any, Order] | None:
+    data, axes, *bounds = site.call.args
+    if not isinstance(axes, relax.Tuple):
+        return None
+    moved = relax.Tuple([tvm.tirx.const(site.axis(axis.value), "int64") for axis in axes.fields])
+    return tvm.ir.Call(site.call.op, [site.move(data), moved, *bounds], site.call.attrs), site.order
+
+
+def _pad(site: _Site) -> tuple[Any, Order] | None:
+    widths = [int(width) for width in site.call.attrs.pad_width]
+    if str(site.call.attrs.pad_mode) != "constant" or len(widths) != 2 * len(site.order):
+        return None
+    moved = [widths[2 * axis + side] for axis in site.order for side in (0, 1)]
+    return site.on_first(pad_width=moved), site.order
+
+
+def _reduction(site: _Site) -> tuple[Any, Order]:
+    attrs = site.call.attrs
+    axes = sorted(map(site.axis, site.order if attrs.axis is None else attrs.axis))
+    return site.on_first(axis=axes), site.order if attrs.keepdims else site.without(axes)
+
+
+def _squeeze(site: _Site) -> tuple[Any, Order] | None:
+    if site.call.attrs.axis is None:
+        return None
+    axes = sorted(map(site.axis, site.call.attrs.axis))
+    result = relax.op.squeeze(site.move(site.call.args[0]), axes)
+    return result, site.without(axes)
+
+
+def _transpose(site: _Site) -> tuple[Any, Order]:
+    axes, model_order = site.call.attrs.axes, sorted(site.order)
+    moved = [site.axis(axis) for axis in (reversed(model_order) if axes is None else axes)]
+    return site.on_first(axes=moved), model_order
+
+
+_ELEMENTWISE = """
+    abs add astype ceil clip cos divide equal erf exp floor floor_divide floor_mod greater
+    greater_equal isnan less less_equal log logical_and logical_not logical_or maximum minimum
+    multiply negative not_equal power round rsqrt sigmoid sign sin sqrt square subtract tanh where
+    nn.gelu nn.gelu_tanh nn.leakyrelu nn.relu nn.silu nn.softplus
+"""
+#: The operators that bring the layout in.
+_SOURCES: dict[str, _Entry] = {"nn.conv2d": _convolution}
+#: The operators that are known to be right in it.
+_OPERATORS: dict[str, _Entry] = {
+    **_SOURCES,
+    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(("max", "mean", "min", "prod", "sum"), _reduction),
+    "concat": _concat,
+    "image.resize2d": _with_layouts("layout"),
+    "nn.adaptive_avg_pool2d": _with_layouts("layout", "out_layout"),
+    "nn.avg_pool2d": _with_layouts("layout", "out_layout"),
+    "nn.max_pool2d": _with_layouts("layout", "out_layout"),
+    "nn.pad": _pad,
+    "nn.prelu": _along_axis,
+    "nn.softmax": _along_axis,
+    "permute_dims": _transpose,
+    "squeeze": _squeeze,
+    "strided_slice": _slice,
+}
 
 
 def channels_last(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
-    if not has_packable_convolution(mod):
-        return mod
-    return relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "OIHW"]})(mod)
+    # Only dataflow variables are listed. Their users are in their own block, and so see the twin.
+    twins: dict[Any, Any] = {}
+
+    def rule(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
+        name = op_name(call)
+        lead = _leading_operand(call) if name in _OPERATORS else None
+        if lead is None or not (name in _SOURCES or lead in twins):
+            return None
+        order = _channels_last(_rank(lead))
+
+        def move(operand: Any) -> Any:
+            if _rank(operand) == len(order) and operand in twins:
+                return twins[operand]
+            if missing := len(order) - _rank(operand):
+                operand = builder.emit(relax.op.expand_dims(operand, list(range(missing))))
+            return builder.emit(relax.op.permute_dims(operand, order))
+
+        moved = _OPERATORS[name](_Site(call, order, move))
+        if moved is None:
+            return None
+        result, result_order = moved
+        if result_order == sorted(result_order):
+            return result
+        twin = builder.emit(result)
+        if isinstance(var, relax.DataflowVar) and result_order == _channels_last(_rank(var)):
+            twins[var] = twin
+        return relax.op.permute_dims(twin, [result_order.index(a) for a in sorted(result_order)])
+
+    return rewrite(mod, rule)
+
+
+def _rank(expr: Any) -> int:
+    """Return a tensor's rank, or -1 if that is unknown or it is no tensor."""
+    return int(expr.ty.ndim) if isinstance(expr.ty, relax.TensorType) else -1
+
+
+def _leading_operand(call: Any) -> Any:
+    """Return the operand whose layout the call follows: the first computed one of highest rank."""
+    args = call.args[0].fields if isinstance(call.args[0], relax.Tuple) else call.args
+    tensors = [arg for arg in args if isinstance(arg.ty, relax.TensorType)]
+    ranks = [_rank(tensor) for tensor in tensors]
+    if not tensors or min(ranks) < 0:
+        return None
+    leading = (t for t in tensors if _rank(t) == max(ranks) and isinstance(t, relax.Var))
+    return next(leading, None)

@@ -4,6 +4,7 @@ TVM's own folding compiles a kernel for each, which takes many seconds for a mod
 It still runs afterwards, on whatever is left.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -27,9 +28,13 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 
 def fold_constants(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
     known: dict[Any, Any] = {}
+    widen = functools.cache(lambda halves: relax.const(np.asarray(array_of(halves), "float32")))
 
     def rule(_: relax.BlockBuilder, var: Any, call: Any) -> Any:
         args = [known.get(arg, arg) if isinstance(arg, relax.Var) else arg for arg in call.args]
+        if _widens_halves(call, args):
+            known[var] = widen(args[0])
+            return known[var]
         value = _evaluate(call, args)
         if value is None:
             return None
@@ -37,6 +42,12 @@ def fold_constants(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
         return known[var]
 
     return rewrite(mod, rule)
+
+
+def _widens_halves(call: Any, args: list[Any]) -> bool:
+    if op_name(call) != "astype" or not isinstance(args[0], tvm.ir.GenericConst):
+        return False
+    return (dtype_of(args[0]), dtype_of(call)) == ("float16", "float32")
 
 
 def _evaluate(call: Any, args: list[Any]) -> Array | None:

@@ -36,23 +36,33 @@ class _Affine:
 
 def fold_into_weights(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
     uses: Counter[Any] = Counter()
-    for func in dict(graphs(mod)).values():
-        for block in func.body.blocks:
-            for binding in block.bindings:
-                uses.update(relax.analysis.free_vars(binding.value))
-        uses.update(relax.analysis.free_vars(func.body.body))
-    affine: dict[Any, _Affine] = {}
+    for binding in _bindings(mod):
+        uses.update(relax.analysis.free_vars(binding.value))
+    chains = _chains(mod, uses)
 
     def rule(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
-        if start := _start(call):
-            affine[var] = start
-        elif step := _step(call, affine, uses):
-            affine[var] = step
-            if step.steps > 1 or op_name(call) != "add":
-                return _emit(builder, step)
-        return None
+        chain = chains.get(var)
+        is_bias = chain is not None and chain.steps == 1 and op_name(call) == "add"
+        return _emit(builder, chain) if chain and chain.steps and not is_bias else None
 
     return rewrite(mod, rule)
+
+
+def _chains(mod: tvm.IRModule, uses: Counter[Any]) -> dict[Any, _Affine]:
+    """Return each chain of scales and shifts, by the variable that it ends in."""
+    chains: dict[Any, _Affine] = {}
+    for binding in _bindings(mod):
+        if isinstance(binding, relax.VarBinding) and isinstance(call := binding.value, tvm.ir.Call):
+            if start := _start(call):
+                chains[binding.var] = start
+            elif step := _step(call, chains, uses):
+                before, chains[binding.var] = step
+                del chains[before]
+    return chains
+
+
+def _bindings(mod: tvm.IRModule) -> list[Any]:
+    return [b for _, func in graphs(mod) for block in func.body.blocks for b in block.bindings]
 
 
 def _start(call: Any) -> _Affine | None:
@@ -71,7 +81,8 @@ def _start(call: Any) -> _Affine | None:
     return _Affine(call, axis, weight_axis, np.ones(channels), np.zeros(channels))
 
 
-def _step(call: Any, affine: dict[Any, _Affine], uses: Counter[Any]) -> _Affine | None:
+def _step(call: Any, affine: dict[Any, _Affine], uses: Counter[Any]) -> tuple[Any, _Affine] | None:
+    """Return the operand whose chain the call continues, and the longer chain."""
     name = op_name(call)
     if name not in ("add", "subtract", "multiply", "divide"):
         return None
@@ -80,6 +91,9 @@ def _step(call: Any, affine: dict[Any, _Affine], uses: Counter[Any]) -> _Affine 
         left, right = right, left
     # With a second user, folding would compute the convolution twice.
     if not is_weights(right) or left not in affine or uses[left] != 1:
+        return None
+    # In another block, the convolution's own operand may be out of scope.
+    if not isinstance(left, relax.DataflowVar) or shape_of(left) is None:
         return None
     before, value = affine[left], array_of(right)
     assert value is not None
@@ -91,16 +105,16 @@ def _step(call: Any, affine: dict[Any, _Affine], uses: Counter[Any]) -> _Affine 
         return None
     after = replace(before, steps=before.steps + 1)
     if name in ("add", "subtract"):
-        return replace(after, shift=before.shift + (value if name == "add" else -value))
+        return left, replace(after, shift=before.shift + (value if name == "add" else -value))
     factor = value if name == "multiply" else 1 / value
-    return replace(after, scale=before.scale * factor, shift=before.shift * factor)
+    return left, replace(after, scale=before.scale * factor, shift=before.shift * factor)
 
 
 def _emit(builder: relax.BlockBuilder, affine: _Affine) -> Any:
     call, weights = affine.call, array_of(affine.call.args[1])
     assert weights is not None
     scale = affine.scale.reshape(-1, *[1] * (weights.ndim - 1 - affine.weight_axis))
-    scaled = relax.const((weights * scale).astype("float32"))
+    scaled = relax.const(np.multiply(weights, scale, out=np.empty_like(weights)))
     result = builder.emit(tvm.ir.Call(call.op, [call.args[0], scaled], call.attrs))
     shape = [1] * call.ty.ndim
     shape[affine.axis] = -1

@@ -4,6 +4,7 @@ Output channels are cut into blocks of one vector, and each block is contiguous 
 The layout depends on the vector width alone, so a tuner is still free to choose any register tile.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from tvm.target import Target
 
 from tunebook._compiler.passes import winograd
 from tunebook._compiler.passes.calls import (
+    Array,
     array_of,
-    calls,
     dtype_of,
     is_weights,
     op_name,
@@ -25,35 +26,42 @@ from tunebook._compiler.passes.packing import ANCHOR, blocked, cropped
 from tunebook._tvm.processor import cpu_of
 
 
-def _is_packable(call: Any) -> bool:
+def is_packable(call: Any) -> bool:
     return (
         op_name(call) in ("nn.conv2d", "matmul")
         and is_weights(call.args[1])
         and dtype_of(call.args[0]) == dtype_of(call) == "float32"
         and bool(shape_of(call.args[0]))
+        and shape_of(call) is not None
     )
-
-
-def has_packable_convolution(mod: tvm.IRModule) -> bool:
-    return any(op_name(call) == "nn.conv2d" and _is_packable(call) for call in calls(mod))
 
 
 def pack_weights(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     lanes = cpu_of(target).lanes(4)
+    # The steps of an unrolled loop share their weights.
+    pack_matrix = functools.cache(lambda matrix: relax.const(blocked(_array(matrix).T, lanes)))
 
     def rule(builder: relax.BlockBuilder, _: Any, call: Any) -> Any:
-        if not _is_packable(call):
+        if not is_packable(call):
             return None
-        return (_matmul if op_name(call) == "matmul" else _convolution)(builder, call, lanes)
+        if op_name(call) == "nn.conv2d":
+            return _convolution(builder, call, lanes)
+        data, weights = (shape_of(arg) or [] for arg in call.args)
+        if len(weights) != 2 or data[-1] != weights[0]:
+            return None
+        return _matmul(builder, call, pack_matrix(call.args[1]), lanes)
 
     return rewrite(mod, rule)
 
 
-def _matmul(builder: relax.BlockBuilder, call: Any, lanes: int) -> Any:
-    weights = array_of(call.args[1])
-    if weights is None or weights.ndim != 2:
-        return None
-    columns = weights.shape[1]
+def _array(weights: Any) -> Array:
+    array = array_of(weights)
+    assert array is not None
+    return array
+
+
+def _matmul(builder: relax.BlockBuilder, call: Any, weights: Any, lanes: int) -> Any:
+    columns = _array(call.args[1]).shape[1]
 
     def matmul(data: te.Tensor, packed: te.Tensor) -> te.Tensor:
         k = te.reduce_axis((0, data.shape[-1]), "k")
@@ -65,14 +73,13 @@ def _matmul(builder: relax.BlockBuilder, call: Any, lanes: int) -> Any:
         shape = (*data.shape[:-1], packed.shape[0] * lanes)
         return cropped(te.compute(shape, element, "matmul"), columns)
 
-    packed = relax.const(blocked(weights.T, lanes))
-    return builder.call_te(matmul, call.args[0], packed, primfunc_attrs=ANCHOR)
+    return builder.call_te(matmul, call.args[0], weights, primfunc_attrs=ANCHOR)
 
 
 def _convolution(builder: relax.BlockBuilder, call: Any, lanes: int) -> Any:
-    attrs, weights = call.attrs, array_of(call.args[1])
+    attrs, weights = call.attrs, _array(call.args[1])
     layouts = str(attrs.data_layout), str(attrs.kernel_layout), str(attrs.out_layout)
-    if weights is None or layouts != ("NHWC", "OIHW", "NHWC"):
+    if layouts != ("NHWC", "OIHW", "NHWC"):
         return None
     filters, depth, height, width = weights.shape
     groups, out_shape = int(attrs.groups), list(call.ty.shape.values)

@@ -13,11 +13,11 @@ ALONE = {"op_pattern": 8}
 
 def blocked(weights: Array, lanes: int) -> Array:
     """Turn ``[channel, ...]`` into ``[block, ..., lane]``, filling the last block with zeros."""
-    missing = -len(weights) % lanes
-    if missing:
-        weights = np.pad(weights, [(0, missing)] + [(0, 0)] * (weights.ndim - 1))
-    blocks = weights.reshape(-1, lanes, *weights.shape[1:])
-    return np.ascontiguousarray(np.moveaxis(blocks, 1, -1), "float32")
+    blocks = np.zeros((-(-len(weights) // lanes), *weights.shape[1:], lanes), "float32")
+    for number, block in enumerate(blocks):
+        channels = weights[number * lanes : (number + 1) * lanes]
+        block[..., : len(channels)] = np.moveaxis(channels, 0, -1)
+    return blocks
 
 
 def cropped(result: te.Tensor, channels: int) -> te.Tensor:

@@ -20,7 +20,7 @@ from tunebook._measure.jobs import (
 from tunebook._measure.worker.devices import Report
 from tunebook._measure.worker.failures import failure_of
 from tunebook._records.notes import trace_digest, trace_text
-from tunebook._tvm import meta_schedule
+from tunebook._tvm import meta_schedule, targets
 from tunebook._tvm.messages import reason
 from tunebook._tvm.upgrade import upgrade_trace
 from tunebook._tvm.workloads import workload_module
@@ -56,7 +56,9 @@ def build(job: Build, report: Report) -> Duplicate | Failure | None:
         return Duplicate(digest)
     report(Scheduled(trace, meta_schedule.args_info(sch.mod), program))
     func = finish_kernel(sch.mod["main"], target, job.subject.vector_math)
-    built = tvm.tirx.build(func.with_attr("global_symbol", "main"), target)
+    targets.load_runtime(target)
+    with target:  # NVRTC takes the architecture from the current target
+        built = tvm.tirx.build(func.with_attr("global_symbol", "main"), target)
     try:
         link.link_kernel(built, target, Path(job.library))
     except link.NoLinkerError as error:

@@ -32,6 +32,7 @@ class DeviceLostError(Exception):
 
 class Local:
     def __init__(self, target: Target) -> None:
+        targets.load_runtime(target)
         self.device = tvm.device(targets.device_type(target))
         #: Whether a call's duration, as Python sees it, is the kernel's own.
         self.is_direct = backend_of(target).runs_on_host

@@ -143,7 +143,8 @@ def vectorize_stage(
     if size is not None and size > width and size % width and not stage.can_peel:
         width = at_most(divisors(size), 4 * lanes)
     if axis in stage.reduced:
-        return _split_reduction(sch, block, stage, axis, width)
+        assert size is not None
+        return _split_reduction(sch, block, stage, axis, size, min(width, size))
     *steps, lane = vectorize(sch, loops[axis], width)
     if reductions:
         sch.reorder(*steps, *spatial[axis + 1 :], *reductions, lane)
@@ -161,8 +162,14 @@ def vectorize_stage(
     return [Nest(block, spatial[:axis], steps if whole else [], reductions)]
 
 
-def _split_reduction(sch: Schedule, block: Any, stage: Stage, axis: int, width: int) -> list[Nest]:
-    count, size = len(stage.spatial), stage.extents[axis]
+def _split_reduction(
+    sch: Schedule, block: Any, stage: Stage, axis: int, size: int, width: int
+) -> list[Nest]:
+    """Keep a partial result in each lane.
+
+    A lane is initialised at its first step, so the axis must be known to reach every lane.
+    """
+    count = len(stage.spatial)
     _, lane = sch.split(sch.get_loops(block)[axis], [None, width])
     partial = sch.rfactor(lane, len(stage.write.plain))
     loops = list(sch.get_loops(partial))
@@ -170,7 +177,7 @@ def _split_reduction(sch: Schedule, block: Any, stage: Stage, axis: int, width: 
     sch.reorder(*loops[count:], lane)
     sch.vectorize(lane)
     reductions = loops[count:]
-    if size is None or size % width:
+    if size % width:
         peel(sch, loops[axis])
         reductions = []  # TVM cannot decompose a reduction that has a bounds test
     total = Nest(block, list(sch.get_loops(block))[:count])
@@ -194,7 +201,7 @@ def _vector_axis(stage: Stage) -> int | None:
     """Return the axis to vectorise: the result's last, unless a reduction runs along memory."""
     spatial = [axis for axis in stage.spatial if stage.extents[axis] != 1]
     reduced = [axis for axis in stage.reduced if stage.extents[axis] != 1]
-    if reduced and stage.size(reduced[-1:]) >= 16:
+    if reduced and (stage.extents[reduced[-1]] or 0) >= 16:
         strides = [read.strides[reduced[-1]] for read in stage.reads if reduced[-1] in read.strides]
         if strides and all(stride == 1 for stride in strides):
             return reduced[-1]

@@ -24,6 +24,12 @@ class GpuBackend(Backend):
     def stock_sketches(self, mod: tvm.IRModule) -> list[Sketch]:
         return [sketch for sketch in super().stock_sketches(mod) if sketch.guesses()]
 
+    def lowering(self) -> tvm.transform.Pass:
+        try:
+            return tvm.relax.get_default_pipeline(self.target)  # it binds what we left to threads
+        except ValueError:
+            return super().lowering()
+
     def verify(self, sch: Schedule) -> None:
         limits.verify(sch, self.target)
 

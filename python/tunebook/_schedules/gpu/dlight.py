@@ -10,7 +10,6 @@ from tunebook._schedules.gpu.limits import verify
 from tunebook._schedules.sketch import Sketch
 from tunebook._schedules.traced import Stored
 from tunebook._tvm import meta_schedule
-from tunebook._tvm.messages import quiet
 from tunebook._tvm.targets import as_json
 
 
@@ -23,7 +22,7 @@ def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> l
     plain = Target(as_json(target) | {"arch": "sm_60"}) if is_cuda else target
     for rule in (gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction()):
         # A rule asserts and raises in many ways on a kernel that it was not written for.
-        with contextlib.suppress(Exception), quiet(), plain:
+        with contextlib.suppress(Exception), plain:
             if (sch := rule.apply(mod["main"], plain, False)) is not None:
                 sketch = Stored(meta_schedule.trace_json(sch.trace), is_retargeted=False)
                 verify(sketch.apply(mod, target, {}), target)
