@@ -27,6 +27,7 @@ bench: .venv/bench.stamp
 	$(BIN)/python benches/trial_rate.py
 	$(BIN)/python benches/model_speed.py
 	$(BIN)/python benches/serving.py
+	$(BIN)/python benches/compile_memory.py
 	$(BIN)/python benches/tuner_regret.py
 	$(BIN)/python benches/tuner_live.py
 	$(BIN)/python benches/scheduling.py

@@ -17,6 +17,7 @@ from tunebook._compiler import link
 from tunebook._compiler.build import build, substitute
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._compiler.kernels import kernels_of
+from tunebook._compiler.passes.fuse import variables_of
 
 X = np.random.default_rng(0).normal(size=(4, 16)).astype("float32")
 
@@ -93,9 +94,11 @@ def test_equal_kernels_are_built_once():
     with builder.function("main", [x]):
         builder.emit_func_output([builder.emit(relax.call_tir(k, [x], x.ty)) for k in kernels])
 
-    (kernel,) = kernels_of([tunebook.prepare(builder.get(), HOST)], ["main"])
+    mod = tunebook.prepare(builder.get(), HOST)
+    (kernel,) = kernels_of([mod], ["main"])
 
     assert (kernel.weight, len(kernel.functions[0])) == (2, 1)
+    assert len(variables_of(mod, kernel.name)) == 2
     for result in run_executable(tunebook.compile(builder.get(), target=HOST), X):
         np.testing.assert_array_equal(result, 2 * X)
 

@@ -1,11 +1,13 @@
 """The list of passes, its dumps and its log."""
 
 import logging
+from types import SimpleNamespace
 
 import pytest
 from tvm_support import HOST, Net, invoke
 
 import tunebook
+from tunebook._cli import verbose
 from tunebook._compiler import pipeline
 from tunebook._schedules.backends import backend_of
 
@@ -42,3 +44,12 @@ def test_v_shows_the_log_once_and_for_that_command_alone(tmp_path, before, after
     command = "compile", "softmax:4x8", "-o", tmp_path / "kernel.so"
     assert invoke(*before, *command, *after).stderr.count("progress: generating code") == 1
     assert "progress: " not in invoke(*command).stderr
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_is_shown_on_a_terminal_only(tmp_path, monkeypatch, is_terminal):
+    stderr = SimpleNamespace(isatty=lambda: is_terminal)
+    monkeypatch.setattr(verbose, "sys", SimpleNamespace(stderr=stderr))
+    monkeypatch.setattr(verbose, "_PROGRESS_EVERY_S", 0)
+    shown = invoke("compile", "softmax:4x8", "-o", tmp_path / "kernel.so").stderr
+    assert ("linking" in shown) == is_terminal

@@ -10,6 +10,7 @@ import click
 from tunebook import __version__
 from tunebook._cli.output import json_option, plain, print_json
 from tunebook._errors import EXTRAS, TunebookError, install_command
+from tunebook._runtime import cuda
 from tunebook._runtime.threads import thread_count
 
 _NOISY = 0.15
@@ -27,7 +28,8 @@ def _version(package: str) -> str | None:
 def _examine() -> dict[str, Any]:
     facts: dict[str, Any] = {"tunebook": __version__, "python": platform.python_version()}
     facts |= {"tvm": _version("apache-tvm"), "tvm_ffi": _version("apache-tvm-ffi")}
-    facts |= dict.fromkeys(("target", "threads", "noise", "linker"))
+    facts |= dict.fromkeys(("target", "threads", "noise", "linker", "cuda_lacks"))
+    facts["missing_cuda_packages"] = cuda.missing_packages()
     facts["missing_extras"] = [
         e for e, module in EXTRAS.items() if not importlib.util.find_spec(module)
     ]
@@ -39,6 +41,7 @@ def _examine() -> dict[str, Any]:
 
         target, threads = targets.resolve(), thread_count()
         facts |= {"target": f"llvm -mcpu={target.attrs['mcpu']}", "threads": threads}
+        facts["cuda_lacks"] = targets.cuda_lack()
         facts["noise"] = timing_noise(target, threads)
         facts["linker"] = shlex.join(link.linker(target))
     except TunebookError as error:
@@ -70,6 +73,11 @@ def doctor(as_json: bool) -> None:
             lines[f"extra {extra}"] = (
                 f"missing: {install_command(extra)}" if is_missing else "ready"
             )
+        lines["extra cuda"] = "ready"
+        if packages := facts["missing_cuda_packages"]:
+            lines["extra cuda"] = f"missing {', '.join(packages)}: {install_command('cuda')}"
+        if facts["cuda_lacks"] is not None:
+            lines["CUDA GPU"] = facts["cuda_lacks"] or "ready"
         for name, value in lines.items():
             click.echo(f"{name:15}{plain(str(value))}")
     if facts["problems"]:

@@ -9,6 +9,7 @@ import tvm
 from tvm import tirx
 from tvm.target import Target
 
+from tunebook._compiler.passes.check_indices import check_indices
 from tunebook._runtime.threads import usable_cores
 from tunebook._schedules.analysis import find
 from tunebook._schedules.backends import backend_of
@@ -43,7 +44,9 @@ def generate(mod: tvm.IRModule, target: Target, unscheduled: Mapping[str, tirx.P
             if var.name_hint not in unscheduled:
                 raise
             plain = unscheduled[var.name_hint]
-            built = build({var: tirx.PrimFunc(plain.params, plain.body, func.ret_type, func.attrs)})
+            alone = tvm.IRModule({var: tirx.PrimFunc(plain.params, plain.body, attrs=func.attrs)})
+            check_indices(alone, alone.clone())
+            built = build(dict(alone.functions_items()))
             message = "the kernel %s will be slow, as TVM cannot build its schedule: %s"
             _log.warning(message, var.name_hint, reason(error))
             return [built]

@@ -5,7 +5,7 @@ call is recognised by its function and, recursively, by its arguments.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tvm
@@ -33,6 +33,14 @@ def fuse_operators(mod: tvm.IRModule, _target: Target) -> tvm.IRModule:
 def variables_of(mod: tvm.IRModule, function: str) -> list[str]:
     """Return the names of the variables that a kernel computes, over all of its calls."""
     return [str(name) for name in (mod.get_attr(_VARIABLES) or {}).get(function, ())]
+
+
+def move_variables(mod: tvm.IRModule, heirs: Mapping[str, str]) -> tvm.IRModule:
+    """Note that each kernel's heir now computes its variables."""
+    computed: dict[str, dict[str, None]] = defaultdict(dict)
+    for kernel, heir in heirs.items():
+        computed[heir] |= dict.fromkeys(variables_of(mod, kernel))
+    return mod.with_attr(_VARIABLES, {kernel: list(own) for kernel, own in computed.items()})
 
 
 class _Numbering:

@@ -8,6 +8,7 @@ from tvm import relax, tirx
 from tvm.target import Target
 
 from tunebook._compiler.passes.calls import op_name, rewrite
+from tunebook._compiler.passes.fuse import move_variables
 
 
 def merge_kernels(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
@@ -25,4 +26,7 @@ def merge_kernels(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
         args = [first_equal.get(kernel, kernel), *others]
         return tvm.ir.Call(call.op, args, call.attrs, call.ty_args)
 
-    return mod if len(by_structure) == len(first_equal) else rewrite(mod, rule)
+    if len(by_structure) == len(first_equal):
+        return mod
+    heirs = {str(var.name_hint): str(heir.name_hint) for var, heir in first_equal.items()}
+    return move_variables(rewrite(mod, rule), heirs)
