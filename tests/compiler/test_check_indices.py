@@ -121,3 +121,13 @@ def test_the_check_follows_a_size_that_varies_and_holds_in_stock_tvm():
         model(TABLE[:4], ids)
     with pytest.raises(IndexError, match="out of range"):
         run_executable(model, TABLE[:4], ids)
+
+
+@pytest.mark.parametrize("divide", [relax.op.floor_divide, relax.op.mod], ids=["divide", "mod"])
+def test_dividing_an_integer_by_zero_raises(divide):
+    model = tunebook.compile(
+        graph_of(lambda _, __, ids: divide(ids, ids - relax.const(1, "int64")))
+    )
+    with pytest.raises(TunebookError, match="an integer is divided by zero"):
+        model(TABLE, np.array([5, 1, 3]))
+    assert model(TABLE, np.array([5, 7, 3]))["output_0"].tolist() == [1, 1, 1]

@@ -16,7 +16,7 @@ import pytest
 import tvm
 from hypothesis import given
 from hypothesis import strategies as st
-from tvm import relax
+from tvm import relax, te, tirx
 from tvm_support import Net, invoke, onnx_outputs, run_executable
 
 import tunebook
@@ -114,6 +114,24 @@ def test_any_alignment_and_stride_gives_the_same(model, cases, offset, step, is_
     x[:] = inputs["x/0"]
     x.flags.writeable = is_writable
     assert_right(model(inputs["ids"], x), expected)
+
+
+def test_a_kernel_gets_an_aligned_input_as_it_is_and_runs_without_the_gil():
+    def write(inputs, outputs):
+        address = tirx.call_extern("uint64", "labs", inputs[0].access_ptr("r"))  # as a number
+        has_gil = tirx.call_extern("int32", "PyGILState_Check").astype("uint64")
+        facts = enumerate([address, has_gil])
+        return tirx.SeqStmt([tirx.BufferStore(outputs[0], fact, [at]) for at, fact in facts])
+
+    def probe(x):
+        return te.extern((2,), [x], write, dtype="uint64")
+
+    x, builder = relax.Var("x", relax.TensorType((16,), "float32")), relax.BlockBuilder()
+    with builder.function("main", [x]):
+        builder.emit_func_output(builder.emit_te(probe, x))
+    model = tunebook.compile(builder.get())
+    aligned = np.from_dlpack(tvm.runtime.tensor(np.ones(16, "float32")))
+    assert model(aligned)["output_0"].tolist() == [aligned.ctypes.data, 0]
 
 
 @pytest.mark.parametrize(

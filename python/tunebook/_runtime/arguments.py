@@ -26,7 +26,8 @@ class Parameters:
         if len(ordered) == 1 and type(ordered[0]) is not np.ndarray and _is_mapping(ordered[0]):
             if twice := named.keys() & ordered[0].keys():
                 raise self._mistake(f"input {min(twice)!r} was given twice")
-            ordered, named = (), {**ordered[0], **named}
+            named = {**ordered[0], **named}
+            ordered = []
         if named or len(ordered) != len(self._names):
             ordered = self._in_order(ordered, named)
         arrays: list[Array] = []

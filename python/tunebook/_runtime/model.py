@@ -31,7 +31,7 @@ class Model:
     ) -> None:
         """With no signature, as for another tool's library, inputs go in order and unchecked."""
         self._executable, self._signature = executable, signature
-        self._parameters = signature and Parameters(signature)
+        self._parameters = Parameters(signature) if signature else None
         self._output_names = [output.name for output in self.outputs]
         self._threads = min(thread_count(threads), usable_cores())
         device = processor.device_of(signature) if signature else processor.CPU

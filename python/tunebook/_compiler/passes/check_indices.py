@@ -1,5 +1,7 @@
 """Makes a kernel raise on an index that comes from data and is out of range.
 
+Dividing an integer by zero would crash the process too, and is caught in the same way.
+
 A vector loop cannot raise, and TVM loses an error from a parallel one. So the kernel first runs a
 small serial program, which is its unscheduled form cut down to the work that finds those indices.
 For an embedding, that is one loop over the token ids.
@@ -16,29 +18,36 @@ from tvm import s_tir, tirx
 
 from tunebook._schedules.analysis import call_name, find, position
 
-Expr = Stmt = Any
+Expr = Any
+Stmt = Any
 
 # Sorts and searches have these. They make their own indices, and checking would repeat their work.
 _NOT_FOLLOWED = (tirx.While, tirx.Break, tirx.Continue, tirx.DeclBuffer)
+_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 
 
 def check_indices(scheduled: tvm.IRModule, unscheduled: tvm.IRModule) -> None:
     """Add the checks to the kernels of ``scheduled``, which must be for a CPU."""
     for var, plain in unscheduled.functions_items():
-        if isinstance(plain, tirx.PrimFunc) and _may_index_with_data(plain):
+        if isinstance(plain, tirx.PrimFunc) and _may_have_hazards(plain):
             name = str(var.name_hint)
             scheduled[name] = _checked(scheduled[name], plain, name)
 
 
-def _may_index_with_data(func: tirx.PrimFunc) -> bool:
+def _may_have_hazards(func: tirx.PrimFunc) -> bool:
     indices = [load.indices for load in find(func.body, tvm.ir.TensorLoad)]
     indices += [store.indices for store in find(func.body, tirx.BufferStore)]
+    indices += [n.b for kind in _DIVISIONS for n in find(func.body, kind) if _is_integer(n)]
     named = [n.value for kind in (tirx.Bind, tirx.Let) for n in find(func.body, kind)]
     named += [block.iter_values for block in find(func.body, s_tir.SBlockRealize)]
     if not find([*indices, *named], tvm.ir.TensorLoad):
         return False
     calls_out = any("call_" in call_name(call) for call in find(func.body, tvm.ir.Call))
     return not calls_out and not any(find(func.body, kind) for kind in _NOT_FOLLOWED)
+
+
+def _is_integer(expr: Expr) -> bool:
+    return "int" in str(expr.ty.dtype)
 
 
 def _checked(func: tirx.PrimFunc, plain: tirx.PrimFunc, name: str) -> tirx.PrimFunc:
@@ -48,9 +57,9 @@ def _checked(func: tirx.PrimFunc, plain: tirx.PrimFunc, name: str) -> tirx.PrimF
         return func
     steps = [tirx.AllocBuffer(cutter.fault), tirx.BufferStore(cutter.fault, 0, [0])]
     steps.append(cutter.unless_failed(_own_scope(checks)))
-    for number, size in enumerate(cutter.sizes, 1):
-        message = f"an index is out of range for a dimension of size {size}, in kernel {name}"
-        kind, parts = tvm.ir.StringImm("IndexError"), [tvm.ir.StringImm(message)]
+    for number, cause in enumerate(cutter.causes, 1):
+        kind = tvm.ir.StringImm("ValueError" if "divided" in cause else "IndexError")
+        parts = [tvm.ir.StringImm(f"{cause}, in kernel {name}")]
         # The condition comes first, whatever the names of the parameters say.
         steps.append(tirx.AssertStmt(cutter.fault[0] != number, kind, parts))
     body = tirx.SeqStmt([*steps, _own_scope(func.body)])
@@ -93,8 +102,8 @@ def _sequence(steps: Sequence[Stmt | None]) -> Stmt | None:
     return tirx.SeqStmt(kept) if len(kept) > 1 else next(iter(kept), None)
 
 
-def _loads(expr: Expr, guards: tuple[Expr, ...] = ()) -> Iterator[tuple[Any, tuple[Expr, ...]]]:
-    """Yield each load, inner ones first, with the conditions under which it is made."""
+def _hazards(expr: Expr, guards: tuple[Expr, ...] = ()) -> Iterator[tuple[Any, tuple[Expr, ...]]]:
+    """Yield each load and division, inner ones first, with the conditions that lead to it."""
     outermost = []
 
     def stop_at(node: Any) -> Any:
@@ -103,20 +112,21 @@ def _loads(expr: Expr, guards: tuple[Expr, ...] = ()) -> Iterator[tuple[Any, tup
         outermost.append(node)
         return tvm_ffi.WalkResult.SKIP
 
-    kinds = (tvm.ir.TensorLoad, tirx.Select, tvm.ir.Call)
+    kinds = (tvm.ir.TensorLoad, tirx.Select, tvm.ir.Call, *_DIVISIONS)
     tvm_ffi.structural_walk(expr, [(kind, stop_at) for kind in kinds], order="pre")
     for node in outermost:
-        if isinstance(node, tvm.ir.TensorLoad):
-            yield from _loads(node.indices, guards)
+        if isinstance(node, (tvm.ir.TensorLoad, *_DIVISIONS)):
+            operands = [node.a, node.b] if isinstance(node, _DIVISIONS) else node.indices
+            yield from _hazards(operands, guards)
             yield node, guards
             continue
         is_select = isinstance(node, tirx.Select)
         test, yes, no = (
             (node.condition, node.true_value, node.false_value) if is_select else node.args
         )
-        yield from _loads(test, guards)
-        yield from _loads(yes, (*guards, test))
-        yield from _loads(no, (*guards, tirx.Not(test)))
+        yield from _hazards(test, guards)
+        yield from _hazards(yes, (*guards, test))
+        yield from _hazards(no, (*guards, tirx.Not(test)))
 
 
 class _Cutter:
@@ -124,9 +134,9 @@ class _Cutter:
 
     def __init__(self, body: Stmt) -> None:
         self._body = body
-        #: Zero, or the number in `sizes`, from 1, of the dimension that an index missed.
+        #: Zero, or the number in `causes`, from 1, of what went wrong.
         self.fault = tirx.decl_buffer((1,), "int32", "fault", scope="local")
-        self.sizes: list[str] = []
+        self.causes: list[str] = []
         #: The buffers that the kernel writes and that the tests read.
         self.recomputed: set[Any] = set()
         self._from_data: list[Any] = []
@@ -193,24 +203,33 @@ class _Cutter:
 
     def _after_tests(self, expr: Expr, body: Stmt | None) -> Stmt | None:
         tests = [
-            self._test(index, size, guards)
-            for load, guards in _loads(expr)
-            for index, size in zip(load.indices, load.source.shape, strict=True)
-            if self._depends_on_data(index)
+            self._test(is_valid, cause, guards)
+            for node, guards in _hazards(expr)
+            for is_valid, cause in self._conditions(node)
+            if not tvm.sym.Analyzer().can_prove(is_valid)  # as when the kernel clamps an index
         ]
-        tests = [test for test in tests if test is not None]
         return _sequence([*tests, self.unless_failed(body)]) if tests else body
 
-    def _test(self, index: Expr, size: Expr, guards: Sequence[Expr]) -> Stmt | None:
-        wide, limit = index.astype("int64"), size.astype("int64")
-        is_inside = tirx.And(wide >= 0, wide < limit)
-        if tvm.sym.Analyzer().can_prove(is_inside):  # the kernel clamps it
-            return None
-        text = str(size.value) if isinstance(size, tirx.IntImm) else str(size)
-        if text not in self.sizes:
-            self.sizes.append(text)
-        note = tirx.BufferStore(self.fault, self.sizes.index(text) + 1, [0])
-        for condition in reversed([*guards, tirx.Not(is_inside)]):
+    def _conditions(self, node: Expr) -> Iterator[tuple[Expr, str]]:
+        """Yield what must hold for a load or a division, and what to say if it does not."""
+        if isinstance(node, _DIVISIONS):
+            if _is_integer(node) and self._depends_on_data(node.b):
+                yield (
+                    tirx.NE(node.b, tirx.const(0, node.b.ty.dtype)),
+                    "an integer is divided by zero",
+                )
+            return
+        for index, size in zip(node.indices, node.source.shape, strict=True):
+            if self._depends_on_data(index):
+                wide, text = index.astype("int64"), getattr(size, "value", size)
+                is_inside = tirx.And(wide >= 0, wide < size.astype("int64"))
+                yield is_inside, f"an index is out of range for a dimension of size {text}"
+
+    def _test(self, is_valid: Expr, cause: str, guards: Sequence[Expr]) -> Stmt | None:
+        if cause not in self.causes:
+            self.causes.append(cause)
+        note = tirx.BufferStore(self.fault, self.causes.index(cause) + 1, [0])
+        for condition in reversed([*guards, tirx.Not(is_valid)]):
             note = tirx.IfThenElse(condition, note, None)
         return self.unless_failed(note)
 

@@ -1,0 +1,117 @@
+"""Runs the graphs that ``torch.compile`` captures as compiled libraries, or else in PyTorch."""
+
+import dataclasses
+import threading
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tunebook._api.torch_backend.cache import Options, library_for
+from tunebook._api.torch_backend.graph import Graph
+from tunebook._api.torch_backend.weights import Snapshot
+from tunebook._errors import TunebookError
+from tunebook._runtime.model import Model, load
+
+#: For one graph. Beyond this its weights or sizes change too often for compiling to pay.
+_MOST_LIBRARIES = 32
+#: The largest difference from PyTorch's result, as a share of that result's largest value.
+_TOLERANCE = 1e-3
+
+
+def backend(
+    module: Any, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
+) -> "CompiledGraph":
+    known = [field.name for field in dataclasses.fields(Options)]
+    if unknown := sorted((options or {}).keys() - known):
+        raise TunebookError(f"there is no option {unknown[0]!r}; there are {', '.join(known)}")
+    return CompiledGraph(module, example_inputs, Options(**options or {}))
+
+
+@dataclass(frozen=True)
+class _Library:
+    model: Model
+    weights: Snapshot
+
+
+class CompiledGraph:
+    """Stands in for one graph. PyTorch passes it the weights with the inputs, in every call.
+
+    Modules of one class share a graph, so it holds a library for each set of weights.
+    """
+
+    def __init__(self, module: Any, example_inputs: Sequence[Any], options: Options) -> None:
+        self._module, self._options = module, options
+        self._libraries: dict[tuple[Any, ...], _Library] = {}
+        self._built, self._lock = 0, threading.Lock()
+        self._graph: Graph | None = None
+        try:
+            self._graph = Graph(module, example_inputs)
+        except TunebookError as error:
+            self._give_up(error)
+
+    def __call__(self, *arguments: Any) -> Any:
+        graph = self._graph
+        if graph is None or (model := self._model(graph, arguments)) is None:
+            return self._module(*arguments)
+        return graph.run(model, arguments)
+
+    def _model(self, graph: Graph, arguments: Sequence[Any]) -> Model | None:
+        weights = graph.weights(arguments)
+
+        def key() -> tuple[Any, ...]:
+            return *map(id, weights), *graph.variant(arguments)
+
+        with self._lock:
+            library = self._libraries.get(key())
+            if library is not None and library.weights.matches(weights):
+                return library.model
+            if self._graph is None:  # another thread has given up
+                return None
+            with torch.no_grad():
+                expected = self._module(*arguments)  # a bad input raises here, as in PyTorch
+            try:
+                library = _Library(self._build(graph, arguments), Snapshot(weights))
+                _require_equal(graph.run(library.model, arguments), expected)
+            except Exception as error:  # whatever it was, PyTorch can still run the graph
+                self._give_up(error)
+                return None
+            self._libraries[key()] = library
+            for weight in weights:  # a library goes with its module
+                weakref.finalize(weight, self._libraries.pop, key(), None)
+            return library.model
+
+    def _build(self, graph: Graph, arguments: Sequence[Any]) -> Model:
+        self._built += 1
+        if self._built > _MOST_LIBRARIES:
+            raise TunebookError(f"its weights or sizes have changed {_MOST_LIBRARIES} times")
+        threads = self._options.threads or torch.get_num_threads()
+        try:
+            path = library_for(graph.export(arguments), threads, self._options)
+        except TunebookError:
+            if not graph.fix_sizes():
+                raise
+            self._libraries.clear()
+            path = library_for(graph.export(arguments), threads, self._options)
+        return load(path, threads=threads)
+
+    def _give_up(self, cause: Exception) -> None:
+        self._graph = None
+        self._libraries.clear()
+        warnings.warn(f"tunebook leaves a graph to PyTorch: {cause}", stacklevel=2)
+
+
+def _require_equal(outputs: Sequence[Any], expected: Sequence[Any]) -> None:
+    for number, (found, wanted) in enumerate(zip(outputs, expected, strict=True)):
+        is_equal = (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+        if is_equal and wanted.numel() and wanted.is_floating_point():
+            largest = wanted.nan_to_num(0.0, 0.0, 0.0).abs().max().item()
+            limit = largest * max(_TOLERANCE, 16 * torch.finfo(wanted.dtype).eps)
+            is_equal = torch.allclose(found, wanted, rtol=0, atol=limit, equal_nan=True)
+        elif is_equal:
+            is_equal = torch.equal(found, wanted)
+        if not is_equal:
+            raise TunebookError(f"output {number} of the compiled graph differs from PyTorch's")

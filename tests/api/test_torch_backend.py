@@ -1,0 +1,109 @@
+"""torch.compile with our backend, beside eager PyTorch."""
+
+import tomllib
+import warnings
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from tunebook._api.torch_backend import cache  # noqa: E402
+
+PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+BACKEND = EntryPoint("", PROJECT["entry-points"]["torch_dynamo_backends"]["tunebook"], "").load()
+
+
+@pytest.fixture
+def compiled(tmp_path):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.filterwarnings("error", "tunebook leaves")
+        options = {"cache_dir": tmp_path}
+        yield lambda net, dynamic=None, **more: torch.compile(
+            net, backend=BACKEND, dynamic=dynamic, options=options | more
+        )
+
+
+def small_net():
+    layers = torch.nn.Linear(16, 32), torch.nn.BatchNorm1d(32), torch.nn.Dropout(), torch.nn.ReLU()
+    return torch.nn.Sequential(*layers).eval()
+
+
+def test_a_change_to_the_weights_is_noticed_and_libraries_are_kept(compiled, tmp_path, monkeypatch):
+    net, x = small_net(), torch.randn(4, 16)
+    fast = compiled(net)
+    changes = [
+        lambda: None,
+        lambda: net[0].weight[3, 5].add_(4),
+        lambda: net[1].running_mean.data.add_(1),
+    ]
+    for count, change in enumerate(changes, 1):
+        change()
+        for _ in range(2):
+            torch.testing.assert_close(fast(x), net(x))
+        assert len(list(tmp_path.glob("*.so"))) == count
+
+    torch.compiler.reset()
+    monkeypatch.delattr(cache, "compile")
+    torch.testing.assert_close(compiled(net)(x), net(x))
+
+
+def test_modules_of_one_class_keep_their_own_weights_and_outputs_their_strides(compiled):
+    class Turned(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).T.relu()
+
+    x, nets = torch.randn(4, 8), [Turned(8, 6), Turned(8, 6)]
+    with torch.inference_mode():
+        for net in nets * 2:
+            torch.testing.assert_close(compiled(net)(x), net(x), check_stride=True)
+
+
+def test_sizes_and_numbers_may_vary(compiled):
+    net = small_net()
+
+    def scaled(x, factor):
+        return net(x).reshape(x.shape[0], 2, 16) * factor
+
+    fast = compiled(scaled, dynamic=True)
+    for rows, factor in [(5, 0.5), (7, 0.5), (5, 1.5)]:
+        x = torch.randn(rows, 16)
+        torch.testing.assert_close(fast(x, factor), scaled(x, factor))
+
+
+def test_a_graph_is_tuned_once(compiled, tmp_path, monkeypatch):
+    net, x = torch.nn.Linear(16, 32), torch.randn(4, 16)
+    for _ in range(2):
+        torch.testing.assert_close(compiled(net, db=tmp_path / "db", trials=2)(x), net(x))
+        torch.compiler.reset()
+        monkeypatch.setattr(cache, "tune", None)
+    assert (tmp_path / "db/database_tuning_record.json").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x.add_(1) * 2, "changes an input"),
+        (lambda x: x[1:], "returns a view"),
+        (lambda x: x + torch.rand_like(x), "draws random numbers"),
+        (lambda x: x.bfloat16() * 2, "bfloat16"),
+        (lambda x: torch.special.airy_ai(x), "airy_ai"),
+    ],
+)
+def test_what_we_cannot_take_runs_in_pytorch_with_one_warning(compiled, function, reason):
+    fast, ours, theirs = compiled(function), torch.ones(4), torch.ones(4)
+    with pytest.warns(UserWarning, match=reason) as caught:
+        found = [fast(ours) for _ in range(2)][-1]
+    torch.manual_seed(0)
+    torch.testing.assert_close((found, ours), ([function(theirs) for _ in range(2)][-1], theirs))
+    assert sum("tunebook" in str(warning.message) for warning in caught) == 1
+
+
+def test_training_runs_in_pytorch(compiled):
+    net = torch.nn.Linear(3, 1)
+    with torch.enable_grad(), pytest.warns(UserWarning, match="needs gradients"):
+        compiled(net)(torch.ones(3)).backward()
+    assert net.weight.grad.tolist() == [[1, 1, 1]]
