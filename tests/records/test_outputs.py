@@ -22,6 +22,7 @@ def folder(tmp_path):
     write(tmp_path / "b.json", ansor(cost=2))
     write(tmp_path / "b.json.rejected", "{")
     write(tmp_path / "joined.json", ansor() + ansor())
+    write(tmp_path / "prefixed.txt", f"INFO {ansor()}")
     write(tmp_path / "holed.json", "\0" * 4096 + ansor())
     (tmp_path / "packed").write_bytes(gzip.compress(ansor().encode()))
     (tmp_path / "link.html").symlink_to("b.json")
@@ -47,6 +48,7 @@ PROTECTED = {
     "link.html": "a tuning log",
     "b.json.rejected": "what was set aside",
     "joined.json": "a file that may be a damaged tuning log",
+    "prefixed.txt": "a file that may be a damaged tuning log",
     "holed.json": "a file that may be a damaged tuning log",
 }
 
@@ -85,7 +87,7 @@ def test_an_earlier_output_is_replaced_even_among_the_logs(tmp_path, name):
 
 
 def test_inputs_that_name_no_file_are_passed_over(tmp_path):
-    model = write(tmp_path / "rank.json", json.dumps({"version": 1}))
+    model = write(tmp_path / "rank.json", json.dumps({"version": 1, "trees": [0.5] * 50_000}))
     check_output(model, [None, object(), "matmul:8x8x8", "x" * 5000])
     with pytest.raises(tunebook.TunebookError, match="the input"):
         check_output(model, [None, model])

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 import tunebook
 from tunebook._cli import main
-from tunebook._records.sources import find_sources, load
+from tunebook._records.loading import load
+from tunebook._records.sources import find_sources
 from tunebook._report import summary
 from tunebook._report.annotations import read_annotations
 from tunebook._report.schedules import readable

@@ -13,7 +13,8 @@ from tunebook._measure.jobs import Failure, Upgrade
 from tunebook._measure.pool import Pool
 from tunebook._records import notes
 from tunebook._records.database import Trial, trial_of
-from tunebook._records.sources import PathLike, damage, find_sources, load, require_apart
+from tunebook._records.loading import load
+from tunebook._records.sources import PathLike, damage, find_sources, require_apart
 from tunebook._runtime.threads import usable_cores
 from tunebook._versions import require_compatible_tvm
 
@@ -64,8 +65,8 @@ def migrate(
     log, warnings = loaded.log, damage(*loaded.bad_lines())
     rows: dict[int | None, list[int]] = defaultdict(list)
     for row in range(len(log)):
-        rows[log.row(row)[-1]].append(row)
-    for format, count in Counter(log.row(row)[2] for row in rows[None]).items():
+        rows[log.row(row).module].append(row)
+    for format, count in Counter(log.row(row).format for row in rows[None]).items():
         advice = f"are {format} records, which `tunebook replay` and --from translate"
         cause = "have no workload file" if format == "metaschedule" else advice
         warnings.append(f"{count} records were left out: they {cause}")
@@ -75,8 +76,8 @@ def migrate(
     with Forkserver() as server:
         migration, reports, done = _Migration(output, server), [], 0
         for module in range(log.module_count()):
-            key, _, version = log.module(module)
-            reports.append(MigratedWorkload(key, version, len(rows[module])))
+            saved = log.module(module)
+            reports.append(MigratedWorkload(saved.key, saved.tvm_version, len(rows[module])))
             trials = [trial_of(log, row) for row in rows[module]]
             migration.carry(log.module_line(module).decode(), trials, reports[-1])
             done += len(trials)

@@ -102,9 +102,10 @@ def _kernels(
     prepared = prepare_all(models, targets.resolve(target), shapes, rewrite)
     weighted: list[list[tuple[Tally, int]]] = [[] for _ in models]
     for kernel in (kernel for kernel in prepared.kernels if kernel.is_tunable):
-        key, identity, _ = _core.describe_workload(workload_line(kernel.mod).encode())
-        same_key = (tally for tally in tallies.values() if tally.key == key)
-        tally = replace(tallies.get(identity) or next(same_key, Tally("", key)), name=kernel.name)
+        module = _core.describe_workload(workload_line(kernel.mod).encode())
+        same_key = (tally for tally in tallies.values() if tally.key == module.key)
+        tally = tallies.get(module.identity) or next(same_key, Tally("", module.key))
+        tally = replace(tally, name=kernel.name)
         for number, calls in kernel.calls.items():
             weighted[number].append((tally, calls))
     return weighted

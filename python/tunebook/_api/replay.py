@@ -12,8 +12,9 @@ from tunebook._errors import TunebookError
 from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import Timing
 from tunebook._measure.tracker import Tracker
+from tunebook._records.loading import load
 from tunebook._records.records import check_top
-from tunebook._records.sources import PathLike, damage, find_sources, load, require_apart
+from tunebook._records.sources import PathLike, damage, find_sources, require_apart
 from tunebook._tuning.settings import Settings
 from tunebook._versions import require_compatible_tvm
 from tunebook.search._significance import rank_correlation

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tunebook._records.database import workload_key
+from tunebook._records.loading import Progress, load
 from tunebook._records.outputs import check_output
-from tunebook._records.sources import PathLike, Progress, find_sources, load
+from tunebook._records.sources import PathLike, find_sources
 from tunebook._report.annotations import Label
 from tunebook._report.reporting import Report, write_report
 

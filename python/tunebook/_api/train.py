@@ -8,8 +8,9 @@ from pathlib import Path
 from tunebook._dispatch.history import stored_module
 from tunebook._errors import TunebookError
 from tunebook._records import files, notes
+from tunebook._records.loading import Loaded, load
 from tunebook._records.outputs import check_output
-from tunebook._records.sources import Loaded, PathLike, find_sources, load
+from tunebook._records.sources import PathLike, find_sources
 from tunebook._schedules.decode import Decoder
 from tunebook._tvm import targets
 from tunebook.search import RankModel
@@ -34,14 +35,16 @@ def train(*paths: PathLike, output: PathLike, seed: int = 0, strict: bool = Fals
     check_output(output, paths)
     import_xgboost()
     loaded = load(find_sources(paths), strict=strict)
-    log, skipped = loaded.log, Counter({"damaged lines": loaded.bad_lines()[0]})
+    log, skipped = loaded.log, Counter({"damaged lines": loaded.bad_lines().total})
     rows: dict[tuple[int, str], list[int]] = defaultdict(list)
     for row in range(len(log)):
-        _, _, format, _, device, _, _, _, module = log.row(row)
-        if module is None:
-            skipped["no workload file" if format == "metaschedule" else f"{format} records"] += 1
+        stored = log.row(row)
+        if stored.module is not None:
+            rows[stored.module, stored.target].append(row)
+        elif stored.format == "metaschedule":
+            skipped["no workload file"] += 1
         else:
-            rows[module, device].append(row)
+            skipped[f"{stored.format} records"] += 1
 
     workloads, families, steady = [], Counter[str](), _steady_times(loaded)
     for (module, _), own in rows.items():
@@ -54,9 +57,10 @@ def train(*paths: PathLike, output: PathLike, seed: int = 0, strict: bool = Fals
                 skipped["unknown sketch" if decoder else "unreadable workload or target"] += 1
                 continue
             sketch, point = decoded
-            mean_s, status = log.row(row)[5:7]
-            name = log.module(module)[1], notes.record_id(log.text(row))
-            points.append((sketch.features(point), None if status else steady.get(name, mean_s)))
+            stored = log.row(row)
+            name = log.module(module).identity, notes.record_id(log.text(row))
+            cost_s = None if stored.status else steady.get(name, stored.mean_s)
+            points.append((sketch.features(point), cost_s))
             families[sketch.family] += 1
         workloads += [points] * bool(points)
     if not workloads:

@@ -17,8 +17,8 @@ from tunebook._units import counted, duration
 
 if TYPE_CHECKING:
     from tunebook._records.counting import Stats
+    from tunebook._records.loading import Progress
     from tunebook._records.rewriting import Written
-    from tunebook._records.sources import Progress
     from tunebook._rows import BadLine
 
 T = TypeVar("T")

@@ -16,9 +16,11 @@ from tunebook import _core
 from tunebook._dispatch.rule import Exact, Rule, replayed
 from tunebook._errors import TunebookError
 from tunebook._records.database import Trial, workload_key
+from tunebook._records.loading import load
 from tunebook._records.old_tiles import Extents, OldRecord, read_old_record
 from tunebook._records.records import parse_target
-from tunebook._records.sources import PathLike, find_sources, load
+from tunebook._records.sources import PathLike, find_sources
+from tunebook._rows import Hit
 from tunebook._schedules.analysis import describe
 from tunebook._schedules.cpu.tile_shape import main_operation
 from tunebook._schedules.decode import Decoder
@@ -106,7 +108,7 @@ class Donors:
         """
         key, wanted = workload_key(workload_line(mod)), target and parse_target(str(target))
         hits = self._log.best(key, wanted, "metaschedule", (False, False), len(self) or 1)
-        found = sorted((self._donor(row, rank, 1.0, key) for row, _, rank in hits), key=_by_rule)
+        found = sorted((self._donor(hit, 1.0, key) for hit in hits), key=_by_rule)
         stored = {donor.module: self.module(donor) for donor in found}
         same = {
             n for n, one in stored.items() if one is not None and tvm_ffi.structural_equal(one, mod)
@@ -132,7 +134,7 @@ class Donors:
             key, parse_target(wanted), "metaschedule", (True, False), len(self) or 1
         )
         counts: dict[str, int] = defaultdict(int)
-        dividing = (self._donor(row, rank, factor, key) for row, factor, rank in hits)
+        dividing = (self._donor(hit, hit.factor, key) for hit in hits)
         for donor in sorted(dividing, key=_by_rule):
             given.add(donor.key)
             counts[donor.key] += 1
@@ -158,35 +160,40 @@ class Donors:
     def lack(self, mod: tvm.IRModule, target: Target) -> str:
         """Say what the nearest record lacks, for a kernel that found no donor."""
         name = _parts(workload_key(workload_line(mod)))[0]
-        rows = [row for row, _, _ in self._log.best(name, None, "metaschedule", (False, False), 1)]
-        if rows:
-            return f"the nearest record is for another kind of target: {self._log.row(rows[0])[4]}"
-        if any(
-            _parts(key)[0] == name for kind, key in self._log.workloads() if kind == "metaschedule"
-        ):
+        if hits := self._log.best(name, None, "metaschedule", (False, False), 1):
+            other = self._log.row(hits[0].row).target
+            return f"the nearest record is for another kind of target: {other}"
+        workloads = self._log.workloads()
+        if any(_parts(w.key)[0] == name for w in workloads if w.format == "metaschedule"):
             return "every record of this computation failed"
         return "no record is of this computation, or of its main operation"
 
-    def _donor(self, row: int, distance: int, factor: float | None, wanted: str | None) -> Donor:
-        file, line, format, key, target, cost_s, _, _, module = self._log.row(row)
-        relation = "same" if key == wanted else "divides"
-        text = self._log.text(row)
+    def _donor(self, hit: Hit, factor: float | None = None, wanted: str | None = None) -> Donor:
+        row = self._log.row(hit.row)
         return Donor(
-            file, line, format, key, target, cost_s, text, module, distance, factor, relation
+            row.file,
+            row.line,
+            row.format,
+            row.workload,
+            row.target,
+            row.mean_s,
+            self._log.text(hit.row),
+            row.module,
+            hit.distance,
+            factor,
+            "same" if row.workload == wanted else "divides",
         )
 
     def _find_leaders(self, target: str) -> list[Donor]:
         hits = self._log.best(None, parse_target(target), "metaschedule", (False, False), 1)
-        leaders = (self._donor(row, distance, None, None) for row, _, distance in hits)
+        leaders = (self._donor(hit) for hit in hits)
         return [donor for donor in leaders if donor.module is not None]
 
     def _of_workload(self, leader: Donor, target: str, each: int, relation: str) -> list[Donor]:
         hits = self._log.best(
             leader.key, parse_target(target), "metaschedule", (False, False), _KEPT
         )
-        donors = (
-            replace(self._donor(row, rank, None, None), relation=relation) for row, _, rank in hits
-        )
+        donors = (replace(self._donor(hit), relation=relation) for hit in hits)
         return sorted(donors, key=_by_rule)[:each]
 
     def _operation(self, donor: Donor) -> Any:
@@ -206,10 +213,8 @@ class Donors:
     def _index_old(self, target: str) -> dict[Extents, list[tuple[Donor, OldRecord]]]:
         index: dict[Extents, list[tuple[Donor, OldRecord]]] = defaultdict(list)
         for format in ("ansor", "autotvm"):
-            for row, _, rank in self._log.best(
-                None, parse_target(target), format, (False, False), 16
-            ):
-                donor = replace(self._donor(row, rank, None, None), relation="translated")
+            for hit in self._log.best(None, parse_target(target), format, (False, False), 16):
+                donor = replace(self._donor(hit), relation="translated")
                 if old := read_old_record(donor.text):
                     for extents in old.extents():
                         index[extents].append((donor, old))

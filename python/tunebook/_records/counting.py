@@ -8,14 +8,8 @@ from typing import TYPE_CHECKING
 from tunebook import _core
 from tunebook._records import notes
 from tunebook._records.excerpts import load_on
-from tunebook._records.sources import (
-    Loaded,
-    PathLike,
-    Progress,
-    WorkloadStats,
-    find_sources,
-    load,
-)
+from tunebook._records.loading import Loaded, Progress, WorkloadStats, load
+from tunebook._records.sources import PathLike, find_sources
 from tunebook._rows import BadLine
 
 if TYPE_CHECKING:

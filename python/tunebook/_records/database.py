@@ -16,9 +16,9 @@ from tunebook._errors import TunebookError
 from tunebook._records import files, notes
 from tunebook._records.destination import is_current
 from tunebook._records.following import Follower
+from tunebook._records.loading import column
 from tunebook._records.records import parse_target
 from tunebook._records.repairing import repair_database
-from tunebook._records.sources import column
 from tunebook._rows import BadLine
 
 _FAILED_RUN_SECS = (1e10,)

@@ -17,11 +17,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tunebook import _core
 from tunebook._errors import TunebookError
-from tunebook._records.sources import (
+from tunebook._records.loading import (
     Counts,
     Loaded,
     Progress,
-    Source,
     WorkloadStats,
     byte_counter,
     column,
@@ -29,6 +28,7 @@ from tunebook._records.sources import (
     load,
     read_source,
 )
+from tunebook._records.sources import Source
 from tunebook._rows import Damage
 
 if TYPE_CHECKING:

@@ -12,10 +12,11 @@ from typing import Literal
 from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._records import files, notes
+from tunebook._records.loading import Loaded, Progress, fill
 from tunebook._records.outputs import check_output
 from tunebook._records.records import COLUMNS
 from tunebook._records.rewriting import Written, written_from
-from tunebook._records.sources import Loaded, PathLike, Progress, Source, fill, find_sources
+from tunebook._records.sources import PathLike, Source, find_sources
 from tunebook._rows import FailedRecord, Row
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from tunebook import _core
-from tunebook._records.sources import Source, column
+from tunebook._records.loading import column
+from tunebook._records.sources import Source
 
 VERSION = 1
 

@@ -13,7 +13,7 @@ from typing import Any
 from tunebook import _core
 
 #: What a kernel and a record must share: the sizes of the axes that both operands have, that only
-#: the data has, that only the weights have, and the lengths of the sums.
+#: the data has, that only the weights have, and the lengths of the reductions.
 Extents = tuple[int, int, int, tuple[int, ...]]
 
 
@@ -24,7 +24,7 @@ class Tiling:
     shared: tuple[int, int] = (1, 1)
     rows: tuple[int, int] = (1, 1)
     columns: tuple[int, int] = (1, 1)
-    #: Steps of the sum in its innermost tile, and the most statements to unroll, if limited.
+    #: Steps of the reduction in its innermost tile, and the most statements to unroll, if limited.
     steps: int = 1
     unroll: int | None = None
 
@@ -47,7 +47,7 @@ class OldRecord:
 
     def extents(self) -> list[Extents]:
         """Return its own extents, and for a 3x3 convolution those of Winograd's products too."""
-        forms = [extents_of(self.shared, math.prod(self.rows), self.columns, self.sums)]
+        forms = [extents_of(self.shared, math.prod(self.rows), self.columns, self.reductions)]
         if self.operator == "conv2d" and self.window == (3, 3) and self._stride() in (1, None):
             images, height, width = self.rows
             for tile in (2, 4):
@@ -56,7 +56,7 @@ class OldRecord:
         return forms
 
     @property
-    def sums(self) -> list[int]:
+    def reductions(self) -> list[int]:
         return [self.depth, *self.window]
 
     def _stride(self) -> int | None:
@@ -68,7 +68,8 @@ class OldRecord:
         sizes: Sequence[int | None]
         if self.operator == "matmul":
             name = "matmul" if self.shared == 1 else "batch_matmul"
-            sizes = [self.shared, self.rows[0], self.columns, self.depth][self.shared == 1 :]
+            batch = [] if self.shared == 1 else [self.shared]
+            sizes = [*batch, self.rows[0], self.columns, self.depth]
         elif self.rows[1] != self.rows[2] or self.window[0] != self.window[1]:
             return None
         else:
@@ -81,8 +82,8 @@ class OldRecord:
         return f"{name}:{'x'.join(map(str, sizes))}" if is_known else None
 
 
-def extents_of(shared: int, rows: int, columns: int, sums: Sequence[int]) -> Extents:
-    return shared, rows, columns, tuple(sorted(size for size in sums if size > 1))
+def extents_of(shared: int, rows: int, columns: int, reductions: Sequence[int]) -> Extents:
+    return shared, rows, columns, tuple(sorted(size for size in reductions if size > 1))
 
 
 def read_old_record(line: bytes) -> OldRecord | None:
@@ -97,8 +98,9 @@ def read_old_record(line: bytes) -> OldRecord | None:
             found = _ansor(record["i"][0][0], record["i"][1][1])
         if found is None:
             return None
-        tiles = (*found.tiling.shared, *found.tiling.rows, *found.tiling.columns)
-        sizes = (found.shared, *found.rows, found.columns, *found.sums, *tiles, found.tiling.steps)
+        tiling = found.tiling
+        tiles = (*tiling.shared, *tiling.rows, *tiling.columns, tiling.steps)
+        sizes = (found.shared, *found.rows, found.columns, *found.reductions, *tiles)
         return found if all(type(size) is int and size > 0 for size in sizes) else None
     except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError):
         return None
@@ -108,13 +110,13 @@ def _ansor(key: str, steps: list[Any]) -> OldRecord | None:
     by_stage: dict[int, list[tuple[int, list[int]]]] = defaultdict(list)
     for _, stage, _, extent, lengths, *_ in (step for step in steps if step[0] == "SP"):
         by_stage[stage].append((extent, lengths))
-    # Ansor cuts the main stage's spatial loops in four or five, and its sums in two or three.
+    # Ansor cuts the main stage's spatial loops in four or five, and its reductions in two or three.
     splits = max(by_stage.values(), key=lambda own: sum(len(lengths) > 2 for _, lengths in own))
     spatial = [(size, (parts[-1], parts[-2])) for size, parts in splits if len(parts) > 2]
     levels = len(splits[0][1]) - 2
     reduced = [(size, parts[-1]) for size, parts in splits if len(parts) == levels]
     sizes, tiles = [size for size, _ in spatial], [tile for _, tile in spatial]
-    sums = [size for size, _ in reduced]
+    reductions = [size for size, _ in reduced]
     pragmas = [step[3] for step in steps if step[0] == "PR" and "unroll" in step[3]]
     unroll = max((int(pragma.partition("$")[2]) for pragma in pragmas), default=0)
     tiling = Tiling(steps=math.prod(inner for _, inner in reduced), unroll=unroll)
@@ -122,24 +124,28 @@ def _ansor(key: str, steps: list[Any]) -> OldRecord | None:
     shapes = [shape for shape in arguments if isinstance(shape, list) and len(shape) > 3]
     is_float32 = all(word == "float32" for word in arguments if _is_dtype(word))
 
-    if len(sums) == 1 and (len(sizes) in (2, 3) or (len(sizes) == 4 and sizes[0] == sizes[1])):
+    if len(reductions) == 1 and (
+        len(sizes) in (2, 3) or (len(sizes) == 4 and sizes[0] == sizes[1])
+    ):
         tiling = replace(tiling, rows=tiles[-2], columns=tiles[-1])
         batch = math.prod(sizes[:-2])
         return OldRecord(
-            "matmul", batch, (sizes[-2],), sizes[-1], sums[0], (), tiling, None, is_float32
+            "matmul", batch, (sizes[-2],), sizes[-1], reductions[0], (), tiling, None, is_float32
         )
-    if len(sums) not in (2, 3) or len(sizes) not in (4, 5):
+    if len(reductions) not in (2, 3) or len(sizes) not in (4, 5):
         return None
-    is_last = len(sizes) == 4 and _is_channels_last(sizes, sums, shapes)
+    is_last = len(sizes) == 4 and _is_channels_last(sizes, reductions, shapes)
     y = 1 if is_last else 2
     channels = math.prod(sizes) // (sizes[0] * sizes[y] * sizes[y + 1])
     across = tiles[-1] if is_last or len(sizes) == 5 else tiles[1]
     rows, height = (sizes[0], sizes[y], sizes[y + 1]), shapes[0][y] if shapes else None
     tiling = replace(tiling, rows=tiles[y + 1])
-    if len(sums) == 2:
+    if len(reductions) == 2:
         tiling = replace(tiling, shared=across)
-        return OldRecord("depthwise", channels, rows, 1, 1, tuple(sums), tiling, height, is_float32)
-    depth, window = (sums[2], sums[:2]) if is_last else (sums[0], sums[1:])
+        return OldRecord(
+            "depthwise", channels, rows, 1, 1, tuple(reductions), tiling, height, is_float32
+        )
+    depth, window = (reductions[2], reductions[:2]) if is_last else (reductions[0], reductions[1:])
     tiling = replace(tiling, columns=across)
     return OldRecord("conv2d", 1, rows, channels, depth, tuple(window), tiling, height, is_float32)
 
@@ -148,13 +154,15 @@ def _is_dtype(word: Any) -> bool:
     return isinstance(word, str) and word.startswith(("float", "int", "uint", "bfloat"))
 
 
-def _is_channels_last(sizes: list[int], sums: list[int], shapes: list[list[int]]) -> bool:
+def _is_channels_last(sizes: list[int], reductions: list[int], shapes: list[list[int]]) -> bool:
     """The weights' shape tells, if the key has it. Otherwise take images and windows for square."""
-    last, first = [*sums, sizes[3], 1][:4], [sizes[1], *[1, *sums][-3:]]
+    last, first = [*reductions, sizes[3], 1][:4], [sizes[1], *[1, *reductions][-3:]]
     if (last in shapes) != (first in shapes):
         return last in shapes
-    if len(sums) == 3 and (sums[0] == sums[1]) != (sums[1] == sums[2]):
-        return sums[0] == sums[1]
+    if len(reductions) == 3 and (reductions[0] == reductions[1]) != (
+        reductions[1] == reductions[2]
+    ):
+        return reductions[0] == reductions[1]
     return sizes[1] == sizes[2] != sizes[3]
 
 

@@ -4,11 +4,13 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from tunebook import _core
 from tunebook._errors import NotALogError, RecordError, TunebookError
 from tunebook._records import files, notes
-from tunebook._records.sources import PathLike, Source, load, source_of
+from tunebook._records.loading import load
+from tunebook._records.sources import PathLike, Source, source_of
 
-_NOTES_SAMPLE_BYTES = 1 << 16
+_SAMPLE_BYTES = 1 << 16
 
 
 def check_output(output: PathLike, inputs: Iterable[object] = ()) -> None:
@@ -39,9 +41,13 @@ def _what_is_at(path: Path, inputs: Iterable[object]) -> str | None:
     return _kind_of_log(real)
 
 
-def _holds_notes(path: Path) -> bool:
+def _start_of(path: Path) -> bytes:
     with path.open("rb") as file:
-        return any(note.fields() for note in notes.parse(file.read(_NOTES_SAMPLE_BYTES)))
+        return _core.plain_text(file.read(_SAMPLE_BYTES))[0][:_SAMPLE_BYTES]
+
+
+def _holds_notes(path: Path) -> bool:
+    return any(note.fields() for note in notes.parse(_start_of(path)))
 
 
 def _kind_of_log(path: Path) -> str | None:
@@ -50,7 +56,8 @@ def _kind_of_log(path: Path) -> str | None:
     except RecordError:  # a line beyond the limit, after some records
         return "a tuning log"
     except NotALogError as refusal:
-        if refusal.is_unreadable_log or files.begins_with_hole(path):
+        has_records_inside = bool(_core.salvage(_start_of(path)))
+        if has_records_inside or refusal.is_unreadable_log or files.begins_with_hole(path):
             return "a file that may be a damaged tuning log"
         return None
     return "a tuning log" if any(log.statuses()) or log.module_count() else None

@@ -15,13 +15,8 @@ from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._records import notes
 from tunebook._records.excerpts import load_on
-from tunebook._records.sources import (
-    Loaded,
-    PathLike,
-    Progress,
-    array_column,
-    find_sources,
-)
+from tunebook._records.loading import Loaded, Progress, array_column
+from tunebook._records.sources import PathLike, find_sources
 from tunebook._rows import BadLine, Hit
 
 if TYPE_CHECKING:

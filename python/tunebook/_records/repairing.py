@@ -14,9 +14,10 @@ from tunebook import _core
 from tunebook._errors import NotALogError, RecordError, TunebookError
 from tunebook._records import files
 from tunebook._records.lines import Lines, Piece
+from tunebook._records.loading import load
 from tunebook._records.locks import locked_log
 from tunebook._records.rejects import Rejects, original_name
-from tunebook._records.sources import PathLike, Source, find_sources, load
+from tunebook._records.sources import PathLike, Source, find_sources
 from tunebook._rows import BadLine
 
 _WORKLOAD_NUMBER = re.compile(rb"\s*\[\s*(\d+)")

@@ -11,19 +11,13 @@ from typing import TYPE_CHECKING, Literal
 
 from tunebook._errors import TunebookError
 from tunebook._records import files, locks, notes
-from tunebook._records.destination import Copier, Destination, locked_destination
+from tunebook._records.copier import Copier
+from tunebook._records.destination import Destination, locked_destination
 from tunebook._records.excerpts import load_on
+from tunebook._records.loading import Loaded, Progress, column, load
 from tunebook._records.records import check_top, parse_target
 from tunebook._records.rejects import set_aside
-from tunebook._records.sources import (
-    Loaded,
-    PathLike,
-    Progress,
-    Source,
-    column,
-    find_sources,
-    load,
-)
+from tunebook._records.sources import PathLike, Source, find_sources
 from tunebook._rows import BadLine
 
 if TYPE_CHECKING:

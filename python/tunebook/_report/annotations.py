@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from tunebook._records import notes
-from tunebook._records.sources import Loaded, column
+from tunebook._records.loading import Loaded, column
 
 #: The parts of a trial, and the notes that give their seconds.
 PHASES = {"search": "search_s", "build": "build_s", "check": "check_s", "timing": "timing_s"}

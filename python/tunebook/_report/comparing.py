@@ -8,7 +8,8 @@ from statistics import fmean
 from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._records.counting import by_workload
-from tunebook._records.sources import Loaded, PathLike, WorkloadStats, damage, find_sources, load
+from tunebook._records.loading import Loaded, WorkloadStats, load
+from tunebook._records.sources import PathLike, damage, find_sources
 from tunebook._report.annotations import read_annotations
 
 _VERDICTS = ("broken", "slower", "faster", "fixed", "same", "removed", "added")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunebook._records import files
-from tunebook._records.sources import Loaded, PathLike, damage
+from tunebook._records.loading import Loaded
+from tunebook._records.sources import PathLike, damage
 from tunebook._report import page
 from tunebook._report.annotations import Label, read_annotations
 from tunebook._report.summary import summarize

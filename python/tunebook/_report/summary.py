@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from tunebook import _core
 from tunebook._records.counting import Stats, stats_of
+from tunebook._records.loading import Loaded, array_column
 from tunebook._records.old_tiles import read_old_record
-from tunebook._records.sources import Loaded, array_column
 from tunebook._report.annotations import Annotations, Label, date_of, positive
 from tunebook._report.schedules import readable
 
@@ -209,5 +209,5 @@ def _decisions(fields: dict[str, Any]) -> str | None:
 def _flops(format: str, record: bytes) -> float | None:
     """Count an Ansor or AutoTVM record's main operation, where its loops can be told."""
     old = None if format == "metaschedule" else read_old_record(record)
-    flops = old and 2 * math.prod([old.shared, *old.rows, old.columns, *old.sums])
+    flops = old and 2 * math.prod([old.shared, *old.rows, old.columns, *old.reductions])
     return float(flops) if flops and flops < 1e30 else None

@@ -1,11 +1,18 @@
 //! Guesses what a file is, for the message that says it is no log.
 
-/// Says what a file that holds no record seems to be, from its first bytes.
-pub fn looks_like(start: &[u8]) -> &'static str {
-    let first_line = start
-        .split(|&byte| byte == b'\n')
-        .next()
-        .unwrap_or_default();
+use crate::json::Cursor;
+
+const SAMPLE_BYTES: usize = 64 << 10;
+
+fn is_json(line: &[u8]) -> bool {
+    let mut cursor = Cursor::new(line);
+    cursor.value().and_then(|()| cursor.end()).is_ok()
+}
+
+/// Says what a file that holds no record seems to be, from its first damaged line on.
+pub fn looks_like(text: &[u8]) -> &'static str {
+    let start = &text[..text.len().min(SAMPLE_BYTES)];
+    let first_line = text.split(|&byte| byte == b'\n').next().unwrap_or_default();
     match start.trim_ascii_start() {
         _ if crate::line::is_pickled(first_line) => {
             "pickled AutoTVM records, which are refused because unpickling runs code"
@@ -26,7 +33,7 @@ pub fn looks_like(start: &[u8]) -> &'static str {
         _ if matches!(first_line.trim_ascii(), b"{" | b"[") => {
             "JSON spread over several lines, where a log has one record on each"
         }
-        _ if crate::json::parse(first_line).is_ok() => "JSON of another kind",
+        _ if is_json(first_line) => "JSON of another kind",
         [b'{', ..] | [b'[', b'"' | b'{' | b'[', ..] | [b'[', b'0'..=b'9', b',', ..] => {
             "damaged JSON"
         }

@@ -18,7 +18,7 @@ __all__ = ["read_workload", "upgrade_trace"]
 
 def read_workload(line: str) -> tvm.IRModule:
     """Return a line of a workload file of any release as today's IR, or raise the cause."""
-    version = _core.describe_workload(line.encode())[2]
+    version = _core.describe_workload(line.encode()).tvm_version
     try:
         if is_current(version):
             return workload_module(line)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from tunebook import _core
-from tunebook._records.sources import column
+from tunebook._records.loading import column
 from tunebook.compat._values import frozen
 from tunebook.compat.auto_scheduler.utils import decode_workload_key
 

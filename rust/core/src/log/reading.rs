@@ -206,8 +206,7 @@ impl Log {
                 }
                 Line::Bad(reason) => {
                     if pass.appearance.is_none() {
-                        let rest = &bytes[item.span.start..];
-                        pass.appearance = Some(looks_like(&rest[..rest.len().min(1 << 16)]));
+                        pass.appearance = Some(looks_like(&bytes[item.span.start..]));
                     }
                     if !self.numbering.is_empty() && !pass.source.in_database
                         || self.is_workload_file(pass)
