@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import tvm
 from tvm import relax, te, tirx
 from tvm_support import HOST, relax_model, run_executable
 
 import tunebook
+from tunebook._compiler.kernels import kernels_of
 from tunebook._compiler.passes.calls import array_of, calls
 
 op = relax.op
@@ -118,3 +120,15 @@ def test_a_sequential_kernel_with_no_blocks_is_neither_fused_nor_scheduled():
     x = RNG.normal(size=9).astype("float32")
     executable = tunebook.compile(relax_model(build, ([9], "float32")), target=HOST)
     assert_outputs(executable, [x], [-np.abs(x).cumsum()])
+
+
+@pytest.mark.parametrize(("indices", "axis"), [([2, 3], 0), ([], -2), (["n"], 2)])
+def test_take_is_the_kernel_of_stock_tvm_without_its_warning(indices, axis, capfd):
+    def build(builder, table, places):
+        return [builder.emit(op.take(table, places, axis))]
+
+    mod = relax_model(build, ([5, 6, 7], "float32"), (indices, "int64"))
+    (ours,) = kernels_of([tunebook.prepare(mod, HOST)], ["main"])
+    assert capfd.readouterr().err == ""
+    stock = relax.transform.AnnotateTIROpPattern()(relax.transform.LegalizeOps()(mod))
+    tvm.ir.assert_structural_equal(ours.mod, kernels_of([stock], ["main"])[0].mod)

@@ -18,6 +18,7 @@ import tvm
 from tvm.target import Target
 
 from tunebook._compiler import cubins
+from tunebook._compiler.memory import release_freed_memory
 from tunebook._errors import TunebookError
 from tunebook._runtime.threads import usable_cores
 from tunebook._schedules.backends import backend_of
@@ -169,7 +170,12 @@ def _write_parts(module: Any, target: Target, folder: Path) -> Iterator[str]:
 
 def _serialized(module: Any) -> memoryview:
     """Return all that is not machine code: the graph, the weights and a GPU's kernels."""
-    return np.from_dlpack(tvm.get_global_func("runtime.ModulePackImportsToTensor")(module)).data
+    pack = tvm.get_global_func("runtime.ModulePackImportsToTensor")
+    release_freed_memory()
+    # A new thread has a heap of its own. In this one's, the passing copies would fill the gaps
+    # that earlier forms of the weights have left, and stay in memory after they are freed.
+    with ThreadPoolExecutor(1) as thread:
+        return np.from_dlpack(thread.submit(pack, module).result()).data
 
 
 def _link(target: Target, output: str, inputs: Sequence[str], options: Sequence[str] = ()) -> None:

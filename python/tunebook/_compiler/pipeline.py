@@ -17,6 +17,7 @@ import tvm
 from tvm import relax, tirx
 from tvm.target import Target
 
+from tunebook._compiler.memory import release_freed_memory
 from tunebook._compiler.passes.calls import graphs
 from tunebook._compiler.passes.channels_last import channels_last
 from tunebook._compiler.passes.compare_bools import compare_bools
@@ -24,6 +25,7 @@ from tunebook._compiler.passes.equal_ranks import equal_ranks
 from tunebook._compiler.passes.fold_constants import fold_constants
 from tunebook._compiler.passes.fold_into_weights import fold_into_weights
 from tunebook._compiler.passes.fuse import fuse_operators
+from tunebook._compiler.passes.lower_take import lower_take
 from tunebook._compiler.passes.merge_kernels import merge_kernels
 from tunebook._compiler.passes.narrow_indices import narrow_indices
 from tunebook._compiler.passes.pack_weights import pack_weights
@@ -73,6 +75,7 @@ _LEGALIZE = (
 GRAPH_PASSES = (
     Pass("decompose", (_stock(_tvm.DecomposeOpsForInference), _CANONICALIZE), is_required=True),
     Pass("compare_bools", (compare_bools,), is_required=True),
+    Pass("lower_take", (lower_take,), is_required=True),
     Pass("fold_constants", (_stock(_tvm.ConvertToDataflow, 1), *_FOLD)),
     Pass("restore_clips", (restore_clips,)),
     Pass("fold_into_weights", (fold_into_weights, *_TIDY)),
@@ -115,6 +118,7 @@ def prepare(mod: tvm.IRModule, target: Target, rewrite: bool) -> tvm.IRModule:
         except TVM_ERRORS as error:
             cause = f"{reason(error)} (in the pass {current.name})"
             raise TunebookError(f"TVM cannot lower the model: {cause}") from error
+        release_freed_memory()
         _log.debug("%s took %.2f s", current.name, time.perf_counter() - start)
         _dump(mod, current.name)
     return mod.with_attr(_PREPARED, True)
