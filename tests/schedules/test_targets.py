@@ -185,3 +185,16 @@ def test_a_model_cross_compiles_or_names_the_compiler_that_it_needs(tmp_path, mo
     assert "powerpc64le-linux-gnu-gcc, or the one that TUNEBOOK_CROSS_CC names" in refused.stderr
     monkeypatch.setattr(shutil, "which", lambda _: None)
     assert link.library_suffix(targets.resolve(ARM)) == ".tar"
+
+
+@pytest.mark.skipif("x86_64" not in targets.triple(targets.resolve()), reason="x86's features")
+def test_any_instruction_set_that_this_machine_lacks_is_an_error(monkeypatch):
+    here = targets.resolve()
+    machine.require_runs_here(here)
+    # No processor has both of these.
+    beyond = targets.resolve(targets.as_json(here) | {"mattr": ["+xop", "+amx-tile"]})
+    with pytest.raises(tunebook.TunebookError, match=r"(xop|amx-tile).*this machine lacks"):
+        machine.require_runs_here(beyond)
+    monkeypatch.setattr(machine._core, "missing_features", lambda: ["sse4.2"])
+    with pytest.raises(tunebook.TunebookError, match=r"uses sse4\.2, which this machine lacks"):
+        machine.require_runs_here(here)

@@ -43,7 +43,8 @@ def with_cubins(packed: memoryview, module: Any, target: Target) -> list[memoryv
     pieces: list[memoryview | bytes] = [packed[_COUNT.size : end]]
     while end < len(packed):
         start = end
-        kind, end = _string(packed, end)
+        name, end = _string(packed, end)
+        kind = bytes(name)
         if kind != b"_lib":
             content, end = _string(packed, end)
         if kind == b"cuda":
