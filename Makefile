@@ -34,6 +34,7 @@ bench: .venv/bench.stamp
 	$(BIN)/python benches/sharing.py
 	$(BIN)/python benches/fleet.py
 	$(BIN)/python benches/soak.py
+	$(BIN)/python benches/large_database.py
 	for part in 'distill ansor' 'distill autotvm' 'memory ansor' 'memory autotvm' \
 		metaschedule query startup report; do \
 		$(BIN)/python benches/logs.py $$part || exit; \

@@ -23,7 +23,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import Build, Failure, MakeReference, Race, Subject, Timing
-from tunebook._measure.measurer import Measurer
+from tunebook._measure.measurer import open_measurer
 from tunebook._tvm import meta_schedule, targets
 from tunebook._tvm.workloads import workload_module
 
@@ -49,7 +49,7 @@ def theirs(workload, traces):
 def ours(workload, traces):
     started, timed, best = time.perf_counter(), 0, ()
     with Forkserver() as server:
-        measurer = Measurer(server, Timing(), threads=THREADS)
+        measurer = open_measurer(server, Timing(), threads=THREADS)
         subject = Subject(workload, str(TARGET), True, measurer.new_path(".reference"))
         measurer.make_references([MakeReference(subject)], math.inf)
         for first in range(0, len(traces), measurer.capacity):

@@ -60,6 +60,15 @@ class Faulty(Sketch):
         return SimpleNamespace(trace=sch.trace, mod=tvm.IRModule({"main": func}))
 
 
+class Aborting(Faulty):
+    """Makes any kernel end its process."""
+
+    def apply(self, mod, target, point):
+        func = mod["main"].with_body(tirx.Evaluate(tirx.call_extern("int32", "abort")))
+        trace = tvm.s_tir.Schedule(mod).trace
+        return SimpleNamespace(trace=trace, mod=tvm.IRModule({"main": func}))
+
+
 def pid_job():
     subject = Subject(
         workload_line(named_kernel("matmul:2x2x2")), json.dumps({"kind": "llvm"}), False, ""

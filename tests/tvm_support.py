@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -19,13 +20,18 @@ from tvm.s_tir import meta_schedule as ms
 from tunebook._cli import main
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._dispatch.history import History
-from tunebook._measure.jobs import Outcome
+from tunebook._measure.forkserver import Forkserver
+from tunebook._measure.jobs import Outcome, Timing
+from tunebook._measure.measurer import Measurer
 from tunebook._measure.threads import kernel_thread
 from tunebook._records.database import Trial
 from tunebook._schedules import backends
+from tunebook._tuning.run import Run
+from tunebook._tuning.settings import Settings
 from tunebook._tvm import meta_schedule, targets
 
 HOST = targets.resolve(threads=2)
+QUICK = Timing(min_repeat_ms=0.2)
 BENCHES = Path(__file__).resolve().parents[1] / "benches"
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -113,11 +119,20 @@ def run_executable(executable, *arrays):
     return [t.numpy() for t in ([result] if isinstance(result, tvm.runtime.Tensor) else result)]
 
 
-def later_is_faster(_, job, __):
-    """Stands in for Measurer.race, with made-up times that fall from each library to the next."""
-    done = Future()
-    done.set_result(Outcome([[1 / (1 + int(Path(path).stem))] * 5 for path in job.libraries]))
-    return done
+class LaterIsFaster(Measurer):
+    """Builds for real, but makes up times that fall from each library to the next."""
+
+    def race(self, job, deadline):
+        done = Future()
+        done.set_result(Outcome([[1 / (1 + int(Path(path).stem))] * 5 for path in job.libraries]))
+        return done
+
+
+def tune_with(make_measurer, model, db, *, target=HOST, timing=QUICK, progress=None, **options):
+    """Tune with the measurer that ``make_measurer(server, timing, target)`` returns."""
+    with Forkserver() as server:
+        measurer, settings = make_measurer(server, timing, target), Settings(db, **options)
+        return Run([model], settings, measurer, time.monotonic(), progress).tune()
 
 
 def cli(*arguments, env=None, status=0):

@@ -85,12 +85,16 @@ def test_a_bad_workload_or_trace_costs_only_its_own_records(tmp_path):
     softmax = json.dumps([digest, base64.b64encode(table).decode()])
     (old / "database_workload.json").write_text(f"{matmul}\n{softmax}\n")
     log = old / "database_tuning_record.json"
-    log.write_text(log.read_text().replace('"Reorder"', '"SetAxisSeparator"', 1))
+    lines = log.read_text().replace('"Reorder"', '"SetAxisSeparator"', 1).splitlines()
+    foreign = json.loads(lines[0])
+    foreign[1][2] = {"kind": "gone", "mcpu": "z80"}
+    log.write_text("\n".join([*lines, json.dumps(foreign)]))
 
     shown = json.loads(invoke("migrate", old, "-o", tmp_path / "new", "--json").stdout)
 
     first, second = shown["workloads"]
-    assert (first["carried"], second["carried"]) == (first["records"] - 1, 0)
+    assert (first["carried"], second["carried"]) == (first["records"] - 2, 0)
+    assert first["reasons"]["today's TVM refuses its target, of the kind gone, for z80"] == 1
     assert "SetAxisSeparator" in str(first["reasons"])
     assert "no operator tirx.xyz" in str(second["reasons"])
     assert len(stock_database(tmp_path / "new")) == first["carried"]

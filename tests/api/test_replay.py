@@ -79,6 +79,15 @@ def test_a_wrong_ranking_is_corrected_and_the_input_is_left_alone(tmp_path):
     assert snapshot(old) == before
 
 
+def test_a_replay_with_no_time_says_whether_its_records_failed_now_or_before(tmp_path):
+    commit_tiles(tmp_path / "old", MOD, 0.1)
+    log = tmp_path / "old/database_tuning_record.json"
+    log.write_text(log.read_text().replace('"root"', '"absent"'))
+    for cause in ("1 x invalid: ", "all failed in an earlier run"):
+        with pytest.raises(tunebook.TunebookError, match=f"no record could be timed:\\s+{cause}"):
+            tunebook.replay(log, output=tmp_path / "new", **QUICK)
+
+
 def test_another_target_gets_its_own_post_processing_and_a_broken_record_is_a_failure(tmp_path):
     commit_stock_record(
         tmp_path / "old", MOD, 0.1, targets.resolve("llvm -mtriple=aarch64-linux-gnu")
@@ -222,7 +231,12 @@ def test_old_tiles_are_measured_anew_and_the_rest_is_counted(tmp_path):
         (4, 2),
     ]
     assert max(fmean(times) for _, times, _, _ in records(tmp_path / "a")) < 0.1
-    assert (shown.count("Skipped 1 "), "were translated" in shown) == (3, True)
+    assert "were translated" in shown
+    assert {line for line in shown.splitlines() if line.startswith("Skipped")} == {
+        "Skipped 1 with no tiling of a matmul or a direct 2-D convolution.",
+        "Skipped 1 whose kernel is in no --model, and cannot be rebuilt from the log.",
+        "Skipped 1 with the same translation as a record that was no slower.",
+    }
     found = tunebook.replay(log, output=tmp_path / "a", models=[CONVOLUTION], **QUICK)
     assert (found.measured, sum(found.skipped.values())) == (1, 2)
     with pytest.warns(UserWarning, match="2 trials are translations"):

@@ -76,6 +76,23 @@ def test_stocks_records_train_too_and_useless_input_is_named(tmp_path):
     assert "no workload file: 4" in invoke("train", log, "-o", tmp_path / "m", status=1).stderr
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda record: record[2].update(kind="gone"), "has a target that this TVM cannot read"),
+        (lambda record: record[0][0].clear(), "has an empty trace"),
+        (lambda record: record[0][1].insert(0, [999, 0]), "has a damaged trace"),
+    ],
+)
+def test_train_says_why_it_cannot_use_a_record(tmp_path, change, cause):
+    commit_tiles(tmp_path / "db", named_kernel("matmul:48x64x32"), 1.0)
+    log = tmp_path / "db/database_tuning_record.json"
+    change((record := json.loads(log.read_text()))[1])
+    log.write_text(json.dumps(record) + "\n")
+    with pytest.raises(tunebook.TunebookError, match=f"no record can train a model .*{cause}: 1"):
+        tunebook.train(log, output=tmp_path / "m")
+
+
 def test_plan_reads_a_folder_for_each_round_in_numeric_order(tmp_path):
     histories = {"A": [10, 8, 8, 8, 8], "B": [6, 6, 7, 5, 5], "C": [20] * 5, "D": [9, 9, 4, 4, 4]}
     histories["E"] = [3, 3, None, 3, 3]

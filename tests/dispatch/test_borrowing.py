@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from tvm import te
 from tvm_support import (
     HOST,
+    LaterIsFaster,
     commit_stock_record,
     commit_tiles,
-    later_is_faster,
     notes,
     run_executable,
+    tune_with,
     tvm_module,
 )
 
@@ -25,7 +26,6 @@ from tunebook._api.compile import compile_model
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._dispatch.history import History
 from tunebook._dispatch.lookup import Dispatch
-from tunebook._measure.measurer import Measurer
 from tunebook._records.database import Trial
 from tunebook._schedules import backends
 from tunebook._schedules.decode import Decoder
@@ -194,12 +194,11 @@ def test_tuning_measures_donors_first(tmp_path):
     assert (borrowed["point"]["rows"], borrowed["point"]["vectors"]) == (3, 1)
 
 
-def test_siblings_pass_on_their_finds(tmp_path, monkeypatch):
+def test_siblings_pass_on_their_finds(tmp_path):
     # Whether a real gain is significant depends on the machine's noise.
-    monkeypatch.setattr(Measurer, "race", later_is_faster)
     specs = ["matmul:96x128x128", "matmul:96x128x120"]
     turns = tunebook.search.Scheduler("round-robin", round_trials=2)
-    tunebook.tune(tvm_module(specs), db=tmp_path, trials=6, scheduler=turns)
+    tune_with(LaterIsFaster, tvm_module(specs), tmp_path, trials=6, scheduler=turns)
     found, passed = notes(tmp_path)[3:5]
     assert (found["kernel"], passed["kernel"], passed["from"]) == ("k0", "k1", "k0")
     assert [passed["point"][knob] for knob in ("rows", "vectors")] == [

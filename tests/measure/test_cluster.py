@@ -6,7 +6,8 @@ import os
 import socket
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+import warnings
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -115,11 +116,32 @@ def test_a_dask_worker_that_is_killed_while_building_costs_no_trial(cluster, tmp
     assert all(orphan.status() == psutil.STATUS_ZOMBIE for orphan in left)
 
 
-def test_builds_come_home_when_the_executor_is_gone(tmp_path):
-    executor = ThreadPoolExecutor(2)
-    executor.shutdown()
-    with pytest.warns(UserWarning, match="the cluster failed, so builds ran here"):
-        assert tunebook.tune("softmax:8x8", db=tmp_path, trials=2, executor=executor).trials == 2
+def test_a_build_that_the_cluster_gives_up_on_is_not_sent_again_but_done_here(tmp_path):
+    sent = []
+
+    class GivingUp(Executor):
+        def submit(self, *call):
+            sent.append(call)
+            future = Future()
+            future.set_exception(RuntimeError("it killed three workers"))
+            return future
+
+    with pytest.warns(
+        UserWarning, match="the cluster failed, so 2 builds ran here: .*killed three"
+    ):
+        result = tunebook.tune("matmul:32x32x32", db=tmp_path, trials=2, executor=GivingUp())
+    assert (result.trials, result.failed, len(sent)) == (2, 0, 2)
+
+
+def test_tuning_says_that_it_waits_for_a_cluster_with_no_worker(tmp_path):
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with (
+        distributed.LocalCluster(n_workers=0, **local) as empty,
+        distributed.Client(empty) as client,
+    ):
+        options = {"db": tmp_path, "trials": 1, "executor": client.get_executor()}
+        with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="no worker"):
+            tunebook.tune("softmax:8x8", **options)
 
 
 def test_an_absent_scheduler_is_named():

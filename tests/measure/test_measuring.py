@@ -9,32 +9,24 @@ import psutil
 import pytest
 import tvm
 from faulty_sketch import Faulty
+from sabotage import tune_with_faults
 from tvm import te
-from tvm_support import notes, records, stock_database
+from tvm_support import records, stock_database
 
-import tunebook
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._compiler.inputs import index_limit
 from tunebook._measure.forkserver import Forkserver
-from tunebook._measure.jobs import Failure
+from tunebook._measure.jobs import Failure, Timing
 from tunebook._measure.pool import Pool
 from tunebook._measure.worker import reference
-from tunebook._schedules import backends
 
 
-def test_each_fault_is_recorded_against_its_own_candidate_and_the_run_goes_on(
-    tmp_path, monkeypatch
-):
-    monkeypatch.setattr(backends, "own_sketches", lambda *_: [Faulty()])
-    monkeypatch.setattr(backends, "stock_sketches", lambda *_: [])
-    limits = {"build_timeout_s": 4, "run_timeout_s": 1}
+def test_each_fault_is_recorded_against_its_own_candidate_and_the_run_goes_on(tmp_path):
     others = set(psutil.Process().children(recursive=True))  # such as multiprocessing's tracker
-    result = tunebook.tune(
-        "matmul:8x8x8", db=tmp_path, trials=len(Faulty.FAULTS), tuner="grid", **limits
-    )
+    timing = Timing(build_timeout_s=4, run_timeout_s=1)
+    result, reasons = tune_with_faults(Faulty.FAULTS, tmp_path, timing)
 
-    reasons = {note["point"]["fault"]: note.get("reason") for note in notes(tmp_path)}
-    assert reasons.pop("writes nothing").startswith("wrong output: 64 of 64 values")
+    assert reasons.pop("writes nothing").startswith("wrong output: 1024 of 1024 values")
     assert reasons == {
         "none": None,
         "raises": "invalid: no such loop",
@@ -77,10 +69,10 @@ def module_of(*tensors):
 def test_indices_stay_in_range_and_logarithms_get_positive_inputs():
     table, ids = te.placeholder((5, 4)), te.placeholder((300,), "int64")
     mod = module_of(table, ids, te.compute((300, 4), lambda i, j: te.log(table[ids[i], j])))
-    case = reference.make(mod)
+    data = reference.make(mod)
     assert index_limit(mod["main"]) == 5
-    assert set(case.arguments[1]) == {0, 1, 2, 3, 4}
-    np.testing.assert_allclose(case.expected[2], np.log(case.arguments[0][case.arguments[1]]), 1e-5)
+    assert set(data.arguments[1]) == {0, 1, 2, 3, 4}
+    np.testing.assert_allclose(data.expected[2], np.log(data.arguments[0][data.arguments[1]]), 1e-5)
 
 
 def test_the_tolerance_grows_with_the_sum_but_catches_one_dropped_term():

@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 
@@ -11,15 +13,26 @@ import numpy as np
 import psutil
 import pytest
 import tvm
-from faulty_sketch import Faulty
 from rpc_hosts import HOST, Hosts
+from sabotage import tune_with_faults
 from tvm import relax, rpc, tirx
-from tvm_support import invoke, notes, onnx_outputs, records, small_model, stock_database
+from tvm_support import (
+    QUICK,
+    invoke,
+    notes,
+    onnx_outputs,
+    records,
+    small_model,
+    stock_database,
+    tune_with,
+)
 
 import tunebook
 from tunebook._compiler.frontend.named import named_kernel
-from tunebook._measure import fleet
-from tunebook._schedules import backends
+from tunebook._measure.fleet import Fleet
+from tunebook._measure.jobs import Timing
+from tunebook._measure.measurer import Measurer
+from tunebook._measure.tracker import Tracker
 
 KERNEL = "matmul:32x32x32"
 ARM = "llvm -mtriple=aarch64-linux-gnu -mattr=+neon"
@@ -34,11 +47,6 @@ def hosts(tmp_path_factory):
 
 def sessions(group):
     return {child.pid for child in psutil.Process(group).children()}
-
-
-def only(monkeypatch, *faults):
-    monkeypatch.setattr(backends, "own_sketches", lambda *_: [Faulty(faults)])
-    monkeypatch.setattr(backends, "stock_sketches", lambda *_: [])
 
 
 def test_every_device_is_used_and_one_that_is_killed_costs_no_trial(hosts, tmp_path):
@@ -56,11 +64,14 @@ def test_every_device_is_used_and_one_that_is_killed_costs_no_trial(hosts, tmp_p
 
     threading.Thread(target=kill_in_mid_job, daemon=True).start()
     where = {"rpc": hosts.address, "key": "mortal", "min_repeat_ms": 20}
-    with pytest.warns(UserWarning, match="a device dropped out"):
+    with pytest.warns(UserWarning, match="lost (its|the) device"):
         result = tunebook.tune(KERNEL, db=tmp_path, trials=12, **where)
 
     assert used == {victim, survivor}
-    assert (result.trials, result.failed, result.threads) == (12, 0, 2)
+    assert (result.trials, result.threads) == (12, 2)
+    # Only a kill in the instant of a first call cannot be told from a crash.
+    assert all(reason.endswith("during its first call") for reason, _ in result.failures)
+    assert result.failed <= 1
     assert len(stock_database(tmp_path)) == 12
     assert {note["key"] for note in notes(tmp_path)} == {"mortal"}
 
@@ -87,21 +98,53 @@ def test_waiting_for_a_device_is_no_timeout_and_a_replay_uses_the_variables(
     assert {note["key"] for note in notes(tmp_path / "b")} == {"pair"}
 
 
-def test_a_kernel_is_blamed_only_for_what_it_does_on_two_devices(hosts, tmp_path, monkeypatch):
-    hosts.add("abused", 5)
-    only(monkeypatch, "none", "writes nothing", "hangs running", "dies running", "none again")
-    where = {"rpc": hosts.address, "key": "abused", "run_timeout_s": 1}
-    with pytest.warns(UserWarning, match="dropped out or hung"):
-        tunebook.tune("matmul:8x8x8", db=tmp_path, trials=5, tuner="grid", **where)
+def test_one_candidate_takes_no_more_than_one_of_tvms_own_servers(hosts, tmp_path):
+    hosts.add("abused", 4)
+    faults = "none", "writes nothing", "hangs running", "dies running", "none again"
+    tracker = Tracker(HOST, hosts.port, "abused")
+    result, reasons = tune_with_faults(faults, tmp_path, Timing(run_timeout_s=1), tracker)
 
-    kinds = {n["point"]["fault"]: n.get("reason", "").partition(":")[0] for n in notes(tmp_path)}
-    assert kinds == {
-        "none": "",
-        "writes nothing": "wrong output",
-        "hangs running": "run timeout",
-        "dies running": "crash",
-        "none again": "",
+    assert reasons.pop("writes nothing").startswith("wrong output")
+    assert reasons == {
+        "none": None,
+        "hangs running": "run timeout: over 1 s",
+        "dies running": "crash: the session on the device ended during its first call",
+        "none again": None,
     }
+    (warning,) = result.warnings
+    assert warning.startswith("2 jobs lost the device or got no answer while a kernel ran")
+    assert hosts.count("abused") == 3
+
+
+def test_our_own_server_outlives_every_crash_so_a_kernel_gets_a_second_try(hosts, tmp_path):
+    options = ["--rpc", hosts.address, "--key", "sturdy", "--host", HOST, "--threads", "2"]
+    command = [sys.executable, "-m", "tunebook", "serve", *options]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path, **pipes) as server:
+        try:
+            assert server.stdout.readline().startswith(f"Serving sturdy at {HOST}:")
+            while not hosts.count("sturdy"):
+                time.sleep(0.02)
+            faults, tracker = (
+                ("none", "dies running", "none again"),
+                Tracker(HOST, hosts.port, "sturdy"),
+            )
+            result, reasons = tune_with_faults(faults, tmp_path / "db", QUICK, tracker)
+            assert hosts.count("sturdy") == 1
+        finally:
+            server.send_signal(signal.SIGINT)
+        log = server.communicate()[1]
+
+    assert reasons.pop("dies running").endswith("during its first call, on a second try too")
+    assert reasons == {"none": None, "none again": None}
+    assert result.warnings == ("a job lost its device or got no answer, and was repeated (1 time)",)
+    assert (log.count("a session failed"), "Traceback" in log) == (2, False)
+
+
+def test_serve_names_a_port_that_is_taken_and_a_missing_tracker(hosts):
+    where = ["--rpc", hosts.address, "--key", "k", "--host", HOST]
+    assert "cannot listen at" in invoke("serve", *where, "--port", hosts.port, status=1).stderr
+    assert "give the tracker" in invoke("serve", "--host", HOST, status=2).stderr
 
 
 def test_a_run_that_is_cut_off_leaves_the_servers_fit_for_the_next(hosts, tmp_path):
@@ -122,16 +165,19 @@ def test_records_have_the_threads_that_ran_when_the_server_allows_fewer(hosts, t
     assert (notes(tmp_path)[0]["threads"], records(tmp_path)[0][2]["num-cores"]) == (2, 2)
 
 
-def test_losing_every_device_ends_the_run_and_keeps_its_trials(hosts, tmp_path, monkeypatch):
+def test_losing_every_device_ends_the_run_and_keeps_its_trials(hosts, tmp_path):
     groups = hosts.add("doomed", 1)
-    monkeypatch.setattr(fleet, "ABSENCE_S", 1)
+
+    def impatient(server, timing, target):
+        fleet = Fleet(server, Tracker(HOST, hosts.port, "doomed"), absence_s=1)
+        return Measurer(server, timing, target, fleet)
 
     def kill(result):
         if result.new_trials and groups:
             os.killpg(groups.pop(), signal.SIGKILL)
 
     with pytest.raises(tunebook.TunebookError, match="no device with the key 'doomed'"):
-        tunebook.tune(KERNEL, db=tmp_path, trials=9, rpc=hosts.address, key="doomed", progress=kill)
+        tune_with(impatient, KERNEL, tmp_path, trials=9, progress=kill)
     assert tunebook.stats(tmp_path).failed == 0 < len(stock_database(tmp_path))
 
 

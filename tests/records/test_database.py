@@ -16,12 +16,15 @@ from records.samples import ADD, CUDA, LLVM, MATMUL_32, MATMUL_64, database, met
 
 import tunebook
 from tunebook._records.database import Database, Trial, target_rank, workload_key
+from tunebook._records.notes import TrialNotes
 
 RECORDS = "database_tuning_record.json"
 
 
 def trial(tile, *run_secs, target=LLVM, **notes):
-    return Trial(trace(tile) if tile else None, run_secs, target, None, {"tile": tile, **notes})
+    return Trial(
+        trace(tile) if tile else None, run_secs, target, None, TrialNotes(rank=tile, **notes)
+    )
 
 
 def add(db, line):
@@ -29,7 +32,7 @@ def add(db, line):
 
 
 def tiles(trials):
-    return [found.notes and found.notes["tile"] for found in trials]
+    return [found.notes and found.notes.rank for found in trials]
 
 
 def stored(folder, line):
@@ -68,7 +71,7 @@ def test_trials_come_back_in_order_with_their_notes(db):
     for trials in (db.trials(0), stored(db.folder, MATMUL_32)):
         assert [t.run_secs for t in trials] == [(), (3.0, 5.0), (), (), (2.0,), (1.0,)]
         assert [t.line for t in trials] == [0, 1, 2, 0, 3, 4]
-        assert trials[2].notes.keys() == {"date", "tile", "reason"}
+        assert trials[2].notes.to_json().keys() == {"date", "rank", "reason"}
         assert trials[5].notes is None
 
 
@@ -97,7 +100,7 @@ def test_ranking_goes_on_across_a_rewrite(db):
 def test_retiming_keeps_the_notes(db):
     other = Database(db.folder)
     db.retime([(0, db.trials(0)[1], [0.5]), (0, trial(3, 2.0), [7.0])])
-    assert [(t.notes["tile"], t.run_secs) for t in other.ranked([0], LLVM)] == [
+    assert [(t.notes.rank, t.run_secs) for t in other.ranked([0], LLVM)] == [
         (1, (0.5,)),
         (3, (7.0,)),
     ]
@@ -150,7 +153,7 @@ def test_writers_in_two_processes_keep_their_workloads_apart(tmp_path):
         "print(flush=True); input()\n"
         "number = add(db, globals()[sys.argv[2]])\n"
         "for tile in range(1, 41):\n"
-        "    db.append(number, trial(tile, 1.0, writer=sys.argv[2]))\n"
+        "    db.append(number, trial(tile, 1.0, kernel=sys.argv[2]))\n"
         "    if tile % 10 == 0: db.retime([(number, trial(tile, 1.0), [2.0])])"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
@@ -162,7 +165,7 @@ def test_writers_in_two_processes_keep_their_workloads_apart(tmp_path):
         assert (a.wait(), b.returncode) == (0, 0)
     for name, line in (("ADD", ADD), ("MATMUL_64", MATMUL_64)):
         trials = stored(tmp_path, line)
-        assert [(t.notes["writer"], t.notes["tile"], t.run_secs) for t in trials] == [
+        assert [(t.notes.kernel, t.notes.rank, t.run_secs) for t in trials] == [
             (name, tile, (1.0 if tile % 10 else 2.0,)) for tile in range(1, 41)
         ]
 

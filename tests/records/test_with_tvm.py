@@ -9,6 +9,7 @@ from tvm.s_tir.meta_schedule.database import JSONDatabase, Workload
 
 import tunebook
 from tunebook._records.database import Database, Trial, workload_key
+from tunebook._records.notes import TrialNotes
 
 
 def saved(*args):
@@ -59,7 +60,9 @@ def test_stock_opens_and_extends_what_we_write(tmp_path):
     db = Database(folder)
     number = db.add_workload(MATMUL_32, MATMUL_32.__eq__)
     for tile, run_secs in [(1, (1e-05, 3e-05)), (2, ()), ('"é\\\n\t/"', (2.0,))]:
-        db.append(number, Trial(trace(tile), run_secs, LLVM, [["TENSOR", "int8", [2]]], {}))
+        db.append(
+            number, Trial(trace(tile), run_secs, LLVM, [["TENSOR", "int8", [2]]], TrialNotes())
+        )
     db.retime([(number, db.trials(number)[2], [1e-07])])
 
     stock = JSONDatabase(work_dir=str(folder))

@@ -91,7 +91,7 @@ def wait_for_devices(words):
 def run_command(line, servers):
     program, *words = shlex.split(line, comments=True)
     path = Path(sys.executable).with_name(program)
-    if program == "tunebook":
+    if program == "tunebook" and words[-1] != "&":
         if "--rpc" in words:
             wait_for_devices(words)
         invoke(*words)

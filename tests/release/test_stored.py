@@ -35,8 +35,8 @@ def test_every_record_keeps_its_notes_and_its_decisions(stored):
             decoder = Decoder(history.module(line), target)
             for trial in history.database.trials(number):
                 sketch, point = decoder.decode(trial.trace)
-                assert sketch.name == trial.notes["sketch"]
-                assert json.loads(json.dumps(point)) == trial.notes["point"]
+                assert sketch.name == trial.notes.sketch
+                assert json.loads(json.dumps(point)) == trial.notes.point
                 count += 1
     assert count == len(notes(stored / "db")) == len(stock_database(stored / "db")) == 20
 

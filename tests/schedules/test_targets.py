@@ -12,18 +12,25 @@ import pytest
 import tvm
 import tvm_ffi
 from tvm import te
-from tvm_support import invoke, later_is_faster, notes, onnx_outputs, small_model, stock_database
+from tvm_support import (
+    LaterIsFaster,
+    invoke,
+    notes,
+    onnx_outputs,
+    small_model,
+    stock_database,
+    tune_with,
+)
 
 import tunebook
 from tunebook._compiler import link
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._compiler.passes.vector_math import with_vector_math
-from tunebook._measure.measurer import Measurer
 from tunebook._measure.worker import reference
 from tunebook._schedules import backends
 from tunebook._schedules.gpu.limits import verify
 from tunebook._schedules.gpu.threads import Threads
-from tunebook._tvm import machine, meta_schedule, targets
+from tunebook._tvm import meta_schedule, targets
 from tunebook._tvm.workloads import normalize
 
 CUDA = targets.resolve("cuda -arch=sm_80")
@@ -114,10 +121,8 @@ def test_an_untuned_model_compiles_for_cuda(tmp_path):
         assert "this machine has no cuda device" in refused.stderr
 
 
-def test_with_made_up_times_cuda_tuning_builds_a_database_that_serves(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "require_runs_here", lambda _: None)
-    monkeypatch.setattr(Measurer, "race", later_is_faster)
-    result = tunebook.tune("matmul:64x128x64", db=tmp_path, target=CUDA, trials=10)
+def test_with_made_up_times_cuda_tuning_builds_a_database_that_serves(tmp_path):
+    result = tune_with(LaterIsFaster, "matmul:64x128x64", tmp_path, target=CUDA, trials=10)
 
     assert (result.failed, len(stock_database(tmp_path))) == (0, 10)
     assert {note["sketch"].partition("-")[0] for note in notes(tmp_path)} == {

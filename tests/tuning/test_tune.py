@@ -19,9 +19,8 @@ from tvm_support import (
 import tunebook
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._records.database import Trial
+from tunebook._records.notes import TrialNotes
 from tunebook._schedules import backends
-from tunebook._tuning import finals
-from tunebook._tuning.task import Candidate
 from tunebook._tvm import meta_schedule
 
 SPEC = "matmul:24x48x32"
@@ -123,7 +122,9 @@ def test_a_record_stored_with_a_lucky_time_loses_its_place(tmp_path):
     serial = backends.own_sketches(mod, HOST)[-1]
     trace = meta_schedule.trace_json(serial.apply(mod, HOST, {"vectors": 1, "parallel": 0}).trace)
     target = history.database.trials(number)[0].target
-    history.database.append(number, Trial(trace, (1e-9, 1e-9), target, None, {"origin": "auto"}))
+    history.database.append(
+        number, Trial(trace, (1e-9, 1e-9), target, None, TrialNotes(origin="auto"))
+    )
 
     tune(tmp_path, spec, trials=4, threads=1)
 
@@ -131,24 +132,9 @@ def test_a_record_stored_with_a_lucky_time_loses_its_place(tmp_path):
     assert best[0] != trace
 
 
-def test_the_finals_pick_the_steady_candidate_and_store_it_lowest():
-    def candidate(*times):
-        return Candidate(Trial([], times, None, None, {}), is_ours=True, scaled=list(times))
-
-    class Task:
-        lucky, steady, unraced = candidate(0.9, 0.9), candidate(1.1, 1.1), candidate(0.95, 0.95)
-        best, candidates, final_s = lucky, (lucky, steady, unraced), {}
-
-    finals._settle(Task, [Task.lucky, Task.steady], [[1.2] * 6, [1.0] * 5 + [9.0]])
-
-    assert Task.best is Task.steady
-    assert (fmean(Task.lucky.times), fmean(Task.steady.times)) == pytest.approx((1.2, 1.0))
-    assert finals._undercutting(Task) == [Task.steady, Task.unraced]
-
-
 def test_every_kernel_gets_a_trial_before_any_gets_two_or_the_shortfall_is_stated(tmp_path):
     specs = [f"softmax:4x{columns}" for columns in (16, 24, 32)]
-    with pytest.warns(UserWarning, match="1 of 3 kernels got no trial"):
+    with pytest.warns(UserWarning, match="1 of 3 kernels got no trial, as the trials .* used up"):
         tune(tmp_path, specs, trials=2)
     assert [kernel.trials for kernel in tune(tmp_path, specs, trials=3).kernels] == [1, 1, 1]
 

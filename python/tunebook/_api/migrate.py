@@ -25,6 +25,8 @@ _RECORDS_PER_JOB = 32
 
 @dataclass
 class MigratedWorkload:
+    """What became of one workload and its records."""
+
     workload: str
     tvm_version: str
     records: int
@@ -95,6 +97,8 @@ def migrate(
 
 
 class _Migration:
+    """Adds old workloads and their records to the new database."""
+
     def __init__(self, output: PathLike, server: Forkserver) -> None:
         from tunebook._dispatch.history import History
 
@@ -122,12 +126,13 @@ class _Migration:
         for trial in trials:
             target = targets.from_record(trial.target)
             if target is None and trial.target is not None:
-                report.lose(f"today's TVM has no target {targets.device_name(trial.target)}")
+                kind, device = trial.target.get("kind"), targets.device_name(trial.target)
+                report.lose(f"today's TVM refuses its target, of the kind {kind}, for {device}")
             else:
                 usable.append(replace(trial, target=target and targets.as_json(target)))
         for trial, trace in zip(usable, self._upgraded(stored, usable), strict=True):
             if isinstance(trace, Failure):
-                report.lose(trace.detail)
+                report.lose(trace.detail if trace.kind == "invalid" else str(trace))
                 continue
             new = replace(trial, trace=trace)
             if present[_name(new)] > 0:
@@ -149,6 +154,7 @@ class _Migration:
                 parts, self._pool.run(jobs, _TIMEOUT_S, math.inf), strict=True
             ):
                 assert outcome is not None, "there is no deadline"
+                # The job reported each record up to the one that ended it. The rest go again.
                 failure = [outcome.value] if isinstance(outcome.value, Failure) else []
                 results |= zip(part, outcome.reports + failure, strict=False)
         return [results[at] for at in range(len(records))]

@@ -16,6 +16,8 @@ _ROUND_TRIALS = 64
 
 @dataclass(frozen=True)
 class PlannedTask:
+    """A task that the scheduler picked, and why."""
+
     name: str
     #: Its workload key.
     workload: str
@@ -31,6 +33,8 @@ class PlannedTask:
 
 @dataclass(frozen=True)
 class Plan:
+    """The tasks of the next round, the most promising first."""
+
     tasks: tuple[PlannedTask, ...]
     #: The tasks that were chosen among.
     considered: int

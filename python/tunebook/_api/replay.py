@@ -20,11 +20,13 @@ from tunebook._versions import require_compatible_tvm
 from tunebook.search._significance import rank_correlation
 
 if TYPE_CHECKING:
-    from tunebook._tuning.reruns import Rerun
+    from tunebook._tuning.replay import NewTimes
 
 
 @dataclass(frozen=True)
 class ReplayedKernel:
+    """How one kernel's new times compare with its logged ones."""
+
     name: str
     #: Records with a result in the new database, and how many of them failed there.
     records: int
@@ -91,39 +93,45 @@ def replay(
     require_apart(output, sources)
     loaded = load(sources, strict=strict)
     with Forkserver() as server:
-        from tunebook._tuning.remeasuring import Remeasuring
-        from tunebook._tuning.reruns import Reruns
+        from tunebook._tuning.replay import Replay
+        from tunebook._tuning.replay_plan import ReplayPlan
 
         measurer = settings.measurer(server)
-        reruns = Reruns(loaded, top, list(models), settings, measurer.target)
-        if not reruns.kernels:
-            causes = "; ".join(f"{count} {cause}" for cause, count in reruns.skipped.items())
+        plan = ReplayPlan(loaded, top, list(models), settings, measurer.target)
+        if not plan.kernels:
+            causes = "; ".join(f"{count} {cause}" for cause, count in plan.skipped.items())
             raise TunebookError(f"no record can be replayed here: {causes or 'there are none'}")
-        work = Remeasuring(reruns, settings, measurer, progress)
+        work = Replay(plan, settings, measurer, progress)
         kernels = [_report(name, results) for name, results in work.run()]
     if not any(kernel.new_best_s for kernel in kernels):
-        common = (work.trials.failures + reruns.skipped).most_common(3)
-        raise TunebookError("every record failed:" + "".join(f"\n  {n} x {c}" for c, n in common))
+        common = (work.loop.failures + work.skipped).most_common(3)
+        causes = "".join(f"\n  {count} x {cause}" for cause, count in common)
+        raise TunebookError(f"no record could be timed:{causes or ' all failed in an earlier run'}")
     known = [kernel.correlation for kernel in kernels if kernel.correlation is not None]
     return ReplayResult(
         kernels=tuple(kernels),
-        measured=work.trials.count,
-        skipped=dict(reruns.skipped),
+        measured=work.loop.trials,
+        skipped=dict(plan.skipped + work.skipped),
         correlation=fmean(known) if known else None,
         wall_s=time.monotonic() - started,
-        warnings=(*damage(*loaded.bad_lines()), *work.warnings, *measurer.warnings),
+        warnings=(
+            *damage(*loaded.bad_lines()),
+            *work.loop.warnings,
+            *work.warnings,
+            *measurer.warnings,
+        ),
     )
 
 
-def _report(name: str, results: list[tuple["Rerun", float | None]]) -> ReplayedKernel:
+def _report(name: str, results: "NewTimes") -> ReplayedKernel:
     old = min(((r.old_s, at) for at, (r, _) in enumerate(results) if r.old_s), default=None)
     new = min(((new_s, at) for at, (_, new_s) in enumerate(results) if new_s), default=None)
-    both = [(rerun.old_s, new_s) for rerun, new_s in results if rerun.old_s and new_s]
+    both = [(record.old_s, new_s) for record, new_s in results if record.old_s and new_s]
     return ReplayedKernel(
         name=name,
         records=len(results),
         failed=sum(new_s is None for _, new_s in results),
-        translated=any(rerun.is_translated for rerun, _ in results),
+        translated=any(record.is_translated for record, _ in results),
         old_best_s=old and old[0],
         new_best_s=new and new[0],
         correlation=rank_correlation((a for a, _ in both), (b for _, b in both)),

@@ -1,6 +1,5 @@
 """Fits the rank model of the ``round`` tuner to logs."""
 
-import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from tunebook._dispatch.history import stored_module
 from tunebook._errors import TunebookError
 from tunebook._records import files, notes
+from tunebook._records.database import trial_of
 from tunebook._records.loading import Loaded, load
 from tunebook._records.outputs import check_output
 from tunebook._records.sources import PathLike, find_sources
@@ -20,6 +20,8 @@ from tunebook.search._rank_model import Quality
 
 @dataclass(frozen=True)
 class TrainResult:
+    """What a rank model was trained on, and how well it ranks workloads that it has not seen."""
+
     output: str
     #: What the model learnt from. A workload counts once for each target.
     records: int
@@ -48,24 +50,29 @@ def train(*paths: PathLike, output: PathLike, seed: int = 0, strict: bool = Fals
 
     workloads, families, steady = [], Counter[str](), _steady_times(loaded)
     for (module, _), own in rows.items():
-        mod, points = stored_module(log.module_line(module).decode()), []
-        target = targets.from_record(json.loads(log.text(own[0]))[1][2])
-        decoder = None if mod is None or target is None else Decoder(mod, target)
+        mod = stored_module(log.module_line(module).decode())
+        target = targets.from_record(trial_of(log, own[0]).target)
+        if mod is None or target is None:
+            part = "workload" if mod is None else "target"
+            skipped[f"the record has a {part} that this TVM cannot read"] += len(own)
+            continue
+        decoder, identity, points = Decoder(mod, target), log.module(module).identity, []
         for row in own:
-            decoded = decoder and decoder.decode(json.loads(log.text(row))[1][0])
-            if not decoded:
-                skipped["unknown sketch" if decoder else "unreadable workload or target"] += 1
+            trial, stored = trial_of(log, row), log.row(row)
+            decoded = decoder.decode_or_explain(trial.trace)
+            if isinstance(decoded, str):
+                skipped[f"the record {decoded}"] += 1
                 continue
             sketch, point = decoded
-            stored = log.row(row)
-            name = log.module(module).identity, notes.record_id(log.text(row))
-            cost_s = None if stored.status else steady.get(name, stored.mean_s)
-            points.append((sketch.features(point), cost_s))
+            name = identity, notes.trial_id(trial.trace, trial.target)
+            cost = None if stored.status else steady.get(name, stored.mean_s)
+            points.append((sketch.features(point), cost))
             families[sketch.family] += 1
-        workloads += [points] * bool(points)
+        if points:
+            workloads.append(points)
     if not workloads:
         causes = ", ".join(f"{cause}: {count}" for cause, count in (+skipped).items())
-        raise TunebookError(f"training needs MetaSchedule records, and found none ({causes or 0})")
+        raise TunebookError(f"no record can train a model ({causes or 'the logs are empty'})")
 
     model = RankModel.fit(workloads, seed=seed)
     with files.Replacement() as replacement:
@@ -84,7 +91,6 @@ def _steady_times(loaded: Loaded) -> dict[tuple[str, str], float]:
     """Return the times that our runs noted with the machine's drift taken out."""
     found = {}
     for note in notes.read(loaded.sources):
-        seconds = (note.fields() or {}).get("notes", {}).get("steady_s")
-        if isinstance(seconds, float) and seconds > 0:
-            found[note.workload, note.trial] = seconds
+        if (noted := note.notes()) and noted.steady_s:
+            found[note.workload, note.trial] = noted.steady_s
     return found

@@ -107,4 +107,5 @@ def tune_models(
         # Imported only now, so that this process and the workers' load TVM at the same time.
         from tunebook._tuning.run import Run
 
-        return Run(models, settings, server, started, progress).tune()
+        measurer = settings.measurer(server, settings.deadline(started))
+        return Run(models, settings, measurer, started, progress).tune()

@@ -9,13 +9,14 @@ from tunebook import __version__
 from tunebook._cli import libraries, logs, models, reports, reuse, tuning
 from tunebook._cli.doctor import doctor
 from tunebook._cli.output import plain
+from tunebook._cli.serve import serve
 from tunebook._cli.verbose import verbose_option
 from tunebook._errors import TunebookError
 
 _SECTIONS: dict[str, list[click.Command]] = {
     "Models": [models.tasks, tuning.tune, models.compile_command, *libraries.COMMANDS],
     "Logs": [*reports.COMMANDS, *logs.COMMANDS],
-    "More": [*reuse.COMMANDS, tuning.train, tuning.plan, doctor],
+    "More": [*reuse.COMMANDS, tuning.train, tuning.plan, serve, doctor],
 }
 
 

@@ -6,13 +6,12 @@ import contextlib
 import dataclasses
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from tunebook._cli.output import plain, print_json, print_table, warn
+from tunebook._cli.output import live_warnings, plain, print_json, print_table, warn
 from tunebook._units import counted, duration
 
 if TYPE_CHECKING:
@@ -31,11 +30,8 @@ _SHOWN_WORKLOADS = 20
 @contextlib.contextmanager
 def reading(with_bar: bool = True) -> Iterator[Progress | None]:
     """Print the library's warnings as they come, and show a bar on a terminal."""
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: warn(str(message))
-        warnings.filterwarnings("always", module=r"tunebook\.")
-        with progress_bar() if with_bar else contextlib.nullcontext() as progress:
-            yield progress
+    with live_warnings(), progress_bar() if with_bar else contextlib.nullcontext() as progress:
+        yield progress
 
 
 @contextlib.contextmanager

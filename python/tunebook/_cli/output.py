@@ -1,8 +1,10 @@
 """What every command prints: one JSON value, or text for a person."""
 
+import contextlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 
 import click
 
@@ -22,6 +24,15 @@ def plain(text: str) -> str:
 
 def warn(message: str) -> None:
     click.echo(f"Warning: {plain(message)}", err=True)
+
+
+@contextlib.contextmanager
+def live_warnings() -> Iterator[None]:
+    """Print the library's warnings as they come."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: warn(str(message))
+        warnings.filterwarnings("always", module=r"tunebook\.")
+        yield
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> None:

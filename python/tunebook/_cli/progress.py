@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tunebook._cli.output import plain, print_table
-from tunebook._tuning.results import KernelResult, TuneResult
+from tunebook._tuning.results import NOT_REACHED, KernelResult, TuneResult
 from tunebook._units import duration
 
 _HEADER, _ALIGN = ("kernel", "calls", "trials", "best", "GFLOP/s", "share"), "<>>>>>"
@@ -125,7 +125,7 @@ def print_summary(result: TuneResult) -> None:
     print_table(_HEADER, _rows(result), _ALIGN)
     click.echo()
     for kernel in result.kernels:
-        if kernel.note and kernel.note != "not reached":
+        if kernel.note and kernel.note != NOT_REACHED:
             click.echo(plain(f"{kernel.name}: {kernel.note}"))
         if kernel.rank is not None:
             click.echo(

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tunebook._cli import options
-from tunebook._cli.output import json_option, plain, print_json, print_table, warn
+from tunebook._cli.output import json_option, live_warnings, plain, print_json, print_table, warn
 from tunebook._units import duration
 
 
@@ -38,7 +38,7 @@ def replay(paths: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
 
     timing = options.take(chosen, options.TIMING)
     try:
-        with counting() as progress:
+        with counting() as progress, live_warnings():
             result = replaying.replay(*paths, progress=progress, **timing, **chosen)
     except KeyboardInterrupt:
         raise click.ClickException("interrupted; run this again to go on.") from None

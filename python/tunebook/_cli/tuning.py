@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tunebook._cli import options
-from tunebook._cli.output import json_option, plain, print_json, print_table, warn
+from tunebook._cli.output import json_option, live_warnings, plain, print_json, print_table, warn
 from tunebook._units import counted, duration
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ def tune(models: tuple[str, ...], rank_model: str | None, as_json: bool, **chose
     settings = Settings(timing=timing, scheduler=scheduler, rank_model=model, **chosen)
     progress, is_interrupted = Progress(settings.limit_s, settings.trials), False
     try:
-        with progress:
+        with progress, live_warnings():
             result = tune_models(list(models), settings, started, progress)
     except KeyboardInterrupt:
         if progress.latest is None:
@@ -136,7 +136,10 @@ def train(paths: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
     print_table(("covers", "records"), result.families.items(), "<>")
     click.echo(f"\nWrote {plain(result.output)} from {counted(result.workloads, 'workload')}.")
     if (quality := result.quality) is None:
-        click.echo("Its quality is unknown: holding one out takes at least two workloads.")
+        click.echo(
+            "Its quality is unknown: that takes two workloads, each with two or more records "
+            "and a success."
+        )
         return
     click.echo(f"On {quality.workloads} workloads, each held out of training:")
     figures = {

@@ -5,25 +5,40 @@ import pickle
 import tempfile
 import threading
 import time
+import warnings
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 
 from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import Build, Outcome, PackedBuild
 from tunebook._measure.pool import Pool
-from tunebook._spreading import Call, WorkersLostError, width
+from tunebook._spreading import NO_WORKERS, Call, WorkersLostError, width
+from tunebook._units import counted
 
 _MOST_JOBS = 1024
 _RECOUNT_S, _IDLE_S = 10.0, 60.0
 
 
 class Cluster:
+    """Sends builds to an executor. One that it fails to finish is done by ``fallback``."""
+
     def __init__(self, executor: Executor, server: Forkserver, fallback: Pool) -> None:
         self._executor, self._server, self._fallback = executor, server, fallback
         self._waiters = ThreadPoolExecutor(_MOST_JOBS)
         self.size, self._counted = width(executor), time.monotonic()
-        #: Why builds had to be done here after all.
-        self.trouble = ""
+        #: Why each build that was done here after all had to be.
+        self._losses: list[str] = []
+        self._has_waited, self._saying = False, threading.Lock()
+
+    @property
+    def warnings(self) -> list[str]:
+        messages = (
+            ["the cluster had no worker, so builds waited for one"] if self._has_waited else []
+        )
+        if self._losses:
+            builds = counted(len(self._losses), "build")
+            messages.append(f"the cluster failed, so {builds} ran here: {self._losses[0]}")
+        return messages
 
     def submit(self, job: Build, timeout_s: float, deadline: float) -> Future[Outcome | None]:
         return self._waiters.submit(self._do, job, timeout_s, deadline)
@@ -32,11 +47,13 @@ class Cluster:
         library = Path(job.library)
         call = Call(self._executor, _build, pickle.dumps(job), library.suffix, timeout_s)
         try:
-            outcome, content = call.result(deadline, lambda: not self._server.is_closed)
+            outcome, content = call.result(
+                deadline, lambda: not self._server.is_closed, self._say_that_it_waits
+            )
         except TimeoutError:
             return None
         except WorkersLostError as error:
-            self.trouble = str(error)
+            self._losses.append(str(error))
             return self._fallback.submit(job, timeout_s, deadline).result()
         if time.monotonic() > self._counted + _RECOUNT_S:
             self._counted = time.monotonic()
@@ -44,6 +61,13 @@ class Cluster:
         if content:
             library.write_bytes(content)
         return outcome
+
+    def _say_that_it_waits(self) -> None:
+        """Warn at once, and only once: the run reports nothing else until a build is done."""
+        with self._saying:
+            is_first, self._has_waited = not self._has_waited, True
+        if is_first:
+            warnings.warn(NO_WORKERS, stacklevel=1)
 
 
 class _Builders:

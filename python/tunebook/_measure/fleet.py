@@ -8,24 +8,38 @@ from dataclasses import replace
 
 from tunebook._errors import TunebookError
 from tunebook._measure.forkserver import Forkserver
-from tunebook._measure.jobs import FIRST_CALL, LOST, CountThreads, Failure, Outcome, Race, RunModel
+from tunebook._measure.jobs import (
+    FIRST_CALL,
+    LOST,
+    SERVER_SURVIVES,
+    CountThreads,
+    Failure,
+    Outcome,
+    Race,
+    RunModel,
+)
 from tunebook._measure.pool import Pool
 from tunebook._measure.tracker import Tracker
+from tunebook._units import counted
 
 _MOST_JOBS = 1024
-# A candidate is blamed once it has hung or crashed this often; a job is tried this often in all.
-_STRIKES, _ATTEMPTS = 2, 8
+# A job that loses its device before any of its code has run is tried this often in all.
+_ATTEMPTS = 8
 _RECOUNT_S = 2.0
-# Long enough for a board to restart.
-ABSENCE_S = 120.0
 
 
 class Fleet:
-    def __init__(self, server: Forkserver, tracker: Tracker) -> None:
+    """Runs jobs on remote devices, and decides whether a lost device is the job's fault.
+
+    The run ends when there has been no device for ``absence_s``, which lets a board restart.
+    """
+
+    def __init__(self, server: Forkserver, tracker: Tracker, absence_s: float = 120.0) -> None:
         self.tracker, self.size = tracker, tracker.count_devices()
         self.pool = Pool(server, _MOST_JOBS, "run", threads=0)
-        #: Jobs that had to be tried again.
-        self.retries = 0
+        self._absence_s = absence_s
+        # Counts of jobs: tried again, and ended after a loss on one of TVM's own servers.
+        self._repeated = self._not_repeated = 0
         self._counting = threading.Lock()
         self._counted = self._seen = time.monotonic()
         self._absence = ""
@@ -34,6 +48,20 @@ class Fleet:
     def slots(self) -> int:
         """A few jobs beyond the devices wait at the tracker, so that no device waits for us."""
         return self.size + math.ceil(self.size / 4)
+
+    @property
+    def warnings(self) -> list[str]:
+        messages = []
+        if self._repeated:
+            times = counted(self._repeated, "time")
+            messages.append(f"a job lost its device or got no answer, and was repeated ({times})")
+        if self._not_repeated:
+            messages.append(
+                f"{counted(self._not_repeated, 'job')} lost the device or got no answer while a "
+                "kernel ran, and got no second try, since a crash stops TVM's own RPC server. "
+                "`tunebook serve` survives crashes"
+            )
+        return messages
 
     def threads(self, deadline: float) -> int:
         """Return the threads that a device runs kernels on, unless it is told otherwise."""
@@ -49,38 +77,46 @@ class Fleet:
         return self.pool.waiters.submit(self._do, job, job.timing.run_timeout_s, deadline)
 
     def run(self, job: RunModel) -> Outcome:
-        """A lone device gets no second try, since the user would wait for it to come back."""
-        outcome = self._do(job, job.timeout_s, math.inf, min(_STRIKES, self.size))
+        outcome = self._do(job, job.timeout_s, math.inf)
         assert outcome is not None
         return outcome
 
     def _do(
-        self,
-        job: Race | CountThreads | RunModel,
-        timeout_s: float,
-        deadline: float,
-        most_strikes: int = _STRIKES,
+        self, job: Race | CountThreads | RunModel, timeout_s: float, deadline: float
     ) -> Outcome | None:
-        """A dead device looks just like a kernel that hangs or crashes, except on a second try."""
-        strikes = 0
+        """Do a job, and again if it was only its device that failed.
+
+        A dead device looks just like a kernel that hangs or crashes, except on a second try.
+        """
+        had_second_try = False
         for _ in range(_ATTEMPTS):
             self._recount()
             outcome = self.pool.do(job, timeout_s, deadline, self._recount)
             if outcome is None or not isinstance(failure := outcome.value, Failure):
                 return outcome
-            if failure.kind == "run timeout":
-                strikes += FIRST_CALL in outcome.reports
-            elif failure.kind in (LOST, "crash"):
-                strikes += outcome.reports[-1:] == [FIRST_CALL]
-                outcome.value = Failure("crash", "its first call ended the session on the device")
-            else:
+            if failure.kind not in (LOST, "crash", "run timeout"):
                 return outcome
-            if strikes == most_strikes:
-                return outcome
-            self.retries += 1
+            if FIRST_CALL in outcome.reports:
+                if had_second_try or not self._may_try_again(job, outcome):
+                    self._not_repeated += not had_second_try
+                    outcome.value = _verdict(job, outcome, had_second_try)
+                    return outcome
+                had_second_try = True
+            self._repeated += 1
         raise TunebookError(
             f"the devices of {self.tracker} failed {_ATTEMPTS} times in a row: {failure.detail}"
         )
+
+    def _may_try_again(self, job: Race | CountThreads | RunModel, outcome: Outcome) -> bool:
+        """Tell whether a job whose code has run may have another device.
+
+        It may have stopped one of TVM's own servers, and must not stop a second.
+        """
+        survives = SERVER_SURVIVES in outcome.reports
+        if isinstance(job, RunModel):
+            # Silence stops no server that has no time limit. A lone device would be waited for.
+            return self.size > 1 and (survives or outcome.value.kind == "run timeout")
+        return survives
 
     def _recount(self) -> None:
         """Notice devices that come and go, and raise once there has long been none."""
@@ -93,5 +129,19 @@ class Fleet:
             finally:
                 self._counted = time.monotonic()
                 self._counting.release()
-        if self._absence and time.monotonic() > self._seen + ABSENCE_S:
-            raise TunebookError(f"no device for {ABSENCE_S:g} s, as {self._absence}")
+        if self._absence and time.monotonic() > self._seen + self._absence_s:
+            raise TunebookError(f"no device for {self._absence_s:g} s, as {self._absence}")
+
+
+def _verdict(job: Race | CountThreads | RunModel, outcome: Outcome, was_twice: bool) -> Failure:
+    """Say what to make of a job that lost its device after its code had begun to run."""
+    failure: Failure = outcome.value
+    in_first_call = outcome.reports[-1] == FIRST_CALL
+    if isinstance(job, Race) and not (was_twice or in_first_call):
+        # It has run once already, so one loss is too little to store it as failed.
+        return Failure(LOST, failure.detail)
+    if failure.kind == "run timeout":
+        return failure
+    when = "during its first call" if in_first_call else "while it was being timed"
+    twice = ", on a second try too" if was_twice else ""
+    return Failure("crash", f"the session on the device ended {when}{twice}")

@@ -7,10 +7,16 @@ from tunebook._errors import TunebookError
 from tunebook._measure.tracker import Tracker
 
 if TYPE_CHECKING:
+    from tunebook._compiler.frontend.models import Model
+    from tunebook._compiler.kernels import Kernel
     from tunebook._schedules.sketch import Point, Sketch
 
 #: A job reports this just before it first calls its first library.
 FIRST_CALL = "first call"
+#: A job reports this if its device is served by ``tunebook serve``, which outlives a crash.
+SERVER_SURVIVES = "the server survives crashes"
+#: The function by which such a server is known.
+SURVIVOR_FUNCTION = "tunebook.serve.survives_crashes"
 #: The kind of failure when a remote device goes away. It is never stored.
 LOST = "device lost"
 #: What a worker that is asked to end may take, to leave a remote device in order.
@@ -42,6 +48,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a job gave no result. It is a value, and is stored with the trial."""
+
     #: invalid, build, build timeout, run, run timeout, crash, out of memory or wrong output.
     kind: str
     detail: str
@@ -148,6 +156,32 @@ class Race:
     @property
     def drops_losers(self) -> bool:
         return self.is_challenge and self.timing.drops_losers
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """A prepared model, which reaches a worker as a file because its weights are large."""
+
+    model: "Model"
+    #: Its kernels, and its number among the models that they were taken from.
+    kernels: "list[Kernel]"
+    number: int
+    #: As JSON.
+    target: str
+    rewrite: bool
+
+
+@dataclass(frozen=True)
+class RaceInModel:
+    """Time each kernel's libraries in turns, inside runs of their model."""
+
+    #: The file of a ``SavedModel``.
+    model: str
+    #: By the kernel's name.
+    libraries: dict[str, tuple[str, ...]]
+    #: For each library, unless the deadline comes first. That is on the monotonic clock.
+    samples: int
+    deadline: float
 
 
 @dataclass(frozen=True)

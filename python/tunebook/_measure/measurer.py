@@ -1,16 +1,28 @@
 """The workers of one run: who builds, and who times."""
 
 import itertools
+import json
 import math
+import pickle
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
+from pathlib import Path
 from typing import Any
 
 from tunebook._compiler import link
+from tunebook._compiler.prepared import Prepared
 from tunebook._measure.cluster import Cluster
 from tunebook._measure.fleet import Fleet
 from tunebook._measure.forkserver import Forkserver
-from tunebook._measure.jobs import Build, MakeReference, Outcome, Race, Timing
+from tunebook._measure.jobs import (
+    Build,
+    MakeReference,
+    Outcome,
+    Race,
+    RaceInModel,
+    SavedModel,
+    Timing,
+)
 from tunebook._measure.pool import Pool
 from tunebook._measure.timing_lock import timing_turn
 from tunebook._measure.tracker import Tracker
@@ -22,6 +34,9 @@ from tunebook._tvm import machine, targets
 _REFERENCE_TIMEOUT_S = 600.0
 # Builds differ in length, so with a few for each worker fewer sit idle at the end of a batch.
 _BUILDS_PER_WORKER = 3
+# One run of a model may take the user's limit for a kernel, this long more, and so many times what
+# is expected of it. Its untuned kernels are not in that estimate.
+_MODEL_RUN_S, _MODEL_SLOWDOWN = 60.0, 20
 
 
 class Measurer:
@@ -35,28 +50,28 @@ class Measurer:
         self,
         server: Forkserver,
         timing: Timing,
-        target: targets.TargetLike = None,
-        threads: int | None = None,
-        tracker: Tracker | None = None,
+        target: Any,
+        fleet: Fleet | None = None,
         executor: Executor | None = None,
-        deadline: float = math.inf,
     ) -> None:
-        """Settle the target, and raise unless its kernels can be linked and run."""
-        self.timing, self.server, self._names = timing, server, itertools.count()
-        self.target: Any = targets.resolve(target, threads)
-        self.fleet = None if tracker is None else Fleet(server, tracker)
-        if self.fleet is None:
-            machine.require_runs_here(self.target)
-        elif backend_of(self.target).runs_on_host:
-            most = self.fleet.threads(deadline)
-            asked = int(targets.resolve(target, threads, most).attrs["num-cores"])
-            self.target = targets.resolve(target, min(asked, most))
+        """Take the target as it is. ``open_measurer`` settles one, and checks it."""
+        self.timing, self.target, self._fleet = timing, target, fleet
+        self._server, self._names = server, itertools.count()
         self.threads = int(self.target.attrs.get("num-cores", 1))
         self._suffix = link.library_suffix(self.target)
         self._building = Pool(server, usable_cores(), "build", threads=1)
-        self._running = self.fleet.pool if self.fleet else Pool(server, 1, "run", self.threads)
+        self._running = self._fleet.pool if self._fleet else Pool(server, 1, "run", self.threads)
         self._running.threads = self.threads
         self._cluster = None if executor is None else Cluster(executor, server, self._building)
+
+    @property
+    def is_remote(self) -> bool:
+        return self._fleet is not None
+
+    @property
+    def key(self) -> str | None:
+        """The key of the remote devices."""
+        return self._fleet.tracker.key if self._fleet else None
 
     @property
     def builders(self) -> int:
@@ -64,31 +79,28 @@ class Measurer:
 
     @property
     def devices(self) -> int:
-        return self.fleet.size if self.fleet else 1
+        return self._fleet.size if self._fleet else 1
 
     @property
     def slots(self) -> int:
         """The races that may be under way at once."""
-        return self.fleet.slots if self.fleet else 1
+        return self._fleet.slots if self._fleet else 1
 
     @property
     def capacity(self) -> int:
         """The candidates that may be under way at once."""
         building = _BUILDS_PER_WORKER * self.builders
-        return self.slots + min(building, 2 * self.slots) if self.fleet else building
+        return self.slots + min(building, 2 * self.slots) if self._fleet else building
 
     @property
     def warnings(self) -> list[str]:
-        messages = []
-        if self.fleet and self.fleet.retries:
-            count = self.fleet.retries
-            messages.append(f"a device dropped out or hung {count} times; those jobs were repeated")
-        if self._cluster and self._cluster.trouble:
-            messages.append(f"the cluster failed, so builds ran here: {self._cluster.trouble}")
-        return messages
+        return [
+            *(self._fleet.warnings if self._fleet else ()),
+            *(self._cluster.warnings if self._cluster else ()),
+        ]
 
     def new_path(self, suffix: str) -> str:
-        return str(self.server.folder / f"{next(self._names)}{suffix}")
+        return str(self._server.folder / f"{next(self._names)}{suffix}")
 
     def new_library(self) -> str:
         return self.new_path(self._suffix)
@@ -97,18 +109,58 @@ class Measurer:
         self, jobs: Sequence[MakeReference], deadline: float
     ) -> list[Outcome | None]:
         outcomes = self._building.run(jobs, _REFERENCE_TIMEOUT_S, deadline)
-        self.server.require_room(*outcomes)
+        self._server.require_room(*outcomes)
         return outcomes
+
+    def require_room(self, outcome: Outcome | None) -> None:
+        """Raise if a job failed for want of room on the disk."""
+        self._server.require_room(outcome)
 
     def build(self, job: Build, deadline: float) -> Future[Outcome | None]:
         return (self._cluster or self._building).submit(job, self.timing.build_timeout_s, deadline)
 
     def race(self, job: Race, deadline: float) -> Future[Outcome | None]:
-        if self.fleet:
-            return self.fleet.submit(job, deadline)
+        if self._fleet:
+            return self._fleet.submit(job, deadline)
 
         def in_turn() -> Outcome | None:
             with timing_turn(deadline):
                 return self._running.do(job, job.timing.run_timeout_s, deadline)
 
         return self._running.waiters.submit(in_turn)
+
+    def save_model(self, prepared: Prepared, number: int) -> str:
+        """Write a model for ``race_in_model``, and return its path."""
+        kernels = [kernel for kernel in prepared.kernels if kernel.functions.get(number)]
+        target, path = json.dumps(targets.as_json(self.target)), self.new_path(".model")
+        saved = SavedModel(prepared.models[number], kernels, number, target, prepared.rewrite)
+        with Path(path).open("wb") as file:
+            pickle.dump(saved, file)
+        return path
+
+    def race_in_model(self, job: RaceInModel, expected_run_s: float) -> Outcome | None:
+        """Race on this machine, and wait for the outcome."""
+        timeout_s = self.timing.run_timeout_s + _MODEL_RUN_S + _MODEL_SLOWDOWN * expected_run_s
+        with timing_turn(job.deadline):
+            return self._running.submit(job, timeout_s, job.deadline).result()
+
+
+def open_measurer(
+    server: Forkserver,
+    timing: Timing,
+    target: targets.TargetLike = None,
+    threads: int | None = None,
+    tracker: Tracker | None = None,
+    executor: Executor | None = None,
+    deadline: float = math.inf,
+) -> Measurer:
+    """Settle the target and its threads, and raise unless its kernels can be run."""
+    resolved = targets.resolve(target, threads)
+    fleet = None if tracker is None else Fleet(server, tracker)
+    if fleet is None:
+        machine.require_runs_here(resolved)
+    elif backend_of(resolved).runs_on_host:
+        most = fleet.threads(deadline)
+        asked = int(targets.resolve(target, threads, most).attrs["num-cores"])
+        resolved = targets.resolve(target, min(asked, most))
+    return Measurer(server, timing, resolved, fleet, executor)

@@ -1,6 +1,7 @@
 """Starts workers and gives them jobs. Whatever a job does to its worker comes back as a value."""
 
 import contextlib
+import math
 import os
 import signal
 import time
@@ -65,7 +66,8 @@ class Pool:
                     outcome.value = Failure(f"{self._activity} timeout", f"over {allowed_s:g} s")
                     outcome.wall_s += allowed_s
                     return outcome
-                outcome.wall_s += (time.monotonic() - heard) * (allowed_s != float("inf"))
+                if allowed_s < math.inf:  # a wait with no limit is for a device, and is not work
+                    outcome.wall_s += time.monotonic() - heard
                 heard = time.monotonic()
                 allowed_s = value.seconds if isinstance(value, Allow) else timeout_s
                 if isinstance(value, SetupError):

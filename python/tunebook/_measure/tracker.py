@@ -15,6 +15,8 @@ _USUAL_PORT = "9190"
 
 @dataclass(frozen=True)
 class Tracker:
+    """Where remote devices are found: a tracker, and the key that they share there."""
+
     host: str
     port: int
     key: str

@@ -4,12 +4,12 @@ import contextlib
 import json
 import os
 import re
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunebook import _core
 from tunebook._errors import TunebookError
@@ -17,11 +17,14 @@ from tunebook._records import files, notes
 from tunebook._records.destination import is_current
 from tunebook._records.following import Follower
 from tunebook._records.loading import column
+from tunebook._records.notes import TrialNotes
+from tunebook._records.record_parts import record_parts
 from tunebook._records.records import parse_target
 from tunebook._records.repairing import repair_database
 from tunebook._rows import BadLine
 
 _FAILED_RUN_SECS = (1e10,)
+_TIMED = ("ok", "empty trace")
 _UNICODE_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*\\u")
 
 
@@ -45,16 +48,42 @@ class Trial:
     run_secs: tuple[float, ...]  # empty for a failure
     target: dict[str, Any] | None
     args_info: Any | None
-    notes: dict[str, Any] | None  # None for another tool's record
+    notes: TrialNotes | None  # None for another tool's record
     file: str = ""
     line: int = 0
+
+    def unparsed(self) -> "UnparsedTrial":
+        text = None if self.trace is None else notes.trace_text(self.trace)
+        return UnparsedTrial(
+            text, self.run_secs, self.target, self.args_info, self.notes, self.file, self.line
+        )
+
+
+class UnparsedTrial(NamedTuple):
+    """A ``Trial`` whose trace is still text, which is much quicker to read."""
+
+    trace_text: bytes | None
+    run_secs: tuple[float, ...]
+    target: dict[str, Any] | None
+    args_info: Any | None
+    notes: TrialNotes | None
+    file: str = ""
+    line: int = 0
+
+    def parsed(self) -> Trial:
+        return self.with_trace(None if self.trace_text is None else json.loads(self.trace_text))
+
+    def with_trace(self, trace: Any) -> Trial:
+        return Trial(
+            trace, self.run_secs, self.target, self.args_info, self.notes, self.file, self.line
+        )
 
 
 def trial_of(log: _core.Log, row: int) -> Trial:
     """Return a MetaSchedule record, without its notes."""
     stored = log.row(row)
     trace, times, target, args_info = json.loads(log.text(row))[1]
-    is_timed = _core.STATUSES[stored.status] in ("ok", "empty trace")
+    is_timed = _core.STATUSES[stored.status] in _TIMED
     run_secs = tuple(map(float, times)) if is_timed else ()
     return Trial(trace, run_secs, target, args_info, None, stored.file, stored.line)
 
@@ -134,26 +163,37 @@ class Database:
 
     def trials(self, workload: int) -> list[Trial]:
         """Return every trial of a workload, in the order they were added."""
+        return [trial.parsed() for trial in self.unparsed_trials(workload)]
+
+    def unparsed_trials(self, workload: int) -> list[UnparsedTrial]:
+        """As ``trials``, for a caller that needs few of the traces."""
         self._refresh()
-        noted = self._notes_of(workload)
-        unclaimed: dict[str, deque[int]] = defaultdict(deque)
-        placed: list[tuple[tuple[int, int], Trial]] = []
+        unclaimed: dict[str, list[tuple[int, TrialNotes]]] = defaultdict(list)
         unrecorded = []
-        for position, (note, fields) in enumerate((note, note.fields()) for note in noted):
-            if fields and note.recorded:
-                unclaimed[note.trial].append(position)
-            elif fields:
+        for position, note in enumerate(self._notes_of(workload)):
+            if (fields := note.fields()) is None:
+                continue
+            noted = TrialNotes.from_json(fields["notes"])
+            if note.recorded:
+                unclaimed[note.trial].append((position, noted))
+            else:
                 times, target = tuple(fields.get("run_secs", ())), fields.get("target")
-                trial = Trial(None, times, target, fields.get("args_info"), fields["notes"])
+                trial = UnparsedTrial(None, times, target, fields.get("args_info"), noted)
                 unrecorded.append((position, trial))
 
-        rows_by_note = {}
+        placed: list[tuple[tuple[int, int], UnparsedTrial]] = []
+        rows_by_note, file = {}, str(self._paths[1])
+        lines, statuses = column(self._log, "line"), column(self._log, "status")
         for row in self._rows(workload):
-            trial = self._trial(row)
-            queue = unclaimed.get(notes.trial_id(trial.trace, trial.target)) if noted else None
-            if queue and (fields := noted[queue[0]].fields()):
-                rows_by_note[queue.popleft()] = row
-                trial = replace(trial, notes=fields["notes"])
+            parts, claimed = record_parts(self._log.text(row)), None
+            if queue := unclaimed.get(parts.trial_id):
+                position, claimed = queue.pop(0)
+                rows_by_note[position] = row
+            is_timed = _core.STATUSES[statuses[row]] in _TIMED
+            times = tuple(map(float, parts.times)) if is_timed else ()
+            trial = UnparsedTrial(
+                parts.trace_text, times, parts.target, parts.args_info, claimed, file, lines[row]
+            )
             placed.append(((row, -1), trial))
         # A trial with no record goes after the record whose note is the last before its own.
         row, start = -1, 0
@@ -235,7 +275,8 @@ class Database:
             additions = []
             if trial.notes is not None or trial.trace is None:
                 date = datetime.now(UTC).isoformat(timespec="seconds")
-                fields: dict[str, Any] = {"notes": {"date": date, **(trial.notes or {})}}
+                noted = (trial.notes or TrialNotes()).to_json()
+                fields: dict[str, Any] = {"notes": {"date": date, **noted}}
                 if trial.trace is None:
                     fields |= {"run_secs": trial.run_secs, "target": trial.target}
                     fields |= {"args_info": trial.args_info}
@@ -268,9 +309,13 @@ class Database:
             stored = self._trial(trial.line - 1)
             if replace(stored, notes=trial.notes, file=trial.file) == trial:
                 return trial.line - 1
-        repeats = [row for row in rows if notes.record_id(self._log.text(row)) == name]
-        times = tuple(trial.run_secs)
-        return min(repeats, key=lambda row: self._trial(row).run_secs != times, default=None)
+        first = None
+        for row in reversed(rows):  # a trial with no line yet is among the newest
+            if record_parts(self._log.text(row)).trial_id == name:
+                if self._trial(row).run_secs == tuple(trial.run_secs):
+                    return row
+                first = row
+        return first
 
     def _rows(self, workload: int) -> list[int]:
         if self._rows_counted != len(self._log):
@@ -287,10 +332,10 @@ class Database:
         trial, workload = self._trial(row), self._log.row(row).module
         assert workload is not None
         name = notes.trial_id(trial.trace, trial.target)
-        found = (note.fields() for note in self._notes_of(workload) if note.trial == name)
+        found = (note.notes() for note in self._notes_of(workload) if note.trial == name)
         # Of a trace that was tried twice, the note of the success is the one that fits.
-        fitting = (fields["notes"] for fields in found if fields)
-        return replace(trial, notes=min(fitting, key=lambda n: "reason" in n, default=None))
+        fitting = min(filter(None, found), key=lambda n: n.reason is not None, default=None)
+        return replace(trial, notes=fitting)
 
     def _notes_of(self, workload: int) -> list[notes.Note]:
         while (added := self._notes.read()) is None:

@@ -8,7 +8,7 @@ import json
 import re
 import typing
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from tunebook import _core
@@ -68,6 +68,11 @@ class TrialNotes:
             if kind in _TYPES.get(key, ()) and (kind not in _NUMBERS or 0 <= value < 1e30):
                 fields["source" if key == "from" else key] = value
         return cls(**fields)
+
+    def updated(self, other: "TrialNotes") -> Self:
+        """Return these notes, with each field that ``other`` has taken from there."""
+        values = {name: getattr(other, name) for name in TrialNotes.__annotations__}
+        return replace(self, **{name: value for name, value in values.items() if value is not None})
 
     def to_json(self) -> dict[str, Any]:
         values = {key: getattr(self, "source" if key == "from" else key) for key in _TYPES}

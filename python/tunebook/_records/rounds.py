@@ -9,7 +9,7 @@ from statistics import fmean
 from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._records import files
-from tunebook._records.database import Database, Trial, target_rank
+from tunebook._records.database import Database, UnparsedTrial, target_rank
 from tunebook._records.sources import PathLike
 from tunebook._rows import BadLine
 
@@ -26,14 +26,13 @@ class Tally:
     #: What each trial took, where that is known.
     seconds: list[float] = field(default_factory=list)
 
-    def add(self, place: tuple[int, int], trials: Sequence[Trial]) -> None:
+    def add(self, place: tuple[int, int], trials: Sequence[UnparsedTrial]) -> None:
         times = [fmean(trial.run_secs) for trial in trials if trial.run_secs]
         self.rounds[place] = min(filter(None, (*times, self.rounds.get(place))), default=None)
         self.trials += len(trials)
-        for notes in (trial.notes or {} for trial in trials):
-            parts = [notes.get("build_s"), notes.get("timing_s")]
-            if all(isinstance(part, int | float) for part in parts):
-                self.seconds.append(sum(filter(None, parts)))
+        for notes in (trial.notes for trial in trials if trial.notes):
+            if notes.build_s is not None and notes.timing_s is not None:
+                self.seconds.append(notes.build_s + notes.timing_s)
 
 
 def read_rounds(
@@ -57,13 +56,13 @@ def read_rounds(
             is_alone = len(workloads) == 1 and parent != folder
             name = folder.name if is_alone else module.key
             tally = tallies.setdefault(module.identity, Tally(name, module.key))
-            trials = database.trials(number)
+            trials = database.unparsed_trials(number)
             trials = [t for t in trials if target is None or target_rank(t.target, target) == 0]
-            rounds: dict[int, list[Trial]] = {} if trials or len(found) == 1 else {0: []}
+            rounds: dict[int, list[UnparsedTrial]] = {} if trials or len(found) == 1 else {0: []}
             for at, trial in enumerate(trials):
-                noted = (trial.notes or {}).get("round")
+                noted = trial.notes.round if trial.notes else None
                 unnoted = (at - len(trials)) // round_trials if len(found) == 1 else 0
-                rounds.setdefault(noted if isinstance(noted, int) else unnoted, []).append(trial)
+                rounds.setdefault(unnoted if noted is None else noted, []).append(trial)
             for within, own in rounds.items():
                 tally.add((places[parent], within), own)
     return tallies, bad_lines

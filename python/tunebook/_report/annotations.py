@@ -4,13 +4,13 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
 
 from tunebook._records import notes
 from tunebook._records.loading import Loaded, column
+from tunebook._records.notes import TrialNotes
 
-#: The parts of a trial, and the notes that give their seconds.
-PHASES = {"search": "search_s", "build": "build_s", "check": "check_s", "timing": "timing_s"}
+#: The parts of a trial.
+PHASES = ("search", "build", "check", "timing")
 
 
 @dataclass(frozen=True)
@@ -26,38 +26,33 @@ class Label:
 class Annotations:
     #: By workload key.
     labels: dict[str, Label] = field(default_factory=dict)
-    by_row: dict[int, dict[str, Any]] = field(default_factory=dict)
+    by_row: dict[int, TrialNotes] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
 
 
-def positive(value: Any) -> float | None:
-    """A side file is only text, so anything may stand where a number should."""
-    return float(value) if type(value) in (int, float) and 0 < value < 1e30 else None
-
-
-def date_of(fields: dict[str, Any]) -> float:
+def date_of(noted: TrialNotes) -> float:
     try:
-        return datetime.fromisoformat(fields["date"]).timestamp()
-    except (LookupError, TypeError, ValueError, OverflowError):
+        return datetime.fromisoformat(noted.date or "").timestamp()
+    except (ValueError, OverflowError):
         return math.nan
 
 
 def read_annotations(loaded: Loaded, *, by_row: bool = True) -> Annotations:
     log, found = loaded.log, Annotations()
     keys = {saved.identity: saved.key for saved in map(log.module, range(log.module_count()))}
-    recorded: dict[str, list[tuple[str, dict[str, Any]]]] = defaultdict(list)
+    recorded: dict[str, list[tuple[str, TrialNotes]]] = defaultdict(list)
     for note in notes.read(loaded.sources):
-        if note.workload not in keys or not (whole := note.fields()):
+        if note.workload not in keys or (noted := note.notes()) is None:
             continue
-        fields = whole["notes"]
-        for phase, name in PHASES.items():
-            found.seconds[phase] += positive(fields.get(name)) or 0
+        spent = noted.search_s, noted.build_s, noted.check_s, noted.timing_s
+        for phase, seconds in zip(PHASES, spent, strict=True):
+            found.seconds[phase] += seconds or 0
         # A replay knows its kernels by their keys alone.
-        if isinstance(kernel := fields.get("kernel"), str) and kernel != keys[note.workload]:
-            weight, flops = positive(fields.get("weight")), positive(fields.get("flops"))
-            found.labels[keys[note.workload]] = Label(kernel, weight or 1, flops)
+        if noted.kernel is not None and noted.kernel != keys[note.workload]:
+            flops = float(noted.flops) if noted.flops else None
+            found.labels[keys[note.workload]] = Label(noted.kernel, float(noted.weight or 1), flops)
         if note.recorded and by_row:
-            recorded[note.workload].append((note.trial, fields))
+            recorded[note.workload].append((note.trial, noted))
 
     rows_of: dict[int, list[int]] = defaultdict(list)
     for row, module in enumerate(column(log, "module") if recorded else ()):
@@ -70,10 +65,10 @@ def read_annotations(loaded: Loaded, *, by_row: bool = True) -> Annotations:
         if len(own) == len(rows) and all(
             notes.record_id(log.text(rows[at])) == own[at][0] for at in (*samples, -1)
         ):
-            found.by_row.update(zip(rows, (fields for _, fields in own), strict=True))
+            found.by_row.update(zip(rows, (noted for _, noted in own), strict=True))
             continue
         by_trial = dict(own)
         for row in rows:
-            if fields := by_trial.get(notes.record_id(log.text(row))):
-                found.by_row[row] = fields
+            if noted := by_trial.get(notes.record_id(log.text(row))):
+                found.by_row[row] = noted
     return found

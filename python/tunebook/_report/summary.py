@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from tunebook import _core
 from tunebook._records.counting import Stats, stats_of
 from tunebook._records.loading import Loaded, array_column
+from tunebook._records.notes import TrialNotes
 from tunebook._records.old_tiles import read_old_record
-from tunebook._report.annotations import Annotations, Label, date_of, positive
+from tunebook._report.annotations import Annotations, Label, date_of
 from tunebook._report.schedules import readable
 
 Array = NDArray[Any]
@@ -124,10 +125,10 @@ class _Table:
         self._cost = np.where(stored("status"), np.inf, stored("mean_s"))
         self._date = stored("timestamp")
         self._default_s = np.full(len(log), np.inf)
-        for row, fields in annotations.by_row.items():
-            self._date[row] = date_of(fields)
-            if fields.get("origin") == "default":
-                self._default_s[row] = positive(fields.get("steady_s")) or np.inf
+        for row, noted in annotations.by_row.items():
+            self._date[row] = date_of(noted)
+            if noted.origin == "default":
+                self._default_s[row] = noted.steady_s or np.inf
 
     def section(self, target: int, room: int) -> Section:
         rows = np.flatnonzero(self.target == target)
@@ -160,8 +161,8 @@ class _Table:
         """Count over all kernels, also those that the page has no room for."""
         lowest = np.flatnonzero(np.isfinite(cost) & (cost == best[kernel]))
         winners = rows[lowest[np.unique(kernel[lowest], return_index=True)[1]]]
-        noted = (self._annotations.by_row.get(row, {}) for row in winners.tolist())
-        return dict(Counter(str(n["origin"]) for n in noted if "origin" in n).most_common())
+        noted = (self._annotations.by_row.get(row) for row in winners.tolist())
+        return dict(Counter(n.origin for n in noted if n and n.origin).most_common())
 
     @staticmethod
     def _by_time(dates: Array, kernel: Array, cost: Array, weights: Array) -> Curve:
@@ -182,28 +183,28 @@ class _Table:
         if (best_s := float(cost.min())) == math.inf:
             return KernelRow(*common)
         row = int(rows[cost.argmin()])
-        text, fields = self._log.text(row), self._annotations.by_row.get(row, {})
+        text, noted = self._log.text(row), self._annotations.by_row.get(row, TrialNotes())
         stored = self._log.row(row)
-        default_s, steady_s = float(self._default_s[rows].min()), positive(fields.get("steady_s"))
+        default_s, steady_s = float(self._default_s[rows].min()), noted.steady_s
         return KernelRow(
             *common,
             best_s=best_s,
             gain=default_s / steady_s if steady_s and default_s < math.inf else None,
             share=best_s * (label.weight if label else 1) / total_s,
             flops=label.flops if label else _flops(stored.format, text),
-            origin=str(fields["origin"]) if "origin" in fields else None,
-            donor=str(fields["from"]) if "from" in fields else None,
-            decisions=_decisions(fields),
+            origin=noted.origin,
+            donor=noted.source,
+            decisions=_decisions(noted),
             place=f"{stored.file}:{stored.line}",
             schedule=readable(stored.format, text),
         )
 
 
-def _decisions(fields: dict[str, Any]) -> str | None:
-    if not isinstance(point := fields.get("point"), dict) or "sketch" not in fields:
+def _decisions(noted: TrialNotes) -> str | None:
+    if noted.point is None or noted.sketch is None:
         return None
-    knobs = ", ".join(f"{knob} = {value}" for knob, value in point.items())
-    return f"{fields['sketch']}: {knobs}".removesuffix(": ")
+    knobs = ", ".join(f"{knob} = {value}" for knob, value in noted.point.items())
+    return f"{noted.sketch}: {knobs}".removesuffix(": ")
 
 
 def _flops(format: str, record: bytes) -> float | None:

@@ -1,1 +1,6 @@
-"""The tuning loop: it joins search, measuring and the database."""
+"""The tuning loop, and what it is made of.
+
+Start reading at ``loop``, which asks for candidates, measures them and tells the results. ``run``
+and ``replay`` are its two users. A ``task`` is one kernel, and owns its ``sketch_search`` (what to
+try next), its ``leaderboard`` (what is best) and its ``tally`` (what has been tried).
+"""

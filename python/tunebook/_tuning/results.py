@@ -2,9 +2,14 @@
 
 from dataclasses import dataclass, field
 
+#: The note of a kernel that has had no trial.
+NOT_REACHED = "not reached"
+
 
 @dataclass(frozen=True)
 class KernelResult:
+    """How far one kernel has come."""
+
     name: str
     #: Calls in one run of the model.
     weight: int
@@ -24,6 +29,8 @@ class KernelResult:
 
 @dataclass(frozen=True)
 class TuneResult:
+    """How far a tuning run has come."""
+
     kernels: tuple[KernelResult, ...]
     #: The trials of this run alone.
     new_trials: int

@@ -12,7 +12,7 @@ from tunebook._errors import TunebookError
 from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import Timing
 from tunebook._measure.tracker import Tracker
-from tunebook.search._round import Shortlisting
+from tunebook.search._ranking import RoundOptions
 
 if TYPE_CHECKING:
     from tunebook._measure.measurer import Measurer
@@ -21,6 +21,8 @@ DEFAULT_TIME_S = 120.0
 TUNERS = tuple(search._TUNERS)
 
 _TRIALS_A_SECOND = 8
+# Left at the end for storing new times and for exiting.
+_CLOSING_S = 0.4
 # What every tuner takes in ``search``, but a run decides for all its tuners at once.
 _OF_THE_RUN = ("trials", "seed", "allowed", "start", "time_s", "early_stopping", "callbacks")
 
@@ -62,14 +64,14 @@ class Settings:
             raise TunebookError(
                 "the tuner round and a rank model go together; `tunebook train` makes a model"
             )
-        own = [f.name for f in fields(Shortlisting)] if self.rank_model else None
+        own = [f.name for f in fields(RoundOptions)] if self.rank_model else None
         for name in self.tuner_options:
             if name in _OF_THE_RUN or (own and name not in own):
                 known = f"; it has {', '.join(own)}" if own else ""
                 raise TunebookError(f"on kernels, {self.tuner} has no option {name!r}{known}")
         try:
             if own:
-                Shortlisting(**self.tuner_options)
+                RoundOptions(**self.tuner_options)
             else:
                 search.create(self.tuner, {}, **self.tuner_options)
         except (ValueError, TypeError) as error:
@@ -86,11 +88,15 @@ class Settings:
         """Whether the tuner starts from good guesses, or looks at the space with no bias."""
         return self.tuner not in ("random", "grid")
 
+    def deadline(self, started: float) -> float:
+        """Return when measuring must end, on the monotonic clock."""
+        return started + self.limit_s - min(_CLOSING_S, self.limit_s / 20)
+
     def measurer(self, server: Forkserver, deadline: float = math.inf) -> "Measurer":
-        from tunebook._measure.measurer import Measurer  # it imports TVM
+        from tunebook._measure.measurer import open_measurer  # it imports TVM
 
         where = self.target, self.threads, self.tracker, self.executor
-        return Measurer(server, self.timing, *where, deadline)
+        return open_measurer(server, self.timing, *where, deadline)
 
     def horizon(self, kernels: int, devices: int) -> int:
         """Guess the trials that one kernel's leading sketch will get."""

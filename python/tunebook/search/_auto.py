@@ -1,5 +1,6 @@
 """The best recipe: given starts, then a Gaussian process, and Droplet to finish."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ _FEWEST_PRIOR, _FAITH = 8, 3
 
 
 class Auto(Droplet):
+    """Takes the points of highest expected gain under a Gaussian process, then runs Droplet."""
+
     def __init__(self, knobs: Knobs, **common: Any) -> None:
         super().__init__(knobs, **common)
         self._encoder = Encoder(self._space)
@@ -55,7 +58,8 @@ class Auto(Droplet):
         speeds += np.searchsorted(np.sort(speeds), speeds) / len(speeds)
         order = np.argsort(-speeds, kind="stable")
         rest = np.sort(order[_BEST:])
-        seen = [*order[:_BEST], *rest[:: -(-len(rest) // _OTHERS) or 1]]
+        stride = max(1, math.ceil(len(rest) / _OTHERS))
+        seen = [*order[:_BEST], *rest[::stride]]
         self._x = self._encoder.encode([*(told[row] for row in seen), *sorted(self._pending)])
         self._y = (speeds[seen] - speeds[seen].mean()) / speeds[seen].std()
         self._highest = self._y.max() + self._margin

@@ -29,6 +29,8 @@ def import_xgboost() -> Any:
 
 
 class Boosted(Tuner):
+    """Takes the point that boosted trees rank highest, and trains them again as results come."""
+
     def __init__(
         self, knobs: Knobs, *, epsilon: float = 0.05, retrain_every: int = 3, **common: Any
     ) -> None:

@@ -15,6 +15,8 @@ _LEAST_NOISE = 1e-4
 
 
 class GaussianProcess:
+    """Predicts the speed of a point, and how unsure that prediction is, from those measured."""
+
     def __init__(self, aspects: Array, is_category: list[bool]) -> None:
         self._aspects = aspects
         priors = [*(_CATEGORY if flag else _ORDERED for flag in is_category), _NOISE]

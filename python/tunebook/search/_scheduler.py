@@ -42,6 +42,8 @@ class TaskHistory:
 
 @dataclass(frozen=True)
 class Pick:
+    """A task that gets the next round, and why."""
+
     name: str
     score: float
     #: gain, new, waited or turn.
@@ -100,7 +102,7 @@ class Scheduler:
         if self.budget is None and not is_published:
             return share
         budget = _BUDGET if self.budget is None else self.budget
-        reserve = _RESERVE * is_published if self.reserve is None else self.reserve
+        reserve = (_RESERVE if is_published else 0) if self.reserve is None else self.reserve
         left = budget - sum(task.trials for task in tasks) - reserve * share
         return min(share, left // (self.round_trials or _ROUND_TRIALS))
 
@@ -121,9 +123,8 @@ class Scheduler:
         yield from (Pick(task.name, 0.0, "new") for task in live if not task.history)
         for task in sorted(live, key=lambda task: -task.waited):
             is_negligible = 0 < _time(task) < _NEGLIGIBLE * total
-            if task.history and task.waited >= self.longest_wait * (
-                _LONGER if is_negligible else 1
-            ):
+            longest_wait = self.longest_wait * (_LONGER if is_negligible else 1)
+            if task.history and task.waited >= longest_wait:
                 yield Pick(task.name, self._promise(task), "waited")
         picks = [Pick(t.name, self._promise(t), "gain", self.window) for t in live if t.history]
         yield from sorted(picks, key=lambda pick: -pick.score)

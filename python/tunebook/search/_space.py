@@ -13,6 +13,8 @@ Indices = tuple[int, ...]
 
 
 class Space:
+    """Knobs and their values. Inside a tuner, a point is the index of each knob's value."""
+
     def __init__(self, knobs: Knobs) -> None:
         self.values: dict[str, list[Any]] = {}
         for name, given in knobs.items():

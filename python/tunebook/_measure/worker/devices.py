@@ -13,7 +13,7 @@ import tvm
 from tvm import rpc
 from tvm.target import Target
 
-from tunebook._measure.jobs import Allow, SetupError
+from tunebook._measure.jobs import SERVER_SURVIVES, SURVIVOR_FUNCTION, Allow, SetupError
 from tunebook._measure.tracker import Tracker
 from tunebook._measure.worker.reference import ReferenceData
 from tunebook._schedules.backends import backend_of
@@ -31,6 +31,8 @@ class DeviceLostError(Exception):
 
 
 class Local:
+    """This machine's CPU or GPU. ``Remote`` has the same interface."""
+
     def __init__(self, target: Target) -> None:
         targets.load_runtime(target)
         self.device = tvm.device(targets.device_type(target))
@@ -61,6 +63,8 @@ def transfer_s(size: int) -> float:
 
 
 class Remote:
+    """A device for the length of one RPC session."""
+
     is_direct = False
 
     def __init__(self, session: Any, target: Target, report: Report, ends: float) -> None:
@@ -125,6 +129,10 @@ def borrowed(tracker: Tracker, length_s: float, report: Report) -> Iterator[Any]
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         report(Allow(_TRANSFER_S))
+        with contextlib.suppress(AttributeError):  # which means that it has no such function
+            session.get_function(SURVIVOR_FUNCTION)
+            report(SERVER_SURVIVES)
+            report(Allow(_TRANSFER_S))
         yield session
     except Exception as error:
         if "RPCSessionTimeoutError" in f"{type(error).__name__} {error}":

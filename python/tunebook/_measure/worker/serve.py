@@ -15,6 +15,7 @@ from tunebook._measure.jobs import (
     MakeReference,
     PackedBuild,
     Race,
+    RaceInModel,
     RunModel,
     SetupError,
     Upgrade,
@@ -45,8 +46,9 @@ def serve(connection: Connection) -> None:
         except SetupError as error:
             value = error
         except Exception as error:  # whatever it was, it is this job's result
-            is_run = isinstance(job, Race | CountThreads | RunModel)
-            value = failure_of(error, "run" if is_run else "build")
+            is_run = isinstance(job, Race | RaceInModel | CountThreads | RunModel)
+            kind = "run" if is_run else "upgrade" if isinstance(job, Upgrade) else "build"
+            value = failure_of(error, kind)
         connection.send((True, value))
 
 
@@ -66,6 +68,10 @@ def _do(job: Any, threads: int, report: Report) -> Any:
             from tunebook._measure.worker import model  # or every tuning run would wait for it
 
             return model.on_device(job, report)
+        case RaceInModel():
+            from tunebook._measure.worker import in_model  # likewise
+
+            return in_model.race(job, report)
         case CountThreads():
             with devices.borrowed(job.tracker, 0, report) as session:
                 return devices.set_threads(session, None)

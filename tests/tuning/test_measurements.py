@@ -1,5 +1,6 @@
 """Many races at once, on made-up devices that differ in speed more than the candidates do."""
 
+import functools
 import math
 import random
 import time
@@ -9,24 +10,19 @@ from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
-from tvm_support import notes, records
+from tvm_support import notes, records, tune_with
 
-import tunebook
-from tunebook._measure import measurer
 from tunebook._measure.jobs import Outcome
-from tunebook._measure.tracker import Tracker
+from tunebook._measure.measurer import Measurer
 
 
 class Devices:
-    size, slots, retries = 4, 5, 0
+    size, slots, warnings = 4, 5, ()
 
-    def __init__(self, _, tracker):
-        self.tracker, self.pool = tracker, SimpleNamespace()
+    def __init__(self):
+        self.tracker, self.pool = SimpleNamespace(key="made-up"), SimpleNamespace()
         self._threads, self._rng = ThreadPoolExecutor(self.size), random.Random(0)
         self._seen = {}
-
-    def threads(self, _):
-        return 2
 
     def _true_s(self, library):
         """Each is a little faster than the one before, so the best changes under most races."""
@@ -45,11 +41,9 @@ class Devices:
         return self._threads.submit(race)
 
 
-def test_the_truly_fastest_wins_whichever_device_timed_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(measurer, "Fleet", Devices)
-    monkeypatch.setattr(Tracker, "require_listening", lambda _: None)
-    where = {"rpc": "127.0.0.1:1", "key": "made-up", "threads": 2}
-    result = tunebook.tune("matmul:32x32x32", db=tmp_path, trials=14, **where)
+def test_the_truly_fastest_wins_whichever_device_timed_it(tmp_path):
+    measurer = functools.partial(Measurer, fleet=Devices())
+    result = tune_with(measurer, "matmul:32x32x32", tmp_path, trials=14)
 
     steady = [note["steady_s"] for note in notes(tmp_path)]
     stored = [fmean(times) for _, times, _, _ in records(tmp_path)]

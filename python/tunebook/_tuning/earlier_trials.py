@@ -1,0 +1,112 @@
+"""Reads what a database already holds of one kernel, so that a run can go on from there.
+
+A database may hold tens of thousands of records, so only the traces of the few best are parsed.
+"""
+
+import heapq
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from tunebook._dispatch.rule import Rule
+from tunebook._records.database import UnparsedTrial
+from tunebook._records.notes import trace_digest, trace_text
+from tunebook._tuning.leaderboard import Candidate
+from tunebook._tuning.sketch_search import Tried
+from tunebook._tuning.tally import Tally
+from tunebook._tvm.targets import as_json
+
+# The records with the lowest times that can still matter: more than the finals could ever race.
+_CONTENDERS = 128
+
+
+@dataclass
+class EarlierTrials:
+    """What a task starts from."""
+
+    tally: Tally = field(default_factory=Tally)
+    #: What the tuners tried, by the name of the sketch.
+    tried: dict[str, list[Tried]] = field(default_factory=lambda: defaultdict(list))
+    #: The records that enter the leaderboard.
+    candidates: list[Candidate] = field(default_factory=list)
+    #: Those to time again before anything new is tried: our best, and the best of all others.
+    leaders: list[Candidate] = field(default_factory=list)
+
+
+def read_earlier_trials(trials: Sequence[UnparsedTrial], target: Any) -> EarlierTrials:
+    found, wanted = EarlierTrials(), as_json(target)
+    ours, foreign = list[UnparsedTrial](), list[UnparsedTrial]()
+    for trial in trials:
+        if trial.target == wanted:
+            _take_in(found, trial)
+        if trial.run_secs and trial.trace_text:
+            is_ours = trial.notes is not None and trial.target == wanted
+            (ours if is_ours else foreign).append(trial)
+
+    found.candidates = [Candidate(trial, is_ours=True) for trial in _contenders(ours)]
+    found.leaders = found.candidates[:1]
+    if leader := _foreign_leader(foreign, Rule(target)):
+        found.candidates.append(Candidate(leader, is_ours=False))
+        found.leaders.append(found.candidates[-1])
+    # Stock TVM spells numbers in its own way, and a builder knows a trace by our spelling.
+    for trial in _fastest([trial for trial in foreign if trial.target == wanted]):
+        digest = trace_digest(trace_text(json.loads(trial.trace_text or b"null")))
+        found.tally.known[digest] = trial.run_secs
+    return found
+
+
+def _take_in(found: EarlierTrials, trial: UnparsedTrial) -> None:
+    tally, notes, times = found.tally, trial.notes, trial.run_secs
+    if notes is not None:
+        if notes.origin != "replay":
+            tally.count(notes, times)
+        if notes.round is not None:
+            means = tally.rounds.get(notes.round), fmean(times) if times else None
+            tally.rounds[notes.round] = min(filter(None, means), default=None)
+        # A default that failed gets another try, since the cause was probably not the kernel.
+        if not times and notes.origin == "default":
+            return
+        if notes.program is not None:
+            tally.known[notes.program] = times
+        if notes.sketch is not None and notes.point is not None:
+            found.tried[notes.sketch].append(Tried(notes.point, times))
+    if trial.trace_text and (notes is None or notes.program is None):
+        tally.known[trace_digest(trial.trace_text)] = times
+
+
+def _fastest(trials: Sequence[UnparsedTrial]) -> list[UnparsedTrial]:
+    return heapq.nsmallest(_CONTENDERS, trials, key=lambda trial: fmean(trial.run_secs))
+
+
+def _contenders(ours: Sequence[UnparsedTrial]) -> list[UnparsedTrial]:
+    """Return the fastest records, best first, and then the default and the best of each group."""
+    kept: dict[tuple[str | None, bool], UnparsedTrial] = {}
+    for trial in ours:
+        assert trial.notes is not None
+        kind = trial.notes.group, trial.notes.origin == "default"
+        if kind not in kept or fmean(trial.run_secs) < fmean(kept[kind].run_secs):
+            kept[kind] = trial
+    return list({trial.line: trial for trial in (*_fastest(ours), *kept.values())}.values())
+
+
+def _foreign_leader(foreign: Sequence[UnparsedTrial], rule: Rule) -> UnparsedTrial | None:
+    """Return the record that ``compile`` would pick among those of other tools or targets."""
+    by_target = defaultdict(list)
+    for trial in foreign:
+        by_target[repr(trial.target)].append(trial)
+
+    def can_serve(trial: UnparsedTrial) -> bool:
+        parsed = trial.parsed()
+        return bool(parsed.trace and parsed.trace[0]) and not rule.objection(parsed)
+
+    leaders = [
+        leader
+        for own in by_target.values()
+        if rule.device_rank(own[0].target) is not None
+        for leader in itertools.islice(filter(can_serve, _fastest(own)), 1)
+    ]
+    return min(leaders, key=lambda trial: rule.order(trial.parsed()), default=None)

@@ -1,0 +1,307 @@
+"""Chooses a kernel's next candidate, from a tuner on each of its sketches or from a rank model."""
+
+import functools
+import heapq
+import math
+import random
+from collections import deque
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from tunebook import search
+from tunebook._records.notes import TrialNotes
+from tunebook._schedules import backends
+from tunebook._schedules.backends import Point, Sketch, backend_of
+from tunebook._tuning.settings import Settings
+from tunebook.search._ranking import RankedSpace, Ranking, RoundOptions
+from tunebook.search._space import Space
+
+# A sketch is taken for used up after this many points in a row that were programs already tried.
+_MOST_REPEATS = 40
+# Trials without a gain that double a sketch's handicap.
+_PATIENCE = 12
+# The handicaps of a leading sketch that still has guesses, and of a sketch with no success yet.
+_GUESSING, _UNTRIED = 0.5, 4.0
+# Droplet treats another tool's best record as the leader for this many trials without a gain.
+_POLISHING = 32
+# A tuner's work grows with its results. Of earlier ones, it learns from so many best and newest.
+_BEST_EARLIER, _NEWEST_EARLIER = 512, 512
+
+
+class Tried(NamedTuple):
+    """A trial of an earlier run. A failure has no samples."""
+
+    point: Point
+    samples: Sequence[float]
+
+    @property
+    def cost(self) -> float:
+        return fmean(self.samples) if self.samples else math.inf
+
+
+@dataclass(frozen=True, eq=False)
+class Proposal:
+    """A point of a sketch that is to be tried."""
+
+    sketch: Sketch
+    point: Point
+    #: default, guess, borrowed, translated, sibling, replay, or the tuner's name.
+    origin: str
+    #: More to store with its trial.
+    notes: TrialNotes = field(default_factory=TrialNotes)
+
+
+class _SketchTuner:
+    """One sketch, its tuner, and how well it has been doing."""
+
+    def __init__(self, sketch: Sketch, settings: Settings, seed: int, horizon: int) -> None:
+        self.sketch = sketch
+        #: Guesses that have not been handed out.
+        self.guesses = list(sketch.guesses()) if settings.is_guided else []
+        # A rank model works across sketches, and leaves the kernels that it does not cover to auto.
+        self.method = "auto" if settings.tuner == "round" else settings.tuner
+        options: dict[str, Any] = {"start": self.guesses, "horizon": horizon}
+        if self.method in ("auto", "droplet"):
+            options["pvalue"] = settings.pvalue
+        if self.method == settings.tuner:
+            options |= settings.tuner_options
+        self.tuner = search.create(
+            self.method, sketch.knobs, seed=seed, allowed=sketch.allowed, **options
+        )
+        self.best = math.inf
+        self.since_gain = self.repeats = self.pending = 0
+        self.is_used_up = self.is_polishing = False
+
+    def handicap(self, leader: float) -> float:
+        """The lowest goes first: one whose best is near the leader's, and that gained lately."""
+        if self.is_polishing and self.since_gain < _POLISHING:
+            return 0
+        behind = _UNTRIED if self.best == math.inf else (self.best / leader) ** 4
+        return behind * (1 + (self.since_gain + self.pending) / _PATIENCE)
+
+    def ask(self) -> Proposal | None:
+        points = self.tuner.ask(1)
+        if not points:
+            self.is_used_up = not self.pending
+            return None
+        is_guess = points[0] in self.guesses
+        self.guesses = self.guesses[self.guesses.index(points[0]) + 1 :] if is_guess else []
+        return self.proposal(points[0], "guess" if is_guess else self.method)
+
+    def proposal(self, point: Point, origin: str, notes: TrialNotes | None = None) -> Proposal:
+        self.pending += 1
+        return Proposal(self.sketch, point, origin, notes or TrialNotes())
+
+    def tell(self, tried: Tried, *, is_repeat: bool = False) -> None:
+        self.tuner.tell([tried.point], [tried.samples])
+        self._count(tried, is_repeat)
+
+    def recall(self, earlier: Sequence[Tried]) -> None:
+        valid = []
+        for point, samples in earlier:
+            try:
+                self.tuner._exclude(point)
+            except ValueError:
+                continue  # the sketch had other knobs then
+            as_tuples = {k: tuple(v) if isinstance(v, list) else v for k, v in point.items()}
+            valid.append(Tried(as_tuples, samples))
+            self._count(valid[-1], is_repeat=False)
+        older, newest = valid[:-_NEWEST_EARLIER], valid[-_NEWEST_EARLIER:]
+        if told := heapq.nsmallest(_BEST_EARLIER, older, key=lambda tried: tried.cost) + newest:
+            self.tuner.tell([tried.point for tried in told], [tried.samples for tried in told])
+
+    def _count(self, tried: Tried, is_repeat: bool) -> None:
+        if tried.point in self.guesses:
+            self.guesses = [guess for guess in self.guesses if guess != tried.point]
+        self.repeats = self.repeats + 1 if is_repeat else 0
+        self.is_used_up |= self.repeats >= _MOST_REPEATS
+        cost = tried.cost
+        if cost < 0.99 * self.best:
+            self.since_gain = 0
+        elif not is_repeat:
+            self.since_gain += 1
+        self.best = min(self.best, cost)
+
+
+class SketchSearch:
+    """The search over all of one kernel's sketches.
+
+    Suggestions go first. After them, a rank model orders the points of the sketches that it covers;
+    without one, the sketch with the lowest handicap asks its tuner.
+    """
+
+    def __init__(
+        self,
+        mod: Any,
+        target: Any,
+        settings: Settings,
+        seed: int,
+        horizon: int,
+        earlier: Mapping[str, Sequence[Tried]],
+    ) -> None:
+        self._settings, self._seed, self._horizon = settings, seed, horizon
+        self._earlier = dict(earlier)
+        self.own_sketches = backends.own_sketches(mod, target)
+        self.stock_sketches = functools.cache(lambda: backends.stock_sketches(mod, target))
+        self._tuners: dict[str, _SketchTuner] = {}
+        self._has_added_stock = False
+        #: Suggestions, and proposals that a deadline interrupted.
+        self._queue: deque[Proposal] = deque()
+        self._handed_out: set[Proposal] = set()
+
+        own = [self._tuner(sketch) for sketch in self.own_sketches]
+        # The last of several sketches is the general one, which rarely beats a special one.
+        self._leading = own[:-1] or own
+        if backend_of(target).leads_with_stock:
+            self._leading += map(self._tuner, self.stock_sketches())
+        self._ranked_sketches: dict[RankedSpace, Sketch] = {}
+        self._ranking = self._rank_by(settings.rank_model) if settings.rank_model else None
+
+    @property
+    def pending(self) -> int:
+        """The proposals that have been handed out and not yet told."""
+        return len(self._handed_out)
+
+    @property
+    def leading_sketches(self) -> list[Sketch]:
+        """The sketches that are made for this kind of kernel."""
+        return [tuner.sketch for tuner in self._leading]
+
+    @property
+    def is_ranked(self) -> bool:
+        return self._ranking is not None
+
+    @property
+    def is_polishing(self) -> bool:
+        return any(tuner.is_polishing for tuner in self._tuners.values())
+
+    def ask_default(self) -> Proposal:
+        """Return the schedule that ``compile`` would use with no record."""
+        first = self._tuner(self.own_sketches[0])
+        point = first.sketch.guesses()[0]
+        first.tuner._reserve(point)
+        first.guesses = [guess for guess in first.guesses if guess != point]
+        proposal = first.proposal(point, "default")
+        self._handed_out.add(proposal)
+        return proposal
+
+    def ask(self) -> Proposal | None:
+        """Return None if nothing can be proposed until pending trials are told, or ever."""
+        proposal: Proposal | None
+        if self._queue:
+            proposal = self._queue.popleft()
+        else:
+            proposal = self._ask_ranking(self._ranking) if self._ranking else self._ask_tuners()
+        if proposal is not None:
+            self._handed_out.add(proposal)
+        return proposal
+
+    def tell(
+        self, proposal: Proposal, samples: Sequence[float], *, is_repeat: bool = False
+    ) -> None:
+        """Take in a result. One for a proposal from elsewhere, as in a replay, is passed over."""
+        if proposal in self._handed_out:
+            self._handed_out.remove(proposal)
+            tuner = self._tuner(proposal.sketch)
+            tuner.pending -= 1
+            tuner.tell(Tried(proposal.point, samples), is_repeat=is_repeat)
+
+    def put_back(self, proposal: Proposal) -> None:
+        """Hand out again, later, a proposal that was not measured."""
+        if proposal in self._handed_out:
+            self._handed_out.remove(proposal)
+            self._queue.append(proposal)
+
+    def suggest(self, sketch: Sketch, point: Point, origin: str, source: str) -> bool:
+        """Queue a point from a donor or a sibling, and return whether it was new."""
+        tuner = self._tuner(sketch)
+        try:
+            is_new = tuner.tuner._reserve(point)
+        except ValueError:
+            return False  # the tuner is that of a sketch with this name but other values
+        if is_new:
+            self._queue.append(tuner.proposal(point, origin, TrialNotes(source=source)))
+        return is_new
+
+    def set_prior(self, sketch: Sketch, speeds: list[tuple[Point, float]]) -> None:
+        """Tell a sketch's tuner how fast points were on other workloads."""
+        self._tuner(sketch).tuner._set_prior(speeds)
+
+    def polish(self, trace: Any, samples: Sequence[float]) -> None:
+        """Search on from a record that we did not make, now that it has been timed here."""
+        sketch = backends.Traced(trace)
+        tuner = self._tuner(sketch)
+        tuner.tell(Tried(sketch.guesses()[0], samples))
+        tuner.is_polishing = self._settings.tuner == "droplet"
+
+    def _tuner(self, sketch: Sketch) -> _SketchTuner:
+        if sketch.name not in self._tuners:
+            seed = self._seed + len(self._tuners)
+            tuner = _SketchTuner(sketch, self._settings, seed, self._horizon)
+            tuner.recall(self._earlier.pop(sketch.name, ()))
+            self._tuners[sketch.name] = tuner
+        return self._tuners[sketch.name]
+
+    def _ask_tuners(self) -> Proposal | None:
+        leader = min(tuner.best for tuner in self._tuners.values())
+        if self._wants_stock(leader):
+            self._has_added_stock = True
+            for sketch in self.stock_sketches():
+                self._tuner(sketch)
+
+        def handicap(tuner: _SketchTuner) -> float:
+            is_guessing = tuner.guesses and tuner in self._leading
+            return _GUESSING if is_guessing else tuner.handicap(leader)
+
+        for tuner in sorted(self._live_tuners(), key=handicap):
+            if proposal := tuner.ask():
+                return proposal
+            if tuner.pending and tuner.handicap(leader) < _UNTRIED:
+                return None  # better to wait for this sketch than to spend a trial on a worse one
+        return self._ask_tuners() if self._wants_stock(leader) else None
+
+    def _live_tuners(self) -> list[_SketchTuner]:
+        return [tuner for tuner in self._tuners.values() if not tuner.is_used_up]
+
+    def _wants_stock(self, leader: float) -> bool:
+        """Stock's sketches take time to make, so they wait until ours have stopped gaining."""
+        live = self._live_tuners()
+        has_begun = leader < math.inf or not live or any(tuner.since_gain for tuner in live)
+        have_stalled = all(tuner.handicap(leader) >= _UNTRIED for tuner in live)
+        return has_begun and have_stalled and not self._has_added_stock
+
+    def _rank_by(self, model: search.RankModel) -> Ranking | None:
+        def covered(sketches: list[Sketch]) -> list[Sketch]:
+            return [sketch for sketch in sketches if model.covers({"family": sketch.family})]
+
+        for found in covered(self.leading_sketches) or covered(self.stock_sketches()):
+            sketch = self._tuner(found).sketch
+            space = RankedSpace(
+                Space(sketch.knobs),
+                sketch.features,
+                sketch.allowed,
+                settled=sketch.settled,
+                starts=sketch.guesses(),
+                labels={"sketch": sketch.name},
+            )
+            self._ranked_sketches[space] = sketch
+        if not self._ranked_sketches:
+            return None
+        settings, rng = self._settings, random.Random(self._seed)
+        options = RoundOptions(**settings.tuner_options)
+        has_budget = bool(settings.trials or settings.time_s)
+        return Ranking(model, list(self._ranked_sketches), options, rng, has_budget=has_budget)
+
+    def _ask_ranking(self, ranking: Ranking) -> Proposal | None:
+        if (ranked := ranking.take()) is None:
+            return None
+        is_grouped = self._settings.tuner_options.get("key") is not None
+        notes = TrialNotes(rank=ranked.rank, group=_label(ranked.group) if is_grouped else None)
+        tuner = self._tuner(self._ranked_sketches[ranked.space])
+        return tuner.proposal(ranked.point, "round", notes)
+
+
+def _label(group: Hashable) -> str:
+    return ",".join(map(str, group)) if isinstance(group, tuple) else str(group)
