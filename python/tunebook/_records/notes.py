@@ -21,7 +21,8 @@ VERSION = 1
 _START = re.compile(rb'\{"version":1,"workload":"(\w{32})","trial":"(\w{32})","recorded":(t|f)')
 
 
-@dataclass(frozen=True, slots=True)
+# Not frozen, since that would triple the time to make one, and a database has tens of thousands.
+@dataclass(slots=True)
 class TrialNotes:
     """What we note about one trial. A field is None where it is unknown or does not apply."""
 
@@ -62,12 +63,13 @@ class TrialNotes:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         """Read stored notes. Anyone can edit the file, so a value of the wrong kind is dropped."""
-        fields = {}
-        for key, value in stored.items():
-            kind = type(value)
-            if kind in _TYPES.get(key, ()) and (kind not in _NUMBERS or 0 <= value < 1e30):
-                fields["source" if key == "from" else key] = value
-        return cls(**fields)
+        fields = {
+            key: value
+            for key, value in stored.items()
+            if (kind := type(value)) in _TYPES.get(key, ())
+            and (kind not in _NUMBERS or 0 <= value < 1e30)
+        }
+        return cls(source=fields.pop("from", None), **fields)
 
     def updated(self, other: "TrialNotes") -> Self:
         """Return these notes, with each field that ``other`` has taken from there."""

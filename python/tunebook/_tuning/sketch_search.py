@@ -1,5 +1,6 @@
 """Chooses a kernel's next candidate, from a tuner on each of its sketches or from a rank model."""
 
+import contextlib
 import functools
 import heapq
 import math
@@ -56,10 +57,13 @@ class Proposal:
 class _SketchTuner:
     """One sketch, its tuner, and how well it has been doing."""
 
-    def __init__(self, sketch: Sketch, settings: Settings, seed: int, horizon: int) -> None:
+    def __init__(
+        self, sketch: Sketch, settings: Settings, seed: int, horizon: int, earlier: Sequence[Tried]
+    ) -> None:
         self.sketch = sketch
+        self._tried_before = {_values(tried.point, sketch) for tried in earlier}
         #: Guesses that have not been handed out.
-        self.guesses = list(sketch.guesses()) if settings.is_guided else []
+        self.guesses = list(filter(self.is_new, sketch.guesses())) if settings.is_guided else []
         # A rank model works across sketches, and leaves the kernels that it does not cover to auto.
         self.method = "auto" if settings.tuner == "round" else settings.tuner
         options: dict[str, Any] = {"start": self.guesses, "horizon": horizon}
@@ -68,11 +72,19 @@ class _SketchTuner:
         if self.method == settings.tuner:
             options |= settings.tuner_options
         self.tuner = search.create(
-            self.method, sketch.knobs, seed=seed, allowed=sketch.allowed, **options
+            self.method, sketch.knobs, seed=seed, allowed=self._is_allowed, **options
         )
         self.best = math.inf
         self.since_gain = self.repeats = self.pending = 0
         self.is_used_up = self.is_polishing = False
+        self._recall(earlier)
+
+    def is_new(self, point: Point) -> bool:
+        """Tell whether no earlier run has tried a point."""
+        return not self._tried_before or _values(point, self.sketch) not in self._tried_before
+
+    def _is_allowed(self, point: Point) -> bool:
+        return self.is_new(point) and self.sketch.allowed(point)
 
     def handicap(self, leader: float) -> float:
         """The lowest goes first: one whose best is near the leader's, and that gained lately."""
@@ -98,19 +110,12 @@ class _SketchTuner:
         self.tuner.tell([tried.point], [tried.samples])
         self._count(tried, is_repeat)
 
-    def recall(self, earlier: Sequence[Tried]) -> None:
-        valid = []
-        for point, samples in earlier:
-            try:
-                self.tuner._exclude(point)
-            except ValueError:
-                continue  # the sketch had other knobs then
-            as_tuples = {k: tuple(v) if isinstance(v, list) else v for k, v in point.items()}
-            valid.append(Tried(as_tuples, samples))
-            self._count(valid[-1], is_repeat=False)
-        older, newest = valid[:-_NEWEST_EARLIER], valid[-_NEWEST_EARLIER:]
-        if told := heapq.nsmallest(_BEST_EARLIER, older, key=lambda tried: tried.cost) + newest:
-            self.tuner.tell([tried.point for tried in told], [tried.samples for tried in told])
+    def _recall(self, earlier: Sequence[Tried]) -> None:
+        older, newest = earlier[:-_NEWEST_EARLIER], earlier[-_NEWEST_EARLIER:]
+        best = heapq.nsmallest(_BEST_EARLIER, older, key=lambda tried: tried.cost)
+        for tried in (*reversed(best), *newest):
+            with contextlib.suppress(ValueError):  # the sketch had other knobs then
+                self.tell(tried)
 
     def _count(self, tried: Tried, is_repeat: bool) -> None:
         if tried.point in self.guesses:
@@ -218,7 +223,7 @@ class SketchSearch:
         """Queue a point from a donor or a sibling, and return whether it was new."""
         tuner = self._tuner(sketch)
         try:
-            is_new = tuner.tuner._reserve(point)
+            is_new = tuner.is_new(point) and tuner.tuner._reserve(point)
         except ValueError:
             return False  # the tuner is that of a sketch with this name but other values
         if is_new:
@@ -239,8 +244,8 @@ class SketchSearch:
     def _tuner(self, sketch: Sketch) -> _SketchTuner:
         if sketch.name not in self._tuners:
             seed = self._seed + len(self._tuners)
-            tuner = _SketchTuner(sketch, self._settings, seed, self._horizon)
-            tuner.recall(self._earlier.pop(sketch.name, ()))
+            earlier = self._earlier.pop(sketch.name, ())
+            tuner = _SketchTuner(sketch, self._settings, seed, self._horizon, earlier)
             self._tuners[sketch.name] = tuner
         return self._tuners[sketch.name]
 
@@ -301,6 +306,12 @@ class SketchSearch:
         notes = TrialNotes(rank=ranked.rank, group=_label(ranked.group) if is_grouped else None)
         tuner = self._tuner(self._ranked_sketches[ranked.space])
         return tuner.proposal(ranked.point, "round", notes)
+
+
+def _values(point: Point, sketch: Sketch) -> Hashable:
+    """Name a point, alike whether its tilings are tuples or the lists that JSON makes of them."""
+    values = map(point.get, sketch.knobs)
+    return tuple([tuple(value) if isinstance(value, list) else value for value in values])
 
 
 def _label(group: Hashable) -> str:

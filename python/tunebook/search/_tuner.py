@@ -141,10 +141,6 @@ class Tuner(abc.ABC):
             self._asked += 1
         return is_new
 
-    def _exclude(self, point: Point) -> None:
-        """Never hand out this point, and learn nothing from it."""
-        self._walk.visit(self._space.indices(point))
-
     def _set_prior(self, points: list[tuple[Point, float]]) -> None:  # noqa: B027
         """Take note of how fast points were on other workloads, as shares of the best there."""
 
