@@ -7,8 +7,6 @@ from tunebook._errors import TunebookError
 from tunebook._measure.tracker import Tracker
 
 if TYPE_CHECKING:
-    from tunebook._compiler.frontend.models import Model
-    from tunebook._compiler.kernels import Kernel
     from tunebook._schedules.sketch import Point, Sketch
 
 #: A job reports this just before it first calls its first library.
@@ -159,23 +157,10 @@ class Race:
 
 
 @dataclass(frozen=True)
-class SavedModel:
-    """A prepared model, which reaches a worker as a file because its weights are large."""
-
-    model: "Model"
-    #: Its kernels, and its number among the models that they were taken from.
-    kernels: "list[Kernel]"
-    number: int
-    #: As JSON.
-    target: str
-    rewrite: bool
-
-
-@dataclass(frozen=True)
 class RaceInModel:
     """Time each kernel's libraries in turns, inside runs of their model."""
 
-    #: The file of a ``SavedModel``.
+    #: The file that ``saved_model`` wrote.
     model: str
     #: By the kernel's name.
     libraries: dict[str, tuple[str, ...]]

@@ -1,16 +1,14 @@
 """The workers of one run: who builds, and who times."""
 
 import itertools
-import json
 import math
-import pickle
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
-from pathlib import Path
 from typing import Any
 
 from tunebook._compiler import link
 from tunebook._compiler.prepared import Prepared
+from tunebook._measure import saved_model
 from tunebook._measure.cluster import Cluster
 from tunebook._measure.fleet import Fleet
 from tunebook._measure.forkserver import Forkserver
@@ -20,7 +18,6 @@ from tunebook._measure.jobs import (
     Outcome,
     Race,
     RaceInModel,
-    SavedModel,
     Timing,
 )
 from tunebook._measure.pool import Pool
@@ -131,11 +128,7 @@ class Measurer:
 
     def save_model(self, prepared: Prepared, number: int) -> str:
         """Write a model for ``race_in_model``, and return its path."""
-        kernels = [kernel for kernel in prepared.kernels if kernel.functions.get(number)]
-        target, path = json.dumps(targets.as_json(self.target)), self.new_path(".model")
-        saved = SavedModel(prepared.models[number], kernels, number, target, prepared.rewrite)
-        with Path(path).open("wb") as file:
-            pickle.dump(saved, file)
+        saved_model.save(prepared, number, path := self.new_path(".model"))
         return path
 
     def race_in_model(self, job: RaceInModel, expected_run_s: float) -> Outcome | None:

@@ -63,7 +63,7 @@ class Finals:
     def _building_s(self) -> float:
         """A model to race in has empty kernels for those that we tune, and real ones besides."""
         assert self._prepared is not None
-        return 0.5 + 0.2 * len(self._prepared.kernels) - 0.16 * len(self._tasks)
+        return 1.5 + 0.2 * len(self._prepared.kernels) - 0.16 * len(self._tasks)
 
     def run(self, deadline: float) -> None:
         entrants = {t: t.leaderboard.finalists() for t in self._tasks if t.leaderboard.best}

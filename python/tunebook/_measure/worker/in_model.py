@@ -5,11 +5,8 @@ library of whichever candidate is having its turn.
 """
 
 import functools
-import json
-import pickle
 import time
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import tvm
@@ -17,11 +14,12 @@ from tvm import relax, tirx
 
 from tunebook._compiler.build import build, substitute
 from tunebook._compiler.pipeline import finish_kernel
-from tunebook._compiler.signature import signature_of
-from tunebook._measure.jobs import Allow, RaceInModel, SavedModel
+from tunebook._measure import saved_model
+from tunebook._measure.jobs import Allow, RaceInModel
 from tunebook._measure.worker.devices import Report
 from tunebook._runtime.inputs import random_inputs
 from tunebook._schedules.backends import default_schedule
+from tunebook._tvm import targets
 
 # What the virtual machine does with a call, after its instrument has seen it.
 _GO_ON, _SKIP_THE_CALL = 0, 1
@@ -35,15 +33,12 @@ class _HollowModel:
     """A model whose ``tuned`` kernels are empty, and whose others have their defaults."""
 
     def __init__(self, path: str, tuned: frozenset[str]) -> None:
-        with Path(path).open("rb") as file:
-            saved: SavedModel = pickle.load(file)
-        target, mod = tvm.target.Target(json.loads(saved.target)), saved.model.mod
-        inputs = random_inputs(signature_of(saved.model, target))
-        self.inputs = [tvm.runtime.tensor(array) for array in inputs]
+        saved, weights = saved_model.load(path)
+        target, mod = targets.resolve(saved.signature.target), saved.mod
+        self.inputs = [*map(tvm.runtime.tensor, random_inputs(saved.signature)), *weights]
         #: The name of the kernel that each empty function stands for.
         self.kernel_of: dict[str, str] = {}
-        for kernel in saved.kernels:
-            names = kernel.functions[saved.number]
+        for kernel, names in saved.kernels:
             if kernel.name in tuned:
                 self.kernel_of |= dict.fromkeys(names, kernel.name)
                 substitute(mod, names, kernel.mod["main"].with_body(tirx.Evaluate(0)))
