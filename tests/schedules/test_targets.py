@@ -30,7 +30,7 @@ from tunebook._measure.worker import reference
 from tunebook._schedules import backends
 from tunebook._schedules.gpu.limits import verify
 from tunebook._schedules.gpu.threads import Threads
-from tunebook._tvm import meta_schedule, targets
+from tunebook._tvm import machine, meta_schedule, targets
 from tunebook._tvm.workloads import normalize
 
 CUDA = targets.resolve("cuda -arch=sm_80")
