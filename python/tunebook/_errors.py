@@ -41,7 +41,7 @@ class NotALogError(TunebookError):
 
 
 #: Each extra, and the module that it brings.
-EXTRAS = {"xgboost": "xgboost", "dask": "distributed", "rpc": "tornado"}
+EXTRAS = {"xgboost": "xgboost", "dask": "distributed", "rpc": "tornado", "torch": "onnxscript"}
 
 
 def install_command(extra: str) -> str:

@@ -22,7 +22,7 @@ from tvm_support import (
 )
 
 import tunebook
-from tunebook._api.compile import compile_model
+from tunebook._api.compile import Request, compile_model
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._dispatch.history import History
 from tunebook._dispatch.lookup import Dispatch
@@ -69,7 +69,7 @@ def test_a_schedule_borrowed_between_any_shapes_is_right(tmp_path_factory, shape
     else:
         commit_stock_record(db, named_kernel(donor), 1e-3, seed=seed + 1)
 
-    compiled = compile_model(spec, Dispatch(db, (), True), HOST, None, True)
+    compiled = compile_model(spec, Request(Dispatch(db, (), True), HOST))
 
     (choice,) = compiled.kernels
     assert choice.source != "default" or "the nearest record" in choice.note
@@ -179,7 +179,7 @@ def test_further_logs_give_exact_records_and_donors(tmp_path):
     commit_tiles(tmp_path / "b", named_kernel("matmul:32x64x64"), 1e-3, rows=2, vectors=1)
     dispatch = Dispatch(tmp_path / "a", [tmp_path / "b"], True)
     exact, borrowed = (
-        compile_model(f"matmul:{m}x64x64", dispatch, HOST, None, True).kernels[0] for m in (32, 64)
+        compile_model(f"matmul:{m}x64x64", Request(dispatch, HOST)).kernels[0] for m in (32, 64)
     )
     assert (exact.source, exact.cost_s) == ("exact", 1e-3)
     assert (borrowed.source, borrowed.cost_s, borrowed.factor) == ("borrowed", None, 4)

@@ -9,7 +9,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm_support import HOST, Net, commit_stock_record, onnx_outputs, run_executable, stock_database
 
 import tunebook
-from tunebook._api.compile import compile_model
+from tunebook._api.compile import Request, compile_model
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._compiler.kernels import kernels_of
 from tunebook._dispatch.lookup import Dispatch
@@ -51,7 +51,7 @@ def test_a_record_serves_an_equal_kernel_whose_blocks_have_other_names(tmp_path)
     renamed = tvm.script.from_source(MATMUL.script().replace('sblock("C")', 'sblock("product")'))
     commit_stock_record(tmp_path, renamed, 0.002)
     assert (
-        compile_model(MATMUL, Dispatch(tmp_path, (), False), HOST, None, True).kernels[0].source
+        compile_model(MATMUL, Request(Dispatch(tmp_path, (), False), HOST)).kernels[0].source
         == "exact"
     )
     tunebook.tune(MATMUL, db=tmp_path, trials=2, threads=2)
@@ -70,7 +70,7 @@ def tuned_by_stock(tmp_path):
 
 def test_we_compile_with_stocks_records(tmp_path, tuned_by_stock):
     model, _, x = tuned_by_stock
-    compiled = compile_model(model, Dispatch(tmp_path, (), False), HOST, None, rewrite=False)
+    compiled = compile_model(model, Request(Dispatch(tmp_path, (), False), HOST, rewrite=False))
     assert [(k.source, k.cost_s) for k in compiled.kernels] == [("exact", 0.001), ("default", None)]
     expected = onnx_outputs(model, {"x": x})
     np.testing.assert_allclose(run_executable(compiled.executable, x), expected, atol=1e-6)

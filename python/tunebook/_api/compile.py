@@ -1,20 +1,42 @@
 """Gives each kernel its best record, a borrowed schedule or a default, and builds the model."""
 
+import tempfile
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from tunebook._api.check import GivenInputs, check_library
+from tunebook._check.verdict import Check
+from tunebook._compiler import link
 from tunebook._compiler.build import finished, substitute
 from tunebook._compiler.executable import build_model
-from tunebook._compiler.frontend.models import ModelLike, Shapes
+from tunebook._compiler.frontend.dimensions import Dims, Shapes
+from tunebook._compiler.frontend.model import Origin
+from tunebook._compiler.frontend.models import ModelLike
 from tunebook._compiler.kernels import Kernel
 from tunebook._compiler.prepared import prepare_all
 from tunebook._dispatch.lookup import Dispatch
+from tunebook._errors import TunebookError
 from tunebook._records.sources import PathLike, damage
+from tunebook._runtime import processor
 from tunebook._schedules.backends import backend_of, default_schedule
 from tunebook._tvm import targets
+
+NOT_CHECKED = Check("skipped", reason="it was turned off")
+
+
+@dataclass(frozen=True)
+class Request:
+    """Everything that decides what a model is compiled to."""
+
+    dispatch: Dispatch
+    target: Any
+    shapes: Shapes | None = None
+    dims: Dims | None = None
+    rewrite: bool = True
 
 
 @dataclass(frozen=True)
@@ -37,6 +59,8 @@ class Compiled:
     executable: Any
     kernels: list[Choice]
     warnings: list[str]
+    origin: Origin | None
+    check: Check | None = None
 
 
 def compile(
@@ -49,6 +73,9 @@ def compile(
     shapes: Shapes | None = None,
     rewrite: bool = True,
     threads: int | None = None,
+    dims: Dims | None = None,
+    inputs: GivenInputs = None,
+    check: bool = True,
 ) -> Any:
     """Compile a model with the best records in ``db`` and in the further logs ``sources``.
 
@@ -56,18 +83,72 @@ def compile(
     Nothing is measured. The result is called like a model from ``load``. It is also an executable
     for ``relax.VirtualMachine``, whose ``main`` takes the model's inputs in order. A lone kernel is
     wrapped to be called in the same way.
+
+    ``shapes`` gives whole inputs their shapes, and ``dims`` gives a named dimension its size in
+    every input. A size may be a pair: the lowest and the highest of a range.
+
+    With ``check``, the result is run once beside ONNX Runtime or PyTorch, on ``inputs`` or on
+    made-up ones, and a mismatch raises. Its attribute ``check`` says how that went.
     """
-    dispatch = Dispatch(db, sources, include_compatible)
-    compiled = compile_model(mod, dispatch, targets.resolve(target, threads), shapes, rewrite)
+    dispatch, resolved = Dispatch(db, sources, include_compatible), targets.resolve(target, threads)
+    request = Request(dispatch, resolved, shapes, dims, rewrite)
+    compiled = compile_model(mod, request)
+    compiled.executable.check = checked(compiled, request, inputs) if check else NOT_CHECKED
     for message in compiled.warnings:
         warnings.warn(message, stacklevel=2)
     return compiled.executable
 
 
-def compile_model(
-    source: ModelLike, dispatch: Dispatch, target: Any, shapes: Shapes | None, rewrite: bool
+def checked(
+    compiled: Compiled, request: Request, inputs: GivenInputs, library: Path | None = None
+) -> Check:
+    """Check a model, as this library or as one linked for the purpose. A mismatch raises."""
+    origin, target = compiled.origin, request.target
+    if origin is None:
+        return Check("skipped", reason="only ONNX models and PyTorch programs have a reference")
+
+    def rebuild(values: list[str], path: Path) -> None:
+        part = compile_model(replace(origin, values=tuple(values)), request)
+        link.export(part.executable, target, path)
+
+    with tempfile.TemporaryDirectory(prefix="tunebook-") as folder:
+        try:
+            if not targets.is_native(target):
+                raise TunebookError(f"this machine does not run {targets.triple(target)} code")
+            processor.device_of(compiled.executable.signature)
+            if library is None or library.suffix == ".tar":
+                link.export(compiled.executable, target, library := Path(folder, "model.so"))
+        except TunebookError as obstacle:
+            return Check("skipped", reason=str(obstacle))
+        signature, threads = compiled.executable.signature, target.attrs.get("num-cores")
+        check = check_library(
+            origin, library, signature, inputs, threads and int(threads), rebuild=rebuild
+        )
+    if check.status == "failed":
+        advice = "Made-up inputs were used; --inputs gives real ones. " if inputs is None else ""
+        raise TunebookError(
+            f"the compiled model fails its check against {check.reference}: {check.reason}.\n"
+            f"{advice}--no-check leaves the check out."
+        )
+    return check
+
+
+def write_library(
+    source: ModelLike, request: Request, path: Path, inputs: GivenInputs, check: bool
 ) -> Compiled:
-    prepared = prepare_all([source], target, shapes, rewrite)
+    """Compile a model into a file. One that is there already stays, unless the new one is right."""
+    link.require_linker(request.target, path)
+    compiled = compile_model(source, request)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
+        link.export(compiled.executable, request.target, draft := Path(folder, path.name))
+        verdict = checked(compiled, request, inputs, draft) if check else NOT_CHECKED
+        draft.replace(path)
+    return replace(compiled, check=verdict)
+
+
+def compile_model(source: ModelLike, request: Request) -> Compiled:
+    dispatch, target, rewrite = request.dispatch, request.target, request.rewrite
+    prepared = prepare_all([source], target, request.shapes, rewrite, request.dims)
     mod, choices = prepared.models[0].mod.clone(), []
     for kernel in prepared.kernels:
         choice, func = _choose(kernel, dispatch, target)
@@ -75,7 +156,9 @@ def compile_model(
         if func is not None:
             substitute(mod, kernel.functions[0], finished(func, prepared, kernel.name))
     executable = build_model(prepared, mod, {choice.name: choice.source for choice in choices})
-    return Compiled(executable, choices, _warnings(dispatch, choices, rewrite))
+    return Compiled(
+        executable, choices, _warnings(dispatch, choices, rewrite), prepared.models[0].origin
+    )
 
 
 def _choose(kernel: Kernel, dispatch: Dispatch, target: Any) -> tuple[Choice, Any]:

@@ -47,6 +47,7 @@ def plan(
     scheduler: Scheduler | str = "default",
     target: Any = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int | tuple[int, int]] | None = None,
     rewrite: bool = True,
 ) -> Plan:
     """Return the tasks that should get the next round of trials.
@@ -59,7 +60,7 @@ def plan(
     tallies, bad_lines = read_rounds(paths, wanted, scheduler.round_trials or _ROUND_TRIALS)
     places = sorted({place for tally in tallies.values() for place in tally.rounds})
     if models:
-        weighted = _kernels(models, tallies, target, shapes, rewrite)
+        weighted = _kernels(models, tallies, target, shapes, rewrite, dims)
     else:
         weighted = [[(tally, 1) for tally in _named_apart(list(tallies.values()))]]
 
@@ -97,13 +98,18 @@ def _named_apart(tallies: list[Tally]) -> list[Tally]:
 
 
 def _kernels(
-    models: Sequence[Any], tallies: dict[str, Tally], target: Any, shapes: Any, rewrite: bool
+    models: Sequence[Any],
+    tallies: dict[str, Tally],
+    target: Any,
+    shapes: Any,
+    rewrite: bool,
+    dims: Any,
 ) -> list[list[tuple[Tally, int]]]:
     from tunebook._compiler.prepared import prepare_all
     from tunebook._tvm import targets
     from tunebook._tvm.workloads import workload_line
 
-    prepared = prepare_all(models, targets.resolve(target), shapes, rewrite)
+    prepared = prepare_all(models, targets.resolve(target), shapes, rewrite, dims)
     weighted: list[list[tuple[Tally, int]]] = [[] for _ in models]
     for kernel in (kernel for kernel in prepared.kernels if kernel.is_tunable):
         module = _core.describe_workload(workload_line(kernel.mod).encode())

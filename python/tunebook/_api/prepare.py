@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from tunebook._compiler.frontend.models import ModelLike, Shapes
+from tunebook._compiler.frontend.dimensions import Dims, Shapes
+from tunebook._compiler.frontend.models import ModelLike
 from tunebook._compiler.prepared import prepare_all
 from tunebook._tvm import targets
 
@@ -16,6 +17,7 @@ def prepare(
     *,
     shapes: Shapes | None = None,
     rewrite: bool = True,
+    dims: Dims | None = None,
 ) -> "tvm.IRModule":
     """Return a model as the fused kernels that ``tune`` and ``compile`` work on.
 
@@ -23,4 +25,4 @@ def prepare(
     ``rewrite=False`` leaves out folding, layouts and weight packing, and so gives the kernels of
     stock TVM's own pipeline.
     """
-    return prepare_all([mod], targets.resolve(target), shapes, rewrite).models[0].mod
+    return prepare_all([mod], targets.resolve(target), shapes, rewrite, dims).models[0].mod

@@ -63,6 +63,7 @@ def replay(
     top: int | None = None,
     models: Sequence[Any] = (),
     shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int | tuple[int, int]] | None = None,
     rewrite: bool = True,
     threads: int | None = None,
     number: int = Timing.number,
@@ -87,7 +88,7 @@ def replay(
         check_top(top)
     timing = Timing(number, repeat, min_repeat_ms, build_timeout_s, run_timeout_s, False)
     settings = Settings(os.fspath(output), tuner="random", timing=timing, threads=threads)
-    settings = replace(settings, target=target, shapes=shapes, rewrite=rewrite)
+    settings = replace(settings, target=target, shapes=shapes, dims=dims, rewrite=rewrite)
     settings = replace(settings, tracker=Tracker.chosen(rpc, key), executor=executor)
     sources = find_sources(paths)
     require_apart(output, sources)

@@ -16,6 +16,7 @@ def report(
     output: PathLike,
     models: Sequence[Any] = (),
     shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int | tuple[int, int]] | None = None,
     target: Any = None,
     rewrite: bool = True,
     strict: bool = False,
@@ -27,17 +28,19 @@ def report(
     """
     check_output(output, [*paths, *models])
     loaded = load(find_sources(paths), strict=strict, progress=progress)
-    labels = _labels(models, target, shapes, rewrite) if models else {}
+    labels = _labels(models, target, shapes, rewrite, dims) if models else {}
     return write_report(loaded, [str(path) for path in paths], output, labels)
 
 
-def _labels(models: Sequence[Any], target: Any, shapes: Any, rewrite: bool) -> dict[str, Label]:
+def _labels(
+    models: Sequence[Any], target: Any, shapes: Any, rewrite: bool, dims: Any
+) -> dict[str, Label]:
     # A report without models needs no TVM, which takes seconds to import.
     from tunebook._compiler.prepared import prepare_all
     from tunebook._tvm import targets
     from tunebook._tvm.workloads import workload_line
 
-    kernels = prepare_all(models, targets.resolve(target), shapes, rewrite).kernels
+    kernels = prepare_all(models, targets.resolve(target), shapes, rewrite, dims).kernels
     return {
         workload_key(workload_line(kernel.mod)): Label(kernel.name, kernel.weight, kernel.flops)
         for kernel in kernels

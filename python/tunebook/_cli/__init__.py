@@ -8,29 +8,49 @@ import click
 from tunebook import __version__
 from tunebook._cli import libraries, logs, models, reports, reuse, tuning
 from tunebook._cli.doctor import doctor
-from tunebook._cli.output import plain
+from tunebook._cli.output import plain, print_json
 from tunebook._cli.serve import serve
 from tunebook._cli.verbose import verbose_option
 from tunebook._errors import TunebookError
 
 _SECTIONS: dict[str, list[click.Command]] = {
-    "Models": [models.tasks, tuning.tune, models.compile_command, *libraries.COMMANDS],
+    "Models": [
+        models.tasks,
+        tuning.tune,
+        models.compile_command,
+        models.check_command,
+        *libraries.COMMANDS,
+    ],
     "Logs": [*reports.COMMANDS, *logs.COMMANDS],
     "More": [*reuse.COMMANDS, tuning.train, tuning.plan, serve, doctor],
 }
 
 
+def _say_in_json(ctx: click.Context, message: str) -> None:
+    if ctx.meta.get("wants_json"):
+        print_json({"error": message})
+
+
 class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # A mistake may be found before the command has read its own --json.
+        ctx.meta["wants_json"] = "--json" in args
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         """Show an ordinary mistake as one message, not as a traceback."""
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly on this one
+        except click.ClickException as error:
+            _say_in_json(ctx, error.format_message())
+            raise
         except (TunebookError, OSError) as error:
             message = str(error)
             if isinstance(error, OSError) and error.strerror and error.filename:
                 message = f"{error.filename}: {error.strerror}"
+            _say_in_json(ctx, message)
             raise click.ClickException("\n".join(map(plain, message.split("\n")))) from error
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

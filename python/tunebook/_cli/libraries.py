@@ -12,9 +12,6 @@ from tunebook._units import duration
 _NODES_SHOWN = 2
 
 _library = click.argument("library", type=options.FILE)
-_inputs = click.option(
-    "--inputs", type=options.FILE, help="An .npz file, by input name.  [default: random]"
-)
 _repeat = click.option(
     "--repeat", type=options.POSITIVE, metavar="N", help="Timed runs.  [default: for a second]"
 )
@@ -22,7 +19,7 @@ _repeat = click.option(
 
 @click.command()
 @_library
-@_inputs
+@options.inputs
 @click.option("--outputs", type=options.NEW_FILE, help="An .npz file to write, by output name.")
 @_repeat
 @options.threads
@@ -129,7 +126,7 @@ def info(library: Path, as_json: bool) -> None:
 
 @click.command()
 @_library
-@_inputs
+@options.inputs
 @_repeat
 @options.threads
 @json_option

@@ -3,12 +3,17 @@
 import dataclasses
 from collections import Counter
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tunebook._cli import options
-from tunebook._cli.output import json_option, print_json, print_table, warn
+from tunebook._cli.output import json_option, plain, print_json, print_table, warn
+from tunebook._errors import TunebookError
 from tunebook._units import duration
+
+if TYPE_CHECKING:
+    from tunebook._check.verdict import Check
 
 
 @click.command()
@@ -18,7 +23,8 @@ from tunebook._units import duration
 @json_option
 def tasks(
     models: tuple[str, ...],
-    shapes: dict[str, list[int]],
+    shapes: dict[str, list[Any]],
+    dims: dict[str, Any],
     target: str | None,
     rewrite: bool,
     only: tuple[str, ...],
@@ -27,7 +33,8 @@ def tasks(
 ) -> None:
     """List a model's kernels.
 
-    MODEL is an ONNX file, a saved or TVMScript module, or a kernel such as matmul:128x768x768.
+    MODEL is an ONNX or .pt2 file, a saved or TVMScript module, or a kernel such as
+    matmul:128x768x768.
 
     \b
     Example:
@@ -37,7 +44,7 @@ def tasks(
     from tunebook._compiler.prepared import prepare_all
     from tunebook._tvm import targets
 
-    prepared = prepare_all(models, targets.resolve(target), shapes, rewrite)
+    prepared = prepare_all(models, targets.resolve(target), shapes, rewrite, dims)
     kernels = select(prepared.kernels, only, skip)
     if as_json:
         fields = ("name", "weight", "flops", "shapes")
@@ -74,6 +81,12 @@ def tasks(
 @click.option("-o", "--output", required=True, type=options.NEW_FILE, help="The library to write.")
 @options.model
 @options.threads
+@options.inputs
+@click.option(
+    "--check/--no-check",
+    default=True,
+    help="Run the library once beside ONNX Runtime or PyTorch.  [default: yes]",
+)
 @json_option
 def compile_command(
     model: str,
@@ -81,39 +94,100 @@ def compile_command(
     sources: tuple[str, ...],
     compatible: bool,
     output: Path,
-    shapes: dict[str, list[int]],
+    shapes: dict[str, list[Any]],
+    dims: dict[str, Any],
     target: str | None,
     rewrite: bool,
     threads: int | None,
+    inputs: Path | None,
+    check: bool,
     as_json: bool,
 ) -> None:
-    """Compile a model with the best records, measuring nothing.
+    """Compile a model into a library, and check it.
+
+    Kernels get their best records, if there are any. Nothing is tuned.
 
     \b
     Example:
       tunebook compile resnet18.onnx --shape input=1x3x224x224 --db db -o net.so
     """
-    from tunebook._api.compile import compile_model
-    from tunebook._compiler import link
+    from tunebook._api.compile import Request, write_library
     from tunebook._dispatch.lookup import Dispatch
     from tunebook._records.outputs import check_output
     from tunebook._tvm import targets
 
-    check_output(output, [model, *sources])
+    check_output(output, [model, inputs, *sources])
     options.require_folder(output)
     resolved = targets.resolve(target, threads)
-    link.require_linker(resolved, output)
-    dispatch = Dispatch(db, sources, compatible)
-    compiled = compile_model(model, dispatch, resolved, shapes, rewrite)
-    link.export(compiled.executable, resolved, output)
+    request = Request(Dispatch(db, sources, compatible), resolved, shapes, dims, rewrite)
+    compiled = write_library(model, request, output, inputs, check)
+    assert compiled.check is not None
     if as_json:
         kernels = [dataclasses.asdict(kernel) for kernel in compiled.kernels]
-        print_json({"output": str(output), "kernels": kernels, "warnings": compiled.warnings})
+        print_json(
+            {
+                "output": str(output),
+                "kernels": kernels,
+                "check": dataclasses.asdict(compiled.check),
+                "warnings": compiled.warnings,
+            }
+        )
     else:
         rows = ((k.name, k.source, duration(k.cost_s), k.note) for k in compiled.kernels)
         print_table(("kernel", "source", "time", ""), rows, "<<><")
         counts = Counter(kernel.source for kernel in compiled.kernels)
         parts = (f"{counts[source]} {source}" for source in ("exact", "borrowed", "default"))
         click.echo(f"\nWrote {output}. Its kernels' schedules: {', '.join(parts)}.")
+        click.echo(_verdict(compiled.check))
     for message in compiled.warnings:
         warn(message)
+
+
+def _verdict(check: "Check") -> str:
+    if check.status == "skipped":
+        return plain(f"The check was skipped: {check.reason.rstrip('.')}.")
+    if check.status == "failed":
+        return plain(f"It does not match {check.reference}: {check.reason}.")
+    limit = f"{check.error:.1e} of an output's largest value, where {check.tolerance:g} is allowed"
+    return f"It matches {check.reference}: the largest error is {limit}."
+
+
+@click.command("check")
+@click.argument("model", type=options.FILE)
+@click.argument("library", type=options.FILE)
+@options.inputs
+@options.dims
+@options.threads
+@json_option
+def check_command(
+    model: Path,
+    library: Path,
+    inputs: Path | None,
+    dims: dict[str, Any],
+    threads: int | None,
+    as_json: bool,
+) -> None:
+    """Compare a library's results and speed with its model's.
+
+    MODEL runs in ONNX Runtime, or in PyTorch if it is a .pt2 file. A mismatch exits with 1.
+
+    \b
+    Example:
+      tunebook check resnet18.onnx net.so
+    """
+    from tunebook._api.check import check_file
+
+    check = check_file(model, library, inputs, dims, threads)
+    if check.status == "skipped":
+        raise TunebookError(f"cannot check {library}: {check.reason}")
+    if as_json:
+        print_json({"ok": check.status == "passed", **dataclasses.asdict(check)})
+    else:
+        click.echo(_verdict(check))
+        if check.median_s and check.reference_s:
+            click.echo(
+                f"A run takes {duration(check.median_s)}, and {duration(check.reference_s)} in "
+                f"{check.reference}: {check.reference_s / check.median_s:.2f} times the speed."
+            )
+    if check.status == "failed":
+        click.get_current_context().exit(1)

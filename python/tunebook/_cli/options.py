@@ -12,6 +12,7 @@ import click
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
+_EXTENT = r"\d+(\.\.\d+)?"
 POSITIVE = click.IntRange(1)
 PATH_HELP = (
     "PATH is an AutoTVM, Ansor or MetaSchedule log, a database folder, a folder tree of them, "
@@ -51,16 +52,27 @@ class Percent(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         return float(match[1]) / 100
 
 
-def _shapes(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, list[int]]:
-    shapes = {}
+def _named(given: tuple[str, ...], pattern: str, wanted: str) -> dict[str, list[Any]]:
+    """Read NAME=SIZES pairs. A size is a number, or a range that becomes a pair."""
+    named = {}
     for text in given:
         name, _equals, sizes = text.rpartition("=")
-        if not name or not re.fullmatch(r"[1-9]\d*([x,][1-9]\d*)*", sizes, re.ASCII):
-            raise click.BadParameter(f"{text!r} is not a name and a shape, like input=1x3x224x224")
-        if name in shapes:
+        if not name or not re.fullmatch(pattern, sizes, re.ASCII):
+            raise click.BadParameter(f"{text!r} is not a name and {wanted}")
+        if name in named:
             raise click.BadParameter(f"{name!r} is given twice")
-        shapes[name] = [int(size) for size in re.split("[x,]", sizes)]
-    return shapes
+        parts = (tuple(map(int, part.split(".."))) for part in re.split("[x,]", sizes))
+        named[name] = [ends if len(ends) > 1 else ends[0] for ends in parts]
+    return named
+
+
+def _shapes(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, list[Any]]:
+    return _named(given, f"{_EXTENT}([x,]{_EXTENT})*", "a shape, like input=1x3x224x224")
+
+
+def _dims(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    named = _named(given, _EXTENT, "a size or a range, like batch=1 or length=1..512")
+    return {name: extent for name, (extent,) in named.items()}
 
 
 def settings(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
@@ -95,14 +107,28 @@ threads = click.option(
     help="Threads for kernels.  [default: all cores]",
 )
 
+dims = click.option(
+    "--dim",
+    "dims",
+    multiple=True,
+    callback=_dims,
+    metavar="NAME=SIZE",
+    help="The size of a named dimension in every input, or LOW..HIGH for a range.",
+)
+
+inputs = click.option(
+    "--inputs", type=FILE, help="An .npz file, by input name.  [default: made up]"
+)
+
 model = _together(
+    dims,
     click.option(
         "--shape",
         "shapes",
         multiple=True,
         callback=_shapes,
         metavar="NAME=1x128",
-        help="The shape of a symbolic input; give one for each.",
+        help="The whole shape of one input. A size may be a range, as in 1x1..512.",
     ),
     click.option("--target", help="Such as 'llvm -mcpu=skylake'.  [default: this machine]"),
     click.option(

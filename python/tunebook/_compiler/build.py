@@ -9,7 +9,7 @@ from tvm import relax, s_tir, tirx
 from tvm.target import Target
 
 from tunebook._compiler.codegen import generate
-from tunebook._compiler.frontend.models import Model
+from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.inputs import written_params
 from tunebook._compiler.pipeline import finish_kernel
 from tunebook._compiler.prepared import Prepared

@@ -30,16 +30,16 @@ class CompiledModel(relax.VMExecutable):  # type: ignore[misc]
 
     def __init__(self, built: Any, signature: Signature) -> None:
         super().__init__(built.mod)
-        self._signature = signature
+        self.signature = signature
         start_runtime()  # before anything makes TVM link the kernels to its own thread pool
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        return self._signature.inputs
+        return self.signature.inputs
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return self._signature.outputs
+        return self.signature.outputs
 
     def __call__(self, /, *ordered: Any, **named: Any) -> dict[str, Array]:
         return self._model(*ordered, **named)
@@ -47,12 +47,12 @@ class CompiledModel(relax.VMExecutable):  # type: ignore[misc]
     @functools.cached_property
     def _model(self) -> Model:
         """Made at the first call, since the model may be meant for another machine."""
-        target = targets.resolve(self._signature.target)
+        target = targets.resolve(self.signature.target)
         if not targets.is_native(target):
             raise TunebookError(f"this machine does not run {targets.triple(target)} code")
         module = self.jit()
         executable = _core.Executable.of_module(module.__chandle__())
-        return Model(executable, self._signature, self._signature.target.get("num-cores"))
+        return Model(executable, self.signature, self.signature.target.get("num-cores"))
 
 
 def build_model(prepared: Prepared, scheduled: tvm.IRModule, sources: Mapping[str, str]) -> Any:

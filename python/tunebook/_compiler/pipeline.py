@@ -28,6 +28,7 @@ from tunebook._compiler.passes.fuse import fuse_operators
 from tunebook._compiler.passes.lower_take import lower_take
 from tunebook._compiler.passes.merge_kernels import merge_kernels
 from tunebook._compiler.passes.narrow_indices import narrow_indices
+from tunebook._compiler.passes.order_bindings import order_bindings
 from tunebook._compiler.passes.pack_weights import pack_weights
 from tunebook._compiler.passes.restore_clips import restore_clips
 from tunebook._compiler.passes.vector_math import with_vector_math
@@ -82,7 +83,11 @@ GRAPH_PASSES = (
     Pass("channels_last", (channels_last, *_TIDY, *_FOLD)),
     Pass("pack_weights", (pack_weights, *_TIDY)),
     Pass("legalize", _LEGALIZE, is_required=True),
-    Pass("fuse", (fuse_operators, _stock(_tvm.FuseTIR), _DROP_UNUSED), is_required=True),
+    Pass(
+        "fuse",
+        (fuse_operators, _stock(_tvm.FuseTIR), order_bindings, _DROP_UNUSED),
+        is_required=True,
+    ),
     Pass("narrow_indices", (narrow_indices,)),
     Pass("merge_kernels", (merge_kernels, _DROP_UNUSED), is_required=True),
 )

@@ -7,7 +7,7 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
-from tunebook._compiler.frontend.models import Model
+from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.inputs import index_limit
 from tunebook._compiler.kernels import Kernel
 from tunebook._compiler.passes.calls import dtype_of

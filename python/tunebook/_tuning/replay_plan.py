@@ -130,7 +130,9 @@ class ReplayPlan:
         if not rows:
             return
         settings = self._settings
-        kernels = prepare_all(models, self.target, settings.shapes, settings.rewrite).kernels
+        kernels = prepare_all(
+            models, self.target, settings.shapes, settings.rewrite, settings.dims
+        ).kernels
         borrowers = {k.name: (k, Borrower(k.mod, self.target)) for k in kernels if k.is_tunable}
         by_extents = defaultdict(list)
         for name, (_, borrower) in borrowers.items():

@@ -56,7 +56,9 @@ class Run:
         own = [database.record_file] if len(database) else []
         donors = Donors([*own, *settings.sources])
 
-        prepared = prepare_all(models, measurer.target, settings.shapes, settings.rewrite)
+        prepared = prepare_all(
+            models, measurer.target, settings.shapes, settings.rewrite, settings.dims
+        )
         kernels = select(prepared.kernels, settings.only, settings.skip)
         self._untunable = [kernel for kernel in kernels if not kernel.is_tunable]
         kernels = [kernel for kernel in kernels if kernel.is_tunable]

@@ -42,6 +42,7 @@ class Settings:
     scheduler: search.Scheduler = field(default_factory=search.Scheduler)
     target: Any = None
     shapes: Mapping[str, Sequence[int]] | None = None
+    dims: Mapping[str, int | tuple[int, int]] | None = None
     rewrite: bool = True
     only: Iterable[str] = ()
     skip: Iterable[str] = ()

@@ -1,53 +1,49 @@
-"""Turns whatever a user calls a model into a TVM module with fixed input shapes."""
+"""Turns whatever a user calls a model into a TVM module."""
 
 import hashlib
 import os
 import re
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import tvm
+import webencodings
 from tvm import relax, tirx
 
+from tunebook._compiler.frontend import pytorch
+from tunebook._compiler.frontend.dimensions import Dims, GivenSizes, Shapes
+from tunebook._compiler.frontend.model import Model, Origin
+from tunebook._compiler.frontend.modules import from_module
 from tunebook._compiler.frontend.named import named_kernel
-from tunebook._compiler.pipeline import has_main
 from tunebook._errors import TunebookError
-from tunebook._schedules.analysis import constant
 from tunebook._tvm.messages import reason
 
-ModelLike = Any  # an IRModule, a PrimFunc, an ONNX ModelProto, a path or a kernel's name
-Shapes = Mapping[str, Sequence[int]]
+#: An ONNX model, a PyTorch program, an IRModule, a PrimFunc, a path or a kernel's name.
+ModelLike = Any
 
-_SCRIPT = re.compile(rb"^\s*@\w+\.(ir_module|prim_func|function)\b", re.MULTILINE)
-
-
-@dataclass(frozen=True)
-class Model:
-    mod: tvm.IRModule
-    #: What to call a lone kernel in reports.
-    name: str = "main"
-    #: The names that the model's own file gives. TVM alters those of inputs and drops the others.
-    inputs: tuple[str, ...] | None = None
-    outputs: tuple[str, ...] | None = None
-    #: Of the model's file.
-    sha256: str | None = None
-    #: The node of the model's graph that each label stands for. Variables are named by labels.
-    nodes: Mapping[str, str] = field(default_factory=dict)
-    #: The lowest and highest size of each symbolic dimension.
-    bounds: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+_SCRIPT = re.compile(r"^\s*@\w+\.(ir_module|prim_func|function)\b", re.MULTILINE)
+# Every ONNX writer begins with the IR version, and a PyTorch program is a zip archive.
+_ONNX, _ZIP = b"\x08", b"PK\x03\x04"
 
 
-def load_all(sources: Sequence[ModelLike], shapes: Shapes | None) -> list[Model]:
-    """Load models that share one set of input shapes, each of which must fit some input."""
-    models = [_load(source, shapes or {}) for source in sources]
-    known = [name for model in models for name in model.inputs or ()]
-    for name in shapes or {}:
-        if name not in known:
-            hint = f"The inputs are {', '.join(known)}." if known else "A lone kernel takes none."
+def load_all(
+    sources: Sequence[ModelLike], shapes: Shapes | None, dims: Dims | None = None
+) -> list[Model]:
+    """Load models that share one set of shapes and dimensions, each of which must fit one."""
+    given = GivenSizes(shapes or {}, dims or {})
+    models = [_load(source, given) for source in sources]
+    inputs = [name for model in models for name in model.inputs or ()]
+    for name in given.shapes:
+        if name not in inputs:
+            hint = f"The inputs are {', '.join(inputs)}." if inputs else "A lone kernel takes none."
             raise TunebookError(f"a shape was given for {name!r}, which is no input. {hint}")
+    named = list(dict.fromkeys(name for model in models for name in model.dimensions))
+    for name in given.dims:
+        if name not in named:
+            hint = f"The named ones are {', '.join(named)}." if named else "None has a name."
+            raise TunebookError(f"a size was given for {name!r}, which is no dimension. {hint}")
     return models
 
 
@@ -55,117 +51,61 @@ def load(source: ModelLike, shapes: Shapes | None = None) -> Model:
     return load_all([source], shapes)[0]
 
 
-def _load(source: ModelLike, shapes: Shapes) -> Model:
+def _load(source: ModelLike, given: GivenSizes) -> Model:
+    if isinstance(source, str | os.PathLike):
+        if not Path(source).exists() and re.fullmatch(r"\w\w+:[^/\\]*", str(source)):
+            return Model(named_kernel(str(source)), str(source))
+        model = _load(read(Path(source)), given)
+        with Path(source).open("rb") as file:
+            return replace(model, sha256=hashlib.file_digest(file, "sha256").hexdigest())
     if isinstance(source, tirx.PrimFunc | relax.Function):
         source = tvm.IRModule({"main": source.with_attr("global_symbol", "main")})
     if isinstance(source, tvm.IRModule):
-        return _from_module(source, shapes)
+        return from_module(source, given)
+    if (origin := origin_of(source)) is None:
+        kinds = "an ONNX model, a PyTorch ExportedProgram, an IRModule, a PrimFunc, a path"
+        raise TunebookError(f"a model is {kinds} or a kernel's name, not {type(source).__name__}")
+    from tunebook._compiler.frontend.onnx.convert import from_onnx  # onnx is slow to import
+
+    if origin.program is not None:
+        given = pytorch.with_bounds(origin.program, given)
+    return replace(from_onnx(origin.onnx, given, origin.values), origin=origin)
+
+
+def origin_of(source: ModelLike) -> Origin | None:
+    """Return a model that is no module of TVM's own as ONNX."""
+    if type(source).__name__ == "ExportedProgram":
+        return pytorch.exported(source)
     if type(source).__name__ == "ModelProto":
-        return _from_onnx(source, shapes)
-    if not isinstance(source, str | os.PathLike):
-        kinds = "an IRModule, a PrimFunc, an ONNX model, a path or a kernel's name"
-        raise TunebookError(f"a model is {kinds}, not {type(source).__name__}")
-    path = Path(source)
-    if not path.exists() and re.fullmatch(r"\w\w+:[^/\\]*", str(source)):
-        return Model(named_kernel(str(source)), str(source))
+        return Origin(source)
+    return source if isinstance(source, Origin) else None
+
+
+def read(path: Path) -> Any:
+    """Open a file of any of the kinds we know, told apart by content."""
     if not path.is_file():
         raise TunebookError(f"{path} is {'a folder' if path.is_dir() else 'not there'}")
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return replace(_load(_read(path), shapes), sha256=digest)
-
-
-def _read(path: Path) -> Any:
-    """Parse a file of any of the kinds we know, told apart by content."""
-    data = path.read_bytes()
+        start = file.read(len(_ZIP))
+    if start.startswith(_ONNX):
+        return Origin(path)
+    if start == _ZIP:
+        return pytorch.read(path)
+    text, _ = webencodings.decode(path.read_bytes(), "utf-8")
     try:
-        if not data.startswith(b"\x08"):  # every ONNX writer begins with the IR version
-            is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-            text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-            if text.lstrip().startswith("{"):
-                return tvm.ir.load_json(text)
-            if _SCRIPT.search(text.encode()):
-                return tvm.script.from_source(_definition(text))
-            raise ValueError("it is not ONNX, a saved TVM module or TVMScript")
-        import onnx
-
-        return onnx.load(path, format="protobuf")
-    except Exception as error:  # each of the three parsers has errors of its own
+        if text.lstrip().startswith("{"):
+            return tvm.ir.load_json(text)
+        if _SCRIPT.search(text):
+            return tvm.script.from_source(_definition(text))
+    except Exception as error:  # each of the parsers has errors of its own
         raise TunebookError(f"cannot read {path}: {reason(error)}") from error
+    if text.startswith("version https://git-lfs"):
+        raise TunebookError(f"cannot read {path}: it is a Git LFS pointer. Run: git lfs pull")
+    kinds = "ONNX, a saved TVM module or TVMScript, nor a PyTorch program"
+    raise TunebookError(f"cannot read {path}: it is not {kinds}")
 
 
 def _definition(script: str) -> str:
     """Drop a script's imports: TVM's parser takes one definition, and knows I, R and T."""
     lines = script.splitlines()
     return "\n".join("" if line.startswith(("import ", "from ")) else line for line in lines)
-
-
-def _from_onnx(proto: Any, shapes: Shapes) -> Model:
-    from tvm.relax.frontend.onnx import from_onnx
-
-    graph = proto.graph
-    weights = {tensor.name for tensor in graph.initializer}
-    declared = {
-        value.name: [
-            dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?"
-            for dim in value.type.tensor_type.shape.dim
-        ]
-        for value in graph.input
-        if value.name not in weights
-    }
-    _check_shapes(declared, shapes)
-    missing = [
-        f"input {name!r} has the symbolic dimensions "
-        f"{', '.join(size for size in sizes if isinstance(size, str))}: "
-        f"give its shape, as in --shape {name}={_spell([str(size).upper() for size in sizes])}"
-        for name, sizes in declared.items()
-        if name not in shapes and any(isinstance(size, str) for size in sizes)
-    ]
-    if missing:
-        raise TunebookError(";\n".join(missing))
-    if not graph.output:
-        raise TunebookError("the ONNX model has no outputs; the file may be cut short")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            fixed = {name: list(shapes[name]) for name in declared if name in shapes}
-            mod = from_onnx(proto, shape_dict=fixed)
-    except Exception as error:  # the importer lets through whatever an operator's converter raises
-        raise TunebookError(f"TVM cannot import the model: {reason(error)}") from error
-    return Model(mod, inputs=tuple(declared), outputs=tuple(value.name for value in graph.output))
-
-
-def _from_module(mod: tvm.IRModule, shapes: Shapes) -> Model:
-    if not has_main(mod):
-        return Model(mod)
-    params = {str(param.name): param for param in mod["main"].params}
-    sizes = {
-        name: list(param.ty.shape.values)
-        for name, param in params.items()
-        if isinstance(getattr(param.ty, "shape", None), relax.ShapeExpr)
-    }
-    _check_shapes({name: [constant(n) or str(n) for n in sizes[name]] for name in sizes}, shapes)
-    bound = {
-        size: tirx.const(given, "int64")
-        for name in sizes.keys() & shapes.keys()
-        for size, given in zip(sizes[name], shapes[name], strict=True)
-        if isinstance(size, tirx.Var)
-    }
-    if bound:
-        mod = relax.transform.BindSymbolicVars(bound, "main")(mod)
-    return Model(mod, inputs=tuple(params))
-
-
-def _spell(sizes: Sequence[int | str]) -> str:
-    return "x".join(map(str, sizes))
-
-
-def _check_shapes(declared: Mapping[str, Sequence[int | str]], shapes: Shapes) -> None:
-    for name, sizes in declared.items():
-        given = shapes.get(name)
-        if given is None or not sizes:
-            continue
-        pairs = zip(sizes, given, strict=False)
-        fits = all(n > 0 and (isinstance(size, str) or size == n) for size, n in pairs)
-        if len(given) != len(sizes) or not fits:
-            raise TunebookError(f"input {name!r} is {_spell(sizes)}, which {_spell(given)} is not")

@@ -1,0 +1,107 @@
+"""Runs a library beside ONNX Runtime or PyTorch, and says whether they agree."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunebook._check.client import run_worker
+from tunebook._check.first_difference import Rebuild, first_difference
+from tunebook._check.job import Job
+from tunebook._check.pytorch import check_program
+from tunebook._check.verdict import Check
+from tunebook._compiler.frontend.dimensions import Dims, limits, spell
+from tunebook._compiler.frontend.model import Origin
+from tunebook._compiler.frontend.models import origin_of, read
+from tunebook._errors import TunebookError
+from tunebook._runtime.inputs import write_arrays
+from tunebook._runtime.library import open_ours
+from tunebook._runtime.signature import Signature
+
+#: An ``.npz`` file, or arrays by the names of the inputs.
+GivenInputs = str | os.PathLike[str] | Mapping[str, Any] | None
+
+_LARGEST_PROTO = 2**31 - 1
+_progress = logging.getLogger("tunebook.progress")
+
+
+def check_file(
+    model: Path, library: Path, inputs: GivenInputs, dims: Dims, threads: int | None
+) -> Check:
+    """Check and time a library that exists already. ``dims`` narrows the sizes that are tried."""
+    _, signature = open_ours(library)
+    if (origin := origin_of(read(model))) is None:
+        raise TunebookError(
+            f"{model} is neither ONNX nor a PyTorch program, so it has no reference"
+        )
+    for name, extent in dims.items():
+        low, high = limits(extent, f"the dimension {name}")
+        if name not in signature.bounds and low == high:
+            continue  # It was fixed when the library was compiled.
+        least, most = signature.bounds.get(name, (1, 0))
+        if not least <= low <= high <= most:
+            ranges = ", ".join(f"{own}={a}..{b}" for own, (a, b) in signature.bounds.items())
+            takes = ranges or "fixed sizes"
+            raise TunebookError(f"{library} takes {takes}, and not {name}={spell([extent])}")
+        signature = replace(signature, bounds=signature.bounds | {name: (low, high)})
+    return check_library(origin, library, signature, inputs, threads, is_timed=True)
+
+
+def check_library(
+    origin: Origin,
+    library: Path,
+    signature: Signature,
+    inputs: GivenInputs,
+    threads: int | None = None,
+    is_timed: bool = False,
+    rebuild: Rebuild | None = None,
+) -> Check:
+    """With ``rebuild``, a failure also names the first node that differs."""
+    reference = "ONNX Runtime" if origin.program is None else "PyTorch"
+    _progress.info("checking against %s", reference)
+    with tempfile.TemporaryDirectory(prefix="tunebook-") as folder:
+        model = origin.onnx
+        if not isinstance(model, Path):
+            if (data := _serialized(model)) is None:
+                return Check("skipped", reason="a model of over 2 GB can be checked only as a file")
+            (model := Path(folder, "model.onnx")).write_bytes(data)
+            del data
+        if isinstance(inputs, Mapping):
+            arrays = {name: np.asarray(value) for name, value in inputs.items()}
+            write_arrays(inputs := Path(folder, "inputs.npz"), arrays)
+        given = None if inputs is None else str(inputs)
+        job = Job(folder, str(library), str(model), given, signature.bounds, threads, is_timed)
+        if origin.program is None:
+            check = run_worker(job)
+        else:
+            check = check_program(job, origin.program, signature)
+        if check.status == "failed" and rebuild and job.failing_inputs_path.exists():
+            check = _located(check, job, rebuild)
+    return replace(check, reference=reference)
+
+
+def _serialized(proto: Any) -> bytes | None:
+    from google.protobuf.message import EncodeError
+
+    try:
+        data: bytes = proto.SerializeToString()
+    except (EncodeError, ValueError):
+        return None
+    return data if len(data) <= _LARGEST_PROTO else None
+
+
+def _located(check: Check, job: Job, rebuild: Rebuild) -> Check:
+    failing = job.failing_inputs_path.rename(Path(job.folder, "first-failing.npz"))
+    found = first_difference(replace(job, inputs=str(failing), is_timed=False), rebuild)
+    if found is None:
+        return check
+    node = f"{found.node!r} ({found.operator})"
+    if found.is_rounding:
+        cause = f"on these inputs, rounding decides what node {node} gives; all before it agrees"
+        return Check("skipped", reason=cause)
+    return replace(check, reason=f"{check.reason}. The first node that differs is {node}")

@@ -1,0 +1,92 @@
+"""Finds the first node of a model at which a library goes wrong, by compiling parts of it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from tunebook._check.client import run_worker
+from tunebook._check.job import Job
+from tunebook._compiler.frontend.onnx.evaluate import evaluate
+from tunebook._compiler.frontend.onnx.order import name_of, names_read, needed_nodes
+from tunebook._errors import TunebookError
+from tunebook._runtime.inputs import read_arrays
+
+#: Compiles the model as far as these values, into a library at this path.
+Rebuild = Callable[[list[str], Path], None]
+
+#: Operators whose results can jump when an input is rounded differently.
+_JUMPING = (
+    *("ArgMax", "ArgMin", "Cast", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual"),
+    *("Hardmax", "Less", "LessOrEqual", "Mod", "NonMaxSuppression", "Round", "Sign", "TopK"),
+)
+_progress = logging.getLogger("tunebook.progress")
+
+
+@dataclass(frozen=True)
+class Difference:
+    node: str
+    operator: str
+    #: Whether the node is right, and only turns a rounding error in its inputs into a jump.
+    is_rounding: bool
+
+
+def first_difference(job: Job, rebuild: Rebuild) -> Difference | None:
+    """``job`` has the inputs that fail. Return None if the model's parts cannot be checked."""
+    assert job.model is not None
+    model = onnx.load(job.model, format="protobuf", load_external_data=False)
+    outputs = [value.name for value in model.graph.output]
+    nodes = _depending_on_inputs(needed_nodes(model.graph.node, outputs), model.graph)
+    reads = [names_read(node) for node in nodes]
+
+    def fails(values: list[str]) -> bool:
+        part = Path(job.folder, "part.so")
+        rebuild(values, part)
+        check = run_worker(replace(job, library=str(part), values=values, keeps_outputs=True))
+        return check.status == "failed"
+
+    def alive_after(count: int) -> list[str]:
+        later = set(outputs).union(*reads[count:])
+        return [name for node in nodes[:count] for name in node.output if name in later]
+
+    right, wrong = 0, len(nodes)
+    try:
+        while wrong - right > 1:
+            _progress.info("looking for the first node that differs, among %d", wrong - right)
+            middle = (right + wrong) // 2
+            right, wrong = (right, middle) if fails(alive_after(middle)) else (middle, wrong)
+        if not nodes:
+            return None
+        node = nodes[wrong - 1]
+        is_rounding = node.op_type in _JUMPING and _follows_its_inputs(job, model, node, fails)
+    except TunebookError:
+        return None
+    return Difference(name_of(node), node.op_type, is_rounding)
+
+
+def _depending_on_inputs(nodes: list[Any], graph: Any) -> list[Any]:
+    varying = {value.name for value in graph.input} - {t.name for t in graph.initializer}
+    kept = []
+    for node in nodes:
+        if not varying.isdisjoint(names_read(node)):
+            varying.update(node.output)
+            kept.append(node)
+    return kept
+
+
+def _follows_its_inputs(
+    job: Job, model: Any, node: Any, fails: Callable[[list[str]], bool]
+) -> bool:
+    """Tell whether the reference, given the library's own inputs to a node, agrees with it."""
+    fails(list(dict.fromkeys(filter(None, (*node.input, *node.output)))))
+    ours = read_arrays(job.outputs_path)
+    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    theirs = evaluate(node, opset, [ours.get(name) for name in node.input])
+    pairs = zip(node.output, theirs or (), strict=False)
+    return theirs is not None and all(
+        a is None or (name in ours and a.shape == ours[name].shape and (a == ours[name]).all())
+        for name, a in pairs
+    )

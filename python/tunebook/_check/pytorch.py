@@ -1,0 +1,73 @@
+"""Checks a library against the PyTorch program that it was compiled from."""
+
+import statistics
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tunebook._check.client import run_worker
+from tunebook._check.inputs import Inputs, from_file
+from tunebook._check.job import Job
+from tunebook._check.traits import traits_of
+from tunebook._check.verdict import Check, judge
+from tunebook._errors import TunebookError
+from tunebook._runtime.arguments import Array
+from tunebook._runtime.inputs import read_arrays, write_arrays
+from tunebook._runtime.signature import Signature
+from tunebook._runtime.timing import timed
+
+
+def check_program(job: Job, program: Any, signature: Signature) -> Check:
+    """The program runs here, where PyTorch is loaded already, and the library in a worker."""
+    import torch
+    from torch.utils import _pytree as pytree
+
+    assert job.model is not None
+    module = program.module()
+    # The exporter keeps the tensors among a program's inputs, and drops its constants.
+    leaves, structure = pytree.tree_flatten(program.example_inputs)
+    scratch = Path(job.folder, "given.npz")
+
+    def reference(inputs: Inputs) -> list[Array]:
+        arrays = iter(inputs.values())
+
+        def given(leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            array = next(arrays)
+            return torch.tensor(array if array.dtype.isbuiltin == 1 else array.astype("f4")).to(
+                leaf
+            )
+
+        arguments, named = pytree.tree_unflatten([given(leaf) for leaf in leaves], structure)
+        try:
+            with torch.no_grad():
+                results = pytree.tree_leaves(module(*arguments, **named))
+        except (RuntimeError, IndexError, ValueError, AssertionError) as error:
+            raise TunebookError(str(error).partition("\n")[0]) from error
+        tensors = (torch.as_tensor(result).cpu() for result in results if result is not None)
+        return [np.asarray(t.float() if t.dtype == torch.bfloat16 else t) for t in tensors]
+
+    def in_worker(inputs: Inputs, is_timed: bool) -> Check:
+        write_arrays(scratch, inputs)
+        alone = replace(job, model=None, inputs=str(scratch), is_timed=is_timed)
+        check = run_worker(replace(alone, keeps_outputs=not is_timed))
+        if check.reason:
+            raise TunebookError(check.reason)
+        return check
+
+    def library(inputs: Inputs) -> list[Array]:
+        in_worker(inputs, is_timed=False)
+        return list(read_arrays(job.outputs_path).values())
+
+    traits = traits_of(onnx.load(job.model, load_external_data=False))
+    check, used = judge(library, reference, signature, traits, from_file(job.inputs, signature))
+    if used is not None and check.status == "failed":
+        write_arrays(job.failing_inputs_path, used)
+    if used is not None and job.is_timed and check.error is not None:
+        theirs = statistics.median(seconds for seconds, _ in timed(lambda: reference(used), None))
+        check = replace(check, median_s=in_worker(used, True).median_s, reference_s=theirs)
+    return check

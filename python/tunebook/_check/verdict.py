@@ -1,0 +1,150 @@
+"""Runs a library and its reference on the same inputs, and judges the difference."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from tunebook._check.inputs import Inputs, candidates, sizes_to_check
+from tunebook._check.traits import Traits
+from tunebook._errors import TunebookError
+from tunebook._runtime.arguments import Array
+from tunebook._runtime.signature import Signature
+
+#: Runs a model, and raises ``TunebookError`` if it cannot.
+Engine = Callable[[Inputs], list[Array]]
+
+# Masks use the largest floats for infinity. Those must not set the scale of an output.
+_HUGE = 1e30
+# Inputs are moved by this share, a few roundings, to see how much the reference's answer moves.
+_NUDGE = 1e-6
+_UNSTABLE = 0.1
+
+
+@dataclass(frozen=True)
+class Check:
+    status: Literal["passed", "failed", "skipped"]
+    #: The largest error, as a share of its output's largest value. None if there is no such number.
+    error: float | None = None
+    tolerance: float | None = None
+    #: Why it failed or was skipped.
+    reason: str = ""
+    reference: str = ""
+    median_s: float | None = None
+    reference_s: float | None = None
+
+
+def error_of(got: Array, wanted: Array, tolerance: float) -> float:
+    if got.shape != wanted.shape:
+        return math.inf
+    if wanted.dtype.kind in "biu" and (wanted.dtype.itemsize > 2 or tolerance < 0.01):
+        return float((got != wanted).any())  # whole numbers are exact, unless they are quantised
+    ours, theirs = got.astype("float64"), wanted.astype("float64")
+    is_ordinary = np.abs(theirs) < _HUGE
+    if not np.allclose(ours[~is_ordinary], theirs[~is_ordinary], tolerance, equal_nan=True):
+        return math.inf
+    ours, theirs = ours[is_ordinary], theirs[is_ordinary]
+    gap = np.abs(ours - theirs).max(initial=0)
+    if wanted.dtype.kind in "iu":
+        gap = max(gap - 1, 0)  # a tie may be rounded either way
+    return float(
+        np.nan_to_num(gap, nan=math.inf, posinf=math.inf) / (np.abs(theirs).max(initial=0) or 1)
+    )
+
+
+def _errors(got: Sequence[Array], wanted: Sequence[Array], tolerance: float) -> list[float]:
+    return [error_of(a, b, tolerance) for a, b in zip(got, wanted, strict=True)]
+
+
+def _first_valid(reference: Engine, offered: Iterable[Inputs]) -> tuple[Inputs, list[Array]]:
+    """Prefer inputs whose outputs are all numbers, since NaN hides what went before it."""
+    fallback, failures = None, []
+    for inputs in offered:
+        try:
+            outputs = reference(inputs)
+        except TunebookError as error:
+            failures.append(error)
+            continue
+        if not any(np.isnan(output).any() for output in outputs):
+            return inputs, outputs
+        fallback = fallback or (inputs, outputs)
+    if fallback is None:
+        raise failures[0]
+    return fallback
+
+
+def _nudged(inputs: Inputs) -> Inputs:
+    rng = np.random.default_rng(0)
+    return {
+        name: np.asarray(a * rng.uniform(1 - _NUDGE, 1 + _NUDGE, a.shape), a.dtype)
+        if a.dtype.kind == "f"
+        else a
+        for name, a in inputs.items()
+    }
+
+
+def _judge(
+    library: Engine,
+    reference: Engine,
+    names: Sequence[str],
+    inputs: Inputs,
+    wanted: list[Array],
+    tolerance: float,
+) -> Check:
+    try:
+        got = library(inputs)
+    except TunebookError as error:
+        return Check("failed", reason=str(error))
+    if len(got) != len(wanted):
+        return Check("failed", reason=f"it gives {len(got)} outputs, not {len(wanted)}")
+    errors = _errors(got, wanted, tolerance)
+    if max(errors) <= tolerance:
+        return Check("passed", max(errors))
+    if max(_errors(reference(inputs), wanted, tolerance)) > tolerance:
+        return Check("skipped", reason="the model's outputs are random")
+    spreads = _errors(reference(_nudged(inputs)), wanted, tolerance)
+    for name, ours, theirs, error, spread in zip(names, got, wanted, errors, spreads, strict=True):
+        if error <= max(tolerance, 4 * spread):
+            continue
+        if ours.shape != theirs.shape:
+            cause = f"has the shape {list(ours.shape)}, not {list(theirs.shape)}"
+        elif math.isinf(error):
+            cause = "differs in where it is infinite or not a number"
+        else:
+            cause = f"is off by {error:.2g} of its largest value, where {tolerance:g} is allowed"
+        return Check(
+            "failed", error if error < math.inf else None, reason=f"output {name!r} {cause}"
+        )
+    if max(errors) > _UNSTABLE:
+        return Check(
+            "skipped", reason="on these inputs, rounding alone changes the model's outputs"
+        )
+    return Check("passed", max(errors))
+
+
+def judge(
+    library: Engine, reference: Engine, signature: Signature, traits: Traits, given: Inputs | None
+) -> tuple[Check, Inputs | None]:
+    """Return the verdict, and the inputs that failed, or else the first that were used."""
+    names, checks = [output.name for output in signature.outputs], list[tuple[Check, Inputs]]()
+    for sizes in [{}] if given is not None else sizes_to_check(signature.bounds):
+        offered = [given] if given is not None else candidates(signature, sizes, traits)
+        where = "at " * bool(sizes) + ", ".join(f"{name}={size}" for name, size in sizes.items())
+        try:
+            inputs, wanted = _first_valid(reference, offered)
+        except TunebookError as error:
+            if checks:
+                cause = f"the model itself cannot run {where}, so narrow its range: {error}"
+                return Check("failed", reason=cause), None
+            advice = "" if given is not None else " Give inputs of your own with --inputs."
+            return Check("skipped", reason=f"the reference cannot run: {error}.{advice}"), None
+        names = names if len(names) == len(wanted) else list(map(str, range(len(wanted))))
+        check = _judge(library, reference, names, inputs, wanted, traits.tolerance)
+        if check.status == "failed":
+            reason = f"{where}, {check.reason}" if where else check.reason
+            return replace(check, reason=reason, tolerance=traits.tolerance), inputs
+        checks.append((check, inputs))
+    worst = max((check for check, _ in checks), key=lambda c: (c.status == "skipped", c.error or 0))
+    return replace(worst, tolerance=traits.tolerance), checks[0][1]

@@ -1,0 +1,200 @@
+"""Emits the bindings of a Relax function."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+
+from tunebook._compiler.frontend.builder import folding
+from tunebook._compiler.frontend.builder.kernels import Operands, compute
+from tunebook._compiler.frontend.builder.sizes import (
+    LARGEST,
+    RefusalError,
+    Size,
+    Sizes,
+    as_expr,
+    as_size,
+    has_value,
+    is_fixed,
+    is_identical,
+    is_plain,
+    is_same,
+    spell,
+)
+from tunebook._compiler.frontend.builder.tensor import WIDER, Array, Tensor, scalar
+
+_COMPARISONS = ("equal", "less", "less_equal", "greater", "greater_equal")
+
+
+def tensor_type(shape: Sequence[Size], dtype: str) -> Any:
+    return relax.TensorType([as_expr(size) for size in shape], dtype)
+
+
+class Graph:
+    """The Relax module that is being built. Every tensor in it has a shape, if a symbolic one."""
+
+    def __init__(self) -> None:
+        self.builder = relax.BlockBuilder()
+        self.sizes = Sizes()
+        #: What to call the variables that are bound next.
+        self.label = "value"
+        #: The tensors that the kernel being built has read.
+        self.operands = Operands(None)
+        #: Expressions that have been given a variable of their own, and that variable.
+        self.named_sizes: list[tuple[Size, Size]] = []
+        self.inputs: list[Tensor] = []
+        #: How many entries each slice that ran past a constant's end asked for, and got.
+        self.short_tables: list[tuple[int, int]] = []
+
+    def constant(self, value: Any, dtype: str | None = None) -> Tensor:
+        array = np.asarray(value, dtype)
+        return Tensor(self, array.shape, WIDER.get(array.dtype.name, array.dtype.name), array)
+
+    def known(self, elements: Any, dtype: str = "int64") -> Tensor:
+        """Return a tensor of numbers and expressions. It is a constant if they are all numbers."""
+        if not isinstance(elements, np.ndarray):
+            boxed = np.empty(len(elements) if isinstance(elements, list) else (), object)
+            for index in np.ndindex(boxed.shape):
+                boxed[index] = elements[index[0]] if index else elements
+            elements = boxed
+        if elements.dtype == object and not any(isinstance(e, tvm.ir.Expr) for e in elements.flat):
+            elements = elements.astype(dtype)
+        return Tensor(self, elements.shape, dtype, elements)
+
+    def wrap(self, var: Any) -> Tensor:
+        """Return the tensor for a Relax variable. An empty one is a constant."""
+        if not isinstance(var.ty.shape, relax.ShapeExpr):
+            raise RefusalError("TVM cannot tell the shape of its result")
+        shape, dtype = [as_size(size) for size in var.ty.shape.values], str(var.ty.dtype.dtype)
+        if is_fixed(*shape) and 0 in shape:
+            return self.known(np.empty(shape, dtype), dtype)
+        return Tensor(self, shape, dtype, expr=var)
+
+    def bind(self, expr: Any) -> Any:
+        return self.builder.emit(expr, self.label)
+
+    def emit(self, expr: Any) -> Tensor:
+        return self.wrap(self.bind(expr))
+
+    def materialize(self, elements: Array, dtype: str) -> Tensor:
+        """Compute expressions of sizes into a tensor."""
+
+        def element(*index: Any) -> Any:
+            value = scalar(elements.flat[0], dtype)
+            for place in list(np.ndindex(elements.shape))[1:]:
+                is_there = tirx.all(*(i == n for i, n in zip(index, place, strict=True)))
+                value = tirx.Select(is_there, scalar(elements[place], dtype), value)
+            return value
+
+        return compute(self, elements.shape, element, "sizes")
+
+    def size(self, size: Size) -> Size:
+        """Return a size that is fit for a shape: an involved expression gets a variable."""
+        size = size if is_plain(size) and isinstance(size, tirx.Mul) else self.sizes.simplify(size)
+        if is_plain(size):
+            return size
+        for expression, variable in self.named_sizes:
+            if is_identical(expression, size):
+                return variable
+        low, high = self.sizes.bounds(size)
+        variable = self.sizes.variable("size", max(low, 0), min(high, LARGEST))
+        self.builder.match_cast(relax.ShapeExpr([size]), relax.ShapeType([variable]))
+        self.named_sizes.append((size, variable))
+        return variable
+
+    def read_sizes(self, tensor: Tensor, high: int = LARGEST) -> list[Size]:
+        """Return the elements of an integer tensor, none of them negative, as sizes."""
+        if tensor.known is not None:
+            elements = tensor.astype("int64").known
+            assert elements is not None
+            return list(elements.reshape(-1).tolist())
+        if not is_fixed(count := self.sizes.product(tensor.shape)):
+            raise RefusalError("the rank of its result would depend on the data")
+        variables = [self.sizes.variable("count", 0, high) for _ in range(count)]
+        # A negative size would be taken for an enormous one when memory is allocated.
+        flat = relax.op.reshape(tensor.astype("int64").apply("maximum", 0).expr, [count])
+        shape = relax.op.call_pure_packed(
+            "vm.builtin.tensor_to_shape", self.bind(flat), ty_args=relax.ShapeType(ndim=count)
+        )
+        self.builder.match_cast(self.bind(shape), relax.ShapeType(variables))
+        return variables
+
+    def read_integers(self, tensor: Tensor) -> list[Size]:
+        """Return the elements of an integer tensor, which may be negative, as expressions."""
+        if tensor.known is not None:
+            return self.read_sizes(tensor)
+        # TVM takes every variable of a shape to be at least zero.
+        bounded = tensor.astype("int64").clip(-LARGEST, LARGEST)
+        above, below = self.read_sizes(bounded), self.read_sizes(-bounded)
+        return [plus - minus for plus, minus in zip(above, below, strict=True)]
+
+    def require_shape(self, tensor: Tensor, shape: Sequence[Size]) -> Tensor:
+        """Return the tensor with this shape. What cannot be told now is checked when it runs."""
+        pairs = list(zip(tensor.shape, shape, strict=False))
+        if tensor.rank != len(shape) or any(self._differ(own, size) for own, size in pairs):
+            raise RefusalError(f"it needs a tensor of {spell(shape)}, not {spell(tensor.shape)}")
+        if all(is_same(own, size) for own, size in pairs):
+            return tensor
+        kind = tensor_type(shape, tensor.dtype)
+        return self.wrap(self.builder.match_cast(tensor.expr, kind, self.label))
+
+    def _differ(self, a: Size, b: Size) -> bool:
+        return self.sizes.proves(a < b) or self.sizes.proves(a > b)
+
+    def common_size(self, sizes: Sequence[Size]) -> Size:
+        """Choose among sizes that must be equal: a number if there is one, else the first."""
+        return next((size for size in sizes if is_fixed(size)), sizes[0])
+
+    def broadcast_shape(self, *shapes: Sequence[Size]) -> list[Size]:
+        """Return the shape that operands broadcast to. A symbolic size is not taken to be 1."""
+        result = []
+        for axis in range(-max(map(len, shapes)), 0):
+            sizes = [s[axis] for s in shapes if len(s) >= -axis and not has_value(s[axis], 1)]
+            result.append(self.common_size(sizes or [1]))
+            if any(self._differ(size, result[-1]) for size in sizes):
+                raise RefusalError(f"{' and '.join(map(spell, shapes))} do not broadcast")
+        return result
+
+    def conform(self, tensor: Tensor, shape: Sequence[Size]) -> Tensor:
+        """Require that a tensor broadcasts to this shape."""
+        own = zip(tensor.shape, shape[len(shape) - tensor.rank :], strict=True)
+        return self.require_shape(tensor, [1 if has_value(n, 1) else size for n, size in own])
+
+    def apply(self, name: str, *operands: Any) -> Tensor:
+        """Apply an element-wise operator of Relax. Numbers take the type of the tensors."""
+        values = operands[1:] if name == "where" else operands
+        dtypes = {value.dtype for value in values if isinstance(value, Tensor)} or {"float32"}
+        if len(dtypes) > 1:
+            raise RefusalError(f"its operands differ in type: {' and '.join(sorted(dtypes))}")
+        (dtype,) = dtypes
+        tensors = [o if isinstance(o, Tensor) else self.known(o, dtype) for o in operands]
+        shape = self.broadcast_shape(*(tensor.shape for tensor in tensors))
+        known = [tensor.known for tensor in tensors if tensor.known is not None]
+        if len(known) == len(tensors):
+            result = folding.fold(self.sizes, name, known, [tensor.dtype for tensor in tensors])
+            if result is not None:
+                return self.known(result, "bool" if name in _COMPARISONS else dtype)
+        return self.emit(
+            operator.attrgetter(name)(relax.op)(*(self.conform(t, shape).expr for t in tensors))
+        )
+
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        """Convert a tensor. One of a narrow type is rounded to it, and then widened again."""
+        if dtype == tensor.dtype:
+            return tensor
+        wide = WIDER.get(dtype, dtype)
+        if tensor.is_constant:
+            with np.errstate(all="ignore"):
+                return self.known(tensor.array.astype(dtype), wide)
+        if tensor.known is not None and wide == dtype:
+            convert = functools.partial(folding.cast_expression, dtype=dtype)
+            cast = folding.map_expressions(self.sizes, convert, [tensor.known], [tensor.dtype])
+            return self.known(cast, dtype)
+        if dtype == "bool":
+            return ~tensor.equals(0)
+        result = self.emit(relax.op.astype(tensor.expr, dtype))
+        return result if wide == dtype else self.emit(relax.op.astype(result.expr, wide))

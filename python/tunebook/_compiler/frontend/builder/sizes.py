@@ -1,0 +1,140 @@
+"""Arithmetic on sizes, which are whole numbers or expressions of symbolic variables."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from tunebook._schedules.analysis import find
+
+#: An ``int``, or one of TVM's integer expressions.
+Size = Any
+#: The bound of a size about which nothing is known.
+LARGEST = 2**31 - 1
+
+
+class RefusalError(Exception):
+    """An operation cannot be built. The importer adds which node asked for it."""
+
+
+def is_fixed(*sizes: Size) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def has_value(size: Size, value: int) -> bool:
+    """Compare with a number. On an expression, ``==`` would build a comparison instead."""
+    return isinstance(size, int) and size == value
+
+
+def as_expr(size: Size) -> Any:
+    return tirx.const(size, "int64") if isinstance(size, int) else size
+
+
+def as_size(expr: Any) -> Size:
+    return int(expr.value) if isinstance(expr, tirx.IntImm) else expr
+
+
+def is_same(a: Size, b: Size) -> bool:
+    """Tell whether two sizes are equal whatever their variables hold, as Relax would judge it."""
+    if is_fixed(a) or is_fixed(b):
+        return is_fixed(a, b) and a == b
+    return bool(a.same_as(b) or tvm.sym.Analyzer().can_prove_equal(a, b))
+
+
+def spell(shape: Iterable[Size]) -> str:
+    return "x".join(str(size) for size in shape) or "a scalar"
+
+
+def _factors(size: Size) -> list[Size]:
+    if isinstance(size, tirx.Mul):
+        return [*_factors(size.a), *_factors(size.b)]
+    return [as_size(size)]
+
+
+class Sizes:
+    """The symbolic variables of one model, and what follows from their bounds."""
+
+    def __init__(self) -> None:
+        self._analyzer = tvm.sym.Analyzer()
+        self._variables: list[Any] = []
+
+    def variable(self, name: str, low: int = 0, high: int = LARGEST) -> Any:
+        variable = tirx.Var(name, "int64")
+        self._analyzer.update(variable, tvm.sym.ConstIntBound(low, high))
+        self._variables.append(variable)
+        return variable
+
+    def mark(self) -> int:
+        """Return a point in time, to tell later which variables are older."""
+        return len(self._variables)
+
+    def variables_in(self, root: Any, since: int = 0, until: int | None = None) -> list[Any]:
+        """Return the variables that an IR node uses, among those made between two marks."""
+        candidates = self._variables[since:until]
+        used = set(find(root, tvm.ir.Var)) if candidates else set()
+        return [variable for variable in candidates if variable in used]
+
+    def simplify(self, size: Size) -> Size:
+        return size if is_fixed(size) else as_size(self._analyzer.simplify(size))
+
+    def bounds(self, size: Size) -> tuple[int, int]:
+        bound = self._analyzer.const_int_bound(as_expr(size))
+        return int(bound.min_value), int(bound.max_value)
+
+    def proves(self, condition: Any) -> bool:
+        if isinstance(condition, bool):
+            return condition
+        return bool(self._analyzer.can_prove(condition))
+
+    def smaller(self, a: Size, b: Size) -> Size:
+        if self.proves(a <= b):
+            return a
+        return b if self.proves(b <= a) else tirx.min(as_expr(a), as_expr(b))
+
+    def larger(self, a: Size, b: Size) -> Size:
+        if self.proves(a >= b):
+            return a
+        return b if self.proves(b >= a) else tirx.max(as_expr(a), as_expr(b))
+
+    def product(self, sizes: Iterable[Size]) -> Size:
+        """Multiply, keeping the factors apart so that ``quotient`` can cancel them."""
+        factors = [factor for size in sizes for factor in _factors(size)]
+        number = math.prod(factor for factor in factors if is_fixed(factor))
+        symbolic = [factor for factor in factors if not is_fixed(factor)]
+        if not symbolic or number == 0:
+            return number
+        result = math.prod(symbolic[1:], start=symbolic[0])
+        return result if number == 1 else result * number
+
+    def quotient(self, dividend: Sequence[Size], divisor: Sequence[Size]) -> Size:
+        """Divide one product by another. TVM's simplifier cannot cancel a product of variables."""
+        above = [factor for size in dividend for factor in _factors(size)]
+        below = []
+        for factor in (factor for size in divisor for factor in _factors(size)):
+            matches = (i for i, other in enumerate(above) if is_same(other, factor))
+            if is_fixed(factor) or (place := next(matches, None)) is None:
+                below.append(factor)
+            else:
+                del above[place]
+        if is_fixed(*below):
+            number, by = math.prod(n for n in above if is_fixed(n)), math.prod(below)
+            if number % by == 0:
+                return self.product([number // by, *(n for n in above if not is_fixed(n))])
+        # An empty tensor leaves the quotient open, and dividing by zero would end the process.
+        return self.simplify(self.product(above) // self.larger(self.product(below), 1))
+
+
+def is_plain(size: Size) -> bool:
+    """Tell whether a size is simple enough for TVM to reason about the loops that run over it."""
+    if isinstance(size, tirx.Add | tirx.Sub | tirx.Mul):
+        return is_plain(size.a) and is_plain(size.b)
+    if isinstance(size, tirx.FloorDiv):
+        return is_plain(size.a) and isinstance(size.b, tirx.IntImm)
+    return isinstance(size, int | tirx.IntImm | tvm.ir.Var)
+
+
+def is_identical(a: Size, b: Size) -> bool:
+    return bool(tvm_ffi.structural_equal(as_expr(a), as_expr(b)))

@@ -1,0 +1,84 @@
+"""Reads an ONNX model, and its tensors from the model itself or from the files beside it."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from tunebook._compiler.frontend.builder.sizes import RefusalError
+from tunebook._compiler.frontend.builder.tensor import WIDER, Array
+from tunebook._errors import TunebookError
+
+
+def open_model(source: Path | Any) -> tuple[Any, Path | None]:
+    """Return a model, without its external weights, and the folder that they are in."""
+    if not isinstance(source, Path):
+        return source, None
+    try:
+        return onnx.load(source, format="protobuf", load_external_data=False), source.parent
+    except DecodeError as error:
+        raise TunebookError(f"cannot read {source}: it is damaged or cut short") from error
+
+
+def dtype_of(code: int) -> str:
+    """Return NumPy's name for one of ONNX's types, if it is one that we can compute with."""
+    known = code in onnx.helper.get_all_tensor_dtypes()
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(code) if known else np.dtype(object)
+    if dtype.name in WIDER or (dtype.kind in "biuf" and dtype.isbuiltin == 1):
+        return str(dtype.name)
+    name = onnx.TensorProto.DataType.Name(code).lower() if known else f"number {code}"
+    raise RefusalError(f"the data type {name} is not supported")
+
+
+def weights_path(tensor: Any, folder: Path | None) -> Path:
+    """Return the file that holds an external tensor.
+
+    Only the path as written must stay in the folder. Symbolic links may lead anywhere, as those
+    of a Hugging Face cache do.
+    """
+    location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
+    subject = f"the weights {tensor.name!r} are in {location!r}"
+    relative = Path(os.path.normpath(location))
+    if relative.is_absolute() or relative.parts[:1] == ("..",):
+        raise TunebookError(f"{subject}, which is outside the model's folder")
+    if folder is None:
+        raise TunebookError(f"{subject} and were not loaded: give the model's path instead")
+    if not (folder / relative).is_file():
+        raise TunebookError(f"{subject}, which is not in {folder.absolute()}")
+    return folder / relative
+
+
+def read_tensor(tensor: Any, folder: Path | None) -> Array:
+    dtype = dtype_of(tensor.data_type)
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        path = weights_path(tensor, folder)
+        offset = int({entry.key: entry.value for entry in tensor.external_data}.get("offset", 0))
+        is_packed = dtype.endswith("int4")
+        count = math.prod(tensor.dims)
+        length = (count + 1) // 2 if is_packed else count * np.dtype(dtype).itemsize
+        if not 0 <= offset <= path.stat().st_size - length:
+            raise TunebookError(f"{path} is cut short: it ends before the weights {tensor.name!r}")
+        data = np.fromfile(path, np.uint8, length, offset=offset)
+        if not is_packed:
+            return data.view(dtype).reshape(tuple(tensor.dims))
+        tensor = onnx.TensorProto(
+            dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes()
+        )
+    try:
+        return np.asarray(onnx.numpy_helper.to_array(tensor))
+    except ValueError as error:
+        raise TunebookError(f"the weights {tensor.name!r} are damaged: {error}") from error
+
+
+def read_sparse_tensor(sparse: Any, folder: Path | None) -> Array:
+    values, places = read_tensor(sparse.values, folder), read_tensor(sparse.indices, folder)
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    if places.ndim == 1:
+        dense.flat[places] = values
+    else:
+        dense[tuple(places.T)] = values
+    return dense

@@ -1,0 +1,26 @@
+"""The converters, by family. Importing a module registers its operators."""
+
+from tunebook._compiler.frontend.onnx.operators import (  # noqa: F401
+    attention,
+    constants,
+    control_flow,
+    convolution,
+    elementwise,
+    fourier,
+    fused,
+    fused_attention,
+    indexing,
+    linear,
+    normalization,
+    pooling,
+    qlinear,
+    quantization,
+    randomness,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    selection,
+    sequences,
+    shapes,
+)

@@ -1,0 +1,206 @@
+"""Operators that read an image between its pixels, at places which come from the data."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import tirx
+
+from tunebook._compiler.frontend.builder import arrays
+from tunebook._compiler.frontend.builder.kernels import (
+    Variable,
+    compute,
+    loop,
+    loops,
+    sequential,
+    store,
+    when,
+)
+from tunebook._compiler.frontend.builder.sizes import Size
+from tunebook._compiler.frontend.builder.tensor import Tensor, scalar
+from tunebook._compiler.frontend.onnx.node import Node, choose, converts, one_of
+from tunebook._compiler.frontend.onnx.operators.convolution import with_bias
+from tunebook._compiler.frontend.onnx.operators.resize import cubic_weight, linear_weight
+from tunebook._compiler.frontend.onnx.operators.window import Window
+
+_OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
+
+
+def _taps(
+    source: Tensor, length: Size, mode: str, border: str, aligned: bool
+) -> list[tuple[Tensor, Tensor]]:
+    """Return the places along one axis that a sample is made from, each with its weight."""
+    base, taps = source.apply("round" if mode == "nearest" else "floor"), []
+    for offset in _OFFSETS[mode]:
+        # A whole number of pixels this far out still fits an integer.
+        place = (base + offset).clip(-(2**40), 2**40).astype("int64")
+        distance = (source if mode != "nearest" else base) - (base + offset)
+        weight = cubic_weight(distance) if mode == "cubic" else linear_weight(distance)
+        if border == "zeros":
+            weight = ((place >= 0) & (place < length)).where(weight, 0)
+        elif border == "reflection":
+            period = source.graph.sizes.larger(2 * (length - aligned), 1)
+            place = place.apply("floor_mod", period)
+            place = place.apply("minimum", period - (not aligned) - place)
+        taps.append((place.clip(0, length - 1), weight))
+    return taps
+
+
+def _sampled(x: Tensor, sources: Sequence[Tensor], *how: Any) -> Tensor:
+    """Sample images at places, given as one tensor of batch by points for each spatial axis."""
+    axes = [_taps(source, n, *how) for source, n in zip(sources, x.shape[2:], strict=True)]
+
+    def element(image: Any, channel: Any, *point: Any) -> Any:
+        def blend(places: list[Any]) -> Any:
+            if len(places) == len(axes):
+                return x[image, channel, *places]
+            terms = [
+                weight[image, *point] * blend([*places, place[image, *point]])
+                for place, weight in axes[len(places)]
+            ]
+            return sum(terms[1:], terms[0])
+
+        return blend([])
+
+    return compute(x.graph, [*x.shape[:2], *sources[0].shape[1:]], element, "sample")
+
+
+@converts("GridSample")
+def grid_sample(
+    x: Tensor,
+    grid: Tensor,
+    *,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Tensor:
+    mode = one_of("mode", mode.removeprefix("bi"), *_OFFSETS)
+    border = one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
+    grid = x.graph.require_shape(grid, [x.shape[0], *grid.shape[1:-1], x.rank - 2])
+    dtype, sources = x.dtype if x.is_float else grid.dtype, []
+    for axis, length in enumerate(x.shape[2:]):
+        shifted = arrays.pick(grid, -1, x.rank - 3 - axis).astype(dtype) + 1
+        size = x.graph.known(length).astype(dtype)
+        sources.append(shifted / 2 * (size - 1) if align_corners else (shifted * size - 1) / 2)
+    return _sampled(x.astype(dtype), sources, mode, border, bool(align_corners)).astype(x.dtype)
+
+
+@converts("AffineGrid")
+def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
+    graph, rank = theta.graph, theta.fixed(1, "the number of spatial axes")
+    lengths = graph.read_sizes(size)[2:]
+
+    def column(place: int) -> Tensor:
+        return arrays.reshape(arrays.pick(theta, 2, place), [theta.shape[0], *[1] * rank, rank])
+
+    grid = column(rank)
+    for axis, length in enumerate(lengths):
+        count, steps = (
+            graph.known(length).astype(theta.dtype),
+            arrays.arange(graph, length, theta.dtype),
+        )
+        line = (
+            2 * steps / (count - 1).apply("maximum", 1)
+            if align_corners
+            else (2 * steps + 1) / count
+        )
+        grid = grid + arrays.along(line - 1, 1 + axis, rank + 2) * column(rank - 1 - axis)
+    return grid
+
+
+@converts("DeformConv")
+def deformable_conv(
+    node: Node,
+    x: Tensor,
+    weights: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    *,
+    group: int = 1,
+    offset_group: int = 1,
+) -> Tensor:
+    graph, window, rank = x.graph, Window.of(node, weights.shape[2:]), x.rank - 2
+    batch, channels, *lengths = x.shape
+    counts, planes = window.counts(x, window.pads_for(x)), batch * offset_group
+    offsets = arrays.reshape(offsets, [planes, *window.kernel, rank, *counts])
+    sources = []
+    for axis in range(rank):
+        taps = arrays.arange(graph, window.kernel[axis], x.dtype) * window.dilations[axis]
+        starts = arrays.arange(graph, counts[axis], x.dtype) * window.strides[axis]
+        regular = arrays.along(taps, axis, 2 * rank) + arrays.along(starts, rank + axis, 2 * rank)
+        sources.append(arrays.pick(offsets, 1 + rank, axis) + (regular - window.pads[axis][0]))
+    images = arrays.reshape(x, [planes, channels // offset_group, *lengths])
+    columns = _sampled(images, sources, "linear", "zeros", False)
+    if mask:
+        columns = columns * arrays.reshape(mask, [planes, 1, *window.kernel, *counts])
+    depth = weights.shape[1] * math.prod(window.kernel)
+    columns = arrays.reshape(columns, [batch, group, depth, graph.sizes.product(counts)])
+    y = arrays.matmul(arrays.reshape(weights, [group, -1, depth]), columns)
+    return with_bias(arrays.reshape(y, [batch, weights.shape[0], *counts]), bias)
+
+
+@converts("RoiAlign")
+def roi_align(
+    node: Node,
+    x: Tensor,
+    regions: Tensor,
+    images: Tensor,
+    *,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Tensor:
+    default = "half_pixel" if node.opset >= 16 else "output_half_pixel"
+    name = "coordinate_transformation_mode"
+    shift = choose(name, node.attribute(name, default), {"half_pixel": 0.5, "output_half_pixel": 0})
+    is_mean, cells = one_of("mode", mode, "avg", "max") == "avg", (output_height, output_width)
+    count, dtype = regions.shape[0], x.dtype
+    regions = x.graph.require_shape(regions, [count, 4]) * spatial_scale - shift
+    images = x.graph.require_shape(images, [count])
+    starts, ends = arrays.split(arrays.flip(arrays.reshape(regions, [count, 2, 2]), 2), 1, [1, 1])
+    extents = ends - starts if shift else (ends - starts).apply("maximum", 1)
+    bins = extents / x.graph.constant(cells, dtype)
+    samples = arrays.full(x.graph, bins.shape, sampling_ratio, "int64")
+    samples = samples if sampling_ratio else bins.apply("ceil").astype("int64")
+
+    def neighbours(source: Any, length: Size) -> list[tuple[Any, Any]]:
+        last = scalar(length - 1, "int64")
+        source = Variable(tirx.min(tirx.max(source, scalar(0, dtype)), last.astype(dtype)), dtype)
+        low = source.value.astype("int64")
+        share = source.value - low.astype(dtype)
+        return [(low, 1 - share), (tirx.min(low + 1, last), share)]
+
+    def write(result: Any) -> None:
+        with loops(result.shape) as (region, channel, *cell):
+            grid = [samples[region, 0, axis] for axis in (0, 1)]
+            total, is_first = Variable(0, dtype), Variable(True, "bool")
+            with loop(grid[0]) as row, loop(grid[1]) as column:
+                sources = [
+                    starts[region, 0, axis]
+                    + bins[region, 0, axis]
+                    * (
+                        cell[axis].astype(dtype)
+                        + (step.astype(dtype) + 0.5) / grid[axis].astype(dtype)
+                    )
+                    for axis, step in enumerate((row, column))
+                ]
+                pairs = list(zip(sources, x.shape[2:], strict=True))
+                value = Variable(0, dtype)
+                with when(tirx.all(*(tirx.all(s >= -1, s <= scalar(n, dtype)) for s, n in pairs))):
+                    corners = itertools.product(*(neighbours(*pair) for pair in pairs))
+                    terms = [a * b * x[images[region], channel, i, j] for (i, a), (j, b) in corners]
+                    largest = tirx.max(tirx.max(*terms[:2]), tirx.max(*terms[2:]))
+                    value.set(sum(terms[1:], terms[0]) if is_mean else largest)
+                best = tirx.Select(is_first.value, value.value, tirx.max(total.value, value.value))
+                total.set(total.value + value.value if is_mean else best)
+                is_first.set(False)
+            divisor = (
+                tirx.max(grid[0] * grid[1], scalar(1, "int64")).astype(dtype) if is_mean else 1
+            )
+            store(result, (region, channel, *cell), total.value / divisor)
+
+    return sequential(x.graph, [([count, x.shape[1], *cells], dtype)], write, "roi_align")[0]

@@ -1,0 +1,93 @@
+"""The check of a library against ONNX Runtime."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from onnx_support import Builder
+from tvm import tirx
+from tvm_support import invoke
+
+import tunebook
+from tunebook._check.verdict import error_of
+from tunebook._compiler.frontend.builder import kernels
+from tunebook._compiler.frontend.onnx import operators  # noqa: F401 (fills the table)
+from tunebook._compiler.frontend.onnx.node import CONVERTERS
+
+
+def text_model(path, last="Tanh"):
+    g = Builder()
+    words = g.Gather(g.weights(30, 8), g.Reshape(g.input(1, 6, dtype="int64"), [6]))
+    kinds = g.Gather(g.weights(2, 8), g.input(6, dtype="int64"))
+    onnx.save(g.model(g.Relu(g.Abs(g.node(last, g.Add(words, kinds))))), path)
+    return path
+
+
+def test_compile_checks_and_check_compares_values_and_speeds(tmp_path):
+    model, library = text_model(tmp_path / "m.onnx"), tmp_path / "m.so"
+    check = json.loads(invoke("compile", model, "-o", library, "--json").stdout)["check"]
+    assert (check["status"], check["error"] < 1e-5) == ("passed", True)
+    np.savez(tmp_path / "in.npz", x0=[[29] * 6], x1=[1] * 6)
+    answer = json.loads(
+        invoke("check", model, library, "--inputs", tmp_path / "in.npz", "--json").stdout
+    )
+    assert answer["ok"]
+    assert min(answer["median_s"], answer["reference_s"]) > 0
+    other = text_model(tmp_path / "other.onnx", "Sigmoid")
+    answer = json.loads(invoke("check", other, library, "--json", status=1).stdout)
+    assert (answer["ok"], answer["error"] > 0.1) == (False, True)
+
+
+def test_a_mismatch_names_the_first_wrong_node_and_keeps_the_old_library(tmp_path, monkeypatch):
+    monkeypatch.setitem(CONVERTERS, ("", "Tanh"), lambda x: x.apply("tanh") * 1.01)
+    model, library = text_model(tmp_path / "m.onnx"), tmp_path / "m.so"
+    library.write_text("the old one")
+    error = invoke("compile", model, "-o", library, status=1).stderr
+    assert "first node that differs is 'Tanh4' (Tanh)" in error
+    assert library.read_text() == "the old one"
+    unchecked = invoke("compile", model, "-o", library, "--no-check", "--json").stdout
+    assert json.loads(unchecked)["check"]["status"] == "skipped"
+
+
+def test_a_library_that_crashes_fails_its_check_and_spares_the_caller(monkeypatch):
+    def aborting(x):
+        return kernels.elementwise(lambda v: v + tirx.call_extern("float32", "abort"), "abort", x)
+
+    monkeypatch.setitem(CONVERTERS, ("", "Tanh"), aborting)
+    g = Builder()
+    with pytest.raises(tunebook.TunebookError, match="it crashes, with SIGABRT"):
+        tunebook.compile(g.model(g.Tanh(g.input(3))))
+
+
+def test_a_check_that_cannot_run_is_skipped_with_its_reason():
+    g = Builder()
+    x = g.input(50)
+    arm = tunebook.compile(g.model(g.Relu(x)), target="llvm -mtriple=riscv64-linux-gnu").check
+    noise = tunebook.compile(g.model(g.RandomNormalLike(x))).check
+    assert [check.status for check in (arm, noise)] == ["skipped"] * 2
+    assert ("riscv64" in arm.reason, "random" in noise.reason) == (True, True)
+
+
+def test_a_range_is_checked_at_its_ends():
+    g = Builder()
+    x = g.input("n", 4)
+    model = g.model(g.Add(x, g.Slice(g.weights(16, 4), [0], g.Shape(x, end=1))))
+    with pytest.raises(tunebook.TunebookError, match="the model itself cannot run at n=17"):
+        tunebook.compile(model, dims={"n": (1, 17)})
+
+
+@pytest.mark.parametrize(
+    ("got", "wanted", "error"),
+    [
+        ([1, 2.5], [1.0, 2], 0.25),
+        ([np.nan, np.inf], [np.nan, np.inf], 0),
+        ([1, np.nan], [1.0, 2], np.inf),
+        ([1, 2.0], [1, np.inf], np.inf),
+        ([-3e38, 3], [-3e38, 2], 0.5),
+        ([[1.0]], [1.0], np.inf),
+        ([1000, 2001], [1000, 2000], 1),
+    ],
+)
+def test_the_measure_of_error(got, wanted, error):
+    assert error_of(np.array(got), np.array(wanted), 1e-3) == error

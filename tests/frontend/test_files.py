@@ -1,0 +1,49 @@
+"""Weights in files of their own."""
+
+import onnx
+import pytest
+from onnx_support import Builder
+
+import tunebook
+
+
+@pytest.fixture
+def saved(tmp_path):
+    g = Builder()
+    model = g.model(
+        g.MatMul(g.Gather(g.weights(50, 16), g.indices(3, below=50)), g.weights(16, 32))
+    )
+    (folder := tmp_path / "snapshots" / "main").mkdir(parents=True)
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="m.data")
+    return folder / "m.onnx"
+
+
+def test_weights_behind_the_links_of_a_hugging_face_cache(saved, tmp_path):
+    (tmp_path / "blobs").mkdir()
+    for number, path in enumerate((saved, saved.with_name("m.data"))):
+        path.rename(tmp_path / "blobs" / str(number))
+        path.symlink_to(f"../../blobs/{number}")
+    assert tunebook.compile(saved).check.status == "passed"
+
+
+@pytest.mark.parametrize("location", ["../m.data", "inner/../../m.data", "absolute"])
+def test_a_path_out_of_the_models_folder_is_refused(saved, location):
+    outside = saved.with_name("m.data").rename(saved.parent.parent / "m.data")
+    model = onnx.load(saved, load_external_data=False)
+    for tensor in model.graph.initializer:
+        tensor.external_data[0].value = str(outside) if location == "absolute" else location
+    saved.write_bytes(model.SerializeToString())
+    with pytest.raises(tunebook.TunebookError, match="outside the model's folder"):
+        tunebook.prepare(saved)
+
+
+def test_weights_that_are_cut_short_absent_or_not_loaded(saved):
+    data = saved.with_name("m.data")
+    data.write_bytes(data.read_bytes()[:-1])
+    with pytest.raises(tunebook.TunebookError, match=r"m\.data is cut short"):
+        tunebook.prepare(saved)
+    data.unlink()
+    with pytest.raises(tunebook.TunebookError, match=r"'m\.data', which is not in"):
+        tunebook.prepare(saved)
+    with pytest.raises(tunebook.TunebookError, match="give the model's path"):
+        tunebook.prepare(onnx.load(saved, load_external_data=False))
