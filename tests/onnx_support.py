@@ -1,5 +1,7 @@
 """Builds small ONNX graphs, and compares what tunebook makes of them with ONNX Runtime."""
 
+import re
+
 import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
@@ -95,13 +97,17 @@ def flat(items):
 def session(model):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Its 8-bit products saturate without VNNI, unless an optimiser of its own prevents that.
+    if not any(
+        re.match("Q(Linear|Gemm|Att)|.*Integer|Dyn.*Mul", n.op_type) for n in model.graph.node
+    ):
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
 def assert_agrees(g, *outputs, dims=None, at=({},), tolerance=1e-4, steps=0, **options):
-    """Compile once, and compare at each of the sizes in ``at``. Integers may be off by ``steps``."""
+    """Compile once, and compare at the sizes in ``at``. Integers may be off by ``steps``."""
     model = g.model(*outputs)
     reference = session(model)
     for value, described in zip(model.graph.output, reference.get_outputs(), strict=True):

@@ -197,7 +197,7 @@ def test_quantising_and_dequantising():
 
 
 def test_quantised_operators_are_within_one_step():
-    g = Builder()
+    g = Builder(17)
 
     def operand(*shape):
         return g.input(*shape, dtype="uint8"), 0.02, g.constant(121, "uint8")

@@ -30,9 +30,8 @@ def _reference(job: Job, model: Any, threads: int, is_exact: bool) -> Engine:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     if is_exact:
-        # Its faster 8-bit kernels saturate, and its fusions round in other places than the graph.
+        # Without VNNI, its faster 8-bit kernels saturate.
         options.add_session_config_entry("session.x64quantprecision", "1")
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     assert job.model is not None
     source: Any = job.model
     if model is not None:

@@ -21,6 +21,9 @@ from tunebook._schedules.analysis import call_name, find, position
 Expr = Any
 Stmt = Any
 
+#: The attribute of a kernel that keeps its indices in range by itself.
+SAFE_INDICES = "tunebook.safe_indices"
+
 # Sorts and searches have these. They make their own indices, and checking would repeat their work.
 _NOT_FOLLOWED = (tirx.While, tirx.Break, tirx.Continue, tirx.DeclBuffer)
 _DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
@@ -35,6 +38,8 @@ def check_indices(scheduled: tvm.IRModule, unscheduled: tvm.IRModule) -> None:
 
 
 def _may_have_hazards(func: tirx.PrimFunc) -> bool:
+    if func.attrs.get(SAFE_INDICES):
+        return False
     indices = [load.indices for load in find(func.body, tvm.ir.TensorLoad)]
     indices += [store.indices for store in find(func.body, tirx.BufferStore)]
     indices += [n.b for kind in _DIVISIONS for n in find(func.body, kind) if _is_integer(n)]

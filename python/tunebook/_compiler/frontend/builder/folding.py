@@ -70,7 +70,7 @@ def map_expressions(
     spread = np.broadcast_arrays(*operands)
     result = np.empty(spread[0].shape, object)
     for index in np.ndindex(result.shape):
-        elements = (scalar(a[index], t) for a, t in zip(spread, dtypes, strict=True))
+        elements = (scalar(a[index], _of_sizes(t)) for a, t in zip(spread, dtypes, strict=True))
         value = sizes.simplify(function(*elements))
         result[index] = value.value if isinstance(value, tirx.FloatImm) else value
     return result
@@ -82,4 +82,9 @@ def cast_expression(value: Any, dtype: str) -> Any:
         return tirx.NE(value, scalar(0, str(value.ty.dtype)))
     if isinstance(value, tirx.Cast) and str(value.value.ty.dtype) == "int64":
         value = value.value
-    return value.astype(dtype)
+    return value.astype(_of_sizes(dtype))
+
+
+def _of_sizes(dtype: str) -> str:
+    """Every size fits int32, and TVM cannot simplify across casts, so expressions stay int64."""
+    return "int64" if dtype == "int32" else dtype

@@ -102,9 +102,17 @@ class Graph:
                 return variable
         low, high = self.sizes.bounds(size)
         variable = self.sizes.variable("size", max(low, 0), min(high, LARGEST))
-        self.builder.match_cast(relax.ShapeExpr([size]), relax.ShapeType([variable]))
+        self._match([size], [variable])
         self.named_sizes.append((size, variable))
         return variable
+
+    def _match(self, sizes: Sequence[Size], pattern: Sequence[Size]) -> None:
+        """Give values to the pattern's new variables, and compare the rest when the model runs."""
+        # If TVM can see the sizes, it substitutes them for the pattern's and drops the comparison.
+        shape = relax.ShapeExpr([as_expr(size) for size in sizes])
+        kind = relax.ShapeType(ndim=len(sizes))
+        hidden = self.bind(relax.op.call_pure_packed("vm.builtin.copy", shape, ty_args=kind))
+        self.builder.match_cast(hidden, relax.ShapeType([as_expr(size) for size in pattern]))
 
     def read_sizes(self, tensor: Tensor, high: int = LARGEST) -> list[Size]:
         """Return the elements of an integer tensor, none of them negative, as sizes."""
@@ -139,8 +147,16 @@ class Graph:
             raise RefusalError(f"it needs a tensor of {spell(shape)}, not {spell(tensor.shape)}")
         if all(is_same(own, size) for own, size in pairs):
             return tensor
-        kind = tensor_type(shape, tensor.dtype)
-        return self.wrap(self.builder.match_cast(tensor.expr, kind, self.label))
+        doubtful = [a for a, (own, size) in enumerate(pairs) if not self.sizes.equal(own, size)]
+        if doubtful:
+            self._match([tensor.shape[a] for a in doubtful], [shape[a] for a in doubtful])
+
+        def element(*at: Any) -> Any:
+            # The kernel may run before the comparison, so it must not count on it.
+            inside = tirx.all(True, *(at[axis] < tensor.shape[axis] for axis in doubtful))
+            return tirx.if_then_else(inside, tensor[at], scalar(0, tensor.dtype))
+
+        return compute(self, shape, element, "same")
 
     def _differ(self, a: Size, b: Size) -> bool:
         return self.sizes.proves(a < b) or self.sizes.proves(a > b)

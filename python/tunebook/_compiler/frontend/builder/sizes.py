@@ -89,6 +89,9 @@ class Sizes:
             return condition
         return bool(self._analyzer.can_prove(condition))
 
+    def equal(self, a: Size, b: Size) -> bool:
+        return self.proves(a <= b) and self.proves(a >= b)
+
     def smaller(self, a: Size, b: Size) -> Size:
         if self.proves(a <= b):
             return a

@@ -15,6 +15,7 @@ from tunebook._compiler.frontend.builder.kernels import loop, loops, scratch, se
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, as_expr, is_fixed
 from tunebook._compiler.frontend.builder.tensor import Tensor, scalar
 from tunebook._compiler.frontend.onnx.node import Node, choose, converts
+from tunebook._compiler.passes.check_indices import SAFE_INDICES
 from tunebook._compiler.passes.vector_math import with_vector_math
 
 _LANES = 16
@@ -207,10 +208,14 @@ class _Layer:
 
         shapes: list[Sequence[Size]] = [[self.steps, *self.state_shape], [2, *self.state_shape]]
         results = [(shape, self.dtype) for shape in (*shapes, *[self.state_shape] * len(others))]
-        outputs, hidden, *states = sequential(self.graph, results, write, name, with_vector_math)
+        outputs, hidden, *states = sequential(self.graph, results, write, name, _finished)
         tensors = [outputs, arrays.pick(hidden, 0, self.steps % 2), *states]
         tensors = [arrays.strided(tensor, -1, 0, self.hidden) for tensor in tensors]
         return [arrays.move_axis(t, -2, 0) for t in tensors] if self._is_batch_first else tensors
+
+
+def _finished(kernel: Any) -> Any:
+    return with_vector_math(kernel).with_attr(SAFE_INDICES, True)  # lengths are clamped
 
 
 def _biases(layer: _Layer, bias: Tensor | None, gates: int) -> list[Tensor]:
