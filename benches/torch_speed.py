@@ -8,9 +8,10 @@ Needs torch, torchvision and transformers. The weights are random, so nothing is
 import sys
 import time
 import warnings
+from pathlib import Path
 
 import torch
-from common import THREADS, WORK, alternate, row
+from common import HERE, THREADS, WORK, alternate, row
 
 from tunebook._api.torch_backend.backend import backend
 
@@ -22,6 +23,8 @@ def resnet18():
 
 
 def minilm():
+    # transformers would take this folder's kernels.py for a package that it can use.
+    sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != HERE]
     import transformers
 
     sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}

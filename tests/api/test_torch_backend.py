@@ -107,3 +107,12 @@ def test_training_runs_in_pytorch(compiled):
     with torch.enable_grad(), pytest.warns(UserWarning, match="needs gradients"):
         compiled(net)(torch.ones(3)).backward()
     assert net.weight.grad.tolist() == [[1, 1, 1]]
+
+
+def test_one_library_serves_a_range_of_sizes(compiled, tmp_path):
+    net = small_net()
+    fast = compiled(net, dynamic=True)
+    for rows, libraries in [(5, 1), (64, 1), (2, 1), (65, 2), (200, 2)]:
+        x = torch.randn(rows, 16)
+        torch.testing.assert_close(fast(x), net(x))
+        assert len(list(tmp_path.glob("*.so"))) == libraries

@@ -71,12 +71,17 @@ class CompiledGraph:
                 return library.model
             if self._graph is None:  # another thread has given up
                 return None
+            try:
+                library = _Library(self._build(graph, arguments), Snapshot(weights))
+            except Exception as error:  # whatever it was, PyTorch can still run the graph
+                self._give_up(error)
+                return None
+            # Building has shown that the graph changes nothing, so it may run an extra time.
             with torch.no_grad():
                 expected = self._module(*arguments)  # a bad input raises here, as in PyTorch
             try:
-                library = _Library(self._build(graph, arguments), Snapshot(weights))
                 _require_equal(graph.run(library.model, arguments), expected)
-            except Exception as error:  # whatever it was, PyTorch can still run the graph
+            except TunebookError as error:
                 self._give_up(error)
                 return None
             self._libraries[key()] = library
