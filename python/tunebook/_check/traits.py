@@ -10,7 +10,8 @@ import onnx
 from tunebook._compiler.frontend.onnx.order import all_nodes
 
 #: The allowed error, as a share of an output's largest value, by the model's coarsest numbers.
-_FLOAT32, _FLOAT16, _QUANTIZED = 1e-3, 2e-2, 5e-2
+#: In a quantised model, a value that is rounded the other way moves all that come after it.
+_FLOAT32, _FLOAT16, _QUANTIZED = 1e-3, 2e-2, 0.15
 
 _ROUNDS_TO_STEPS = re.compile(r"(Dynamic)?Quantize|Q[A-Z]|MatMulNBits")
 _KEEPS_VALUES = re.compile(

@@ -108,11 +108,13 @@ def remainder(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 
 @converts("Pow")
 def power(base: Tensor, exponent: Tensor) -> Tensor:
+    is_single = exponent.is_constant and exponent.array.size == 1 and exponent.rank <= base.rank
+    count = exponent.array.item() if is_single else 0
+    # LLVM turns a float's square into a product by itself.
+    if count in range(3 if base.is_float else 1, _LARGEST_MULTIPLIED_POWER + 1):
+        return math.prod([base] * (int(count) - 1), start=base)
     if base.is_float:
         return base.apply("power", exponent.astype(base.dtype))
-    is_scalar = exponent.is_constant and exponent.rank == 0
-    if is_scalar and exponent.array.item() in range(1, _LARGEST_MULTIPLIED_POWER + 1):
-        return math.prod([base] * (int(exponent.array) - 1), start=base)
     return base.astype("float64").apply("power", exponent.astype("float64")).astype(base.dtype)
 
 
