@@ -95,8 +95,8 @@ def _judge(
 ) -> Check:
     try:
         got = library(inputs)
-    except TunebookError as error:
-        return Check("failed", reason=str(error))
+    except TunebookError as refusal:
+        return Check("failed", reason=str(refusal))
     if len(got) != len(wanted):
         return Check("failed", reason=f"it gives {len(got)} outputs, not {len(wanted)}")
     errors = _errors(got, wanted, tolerance)

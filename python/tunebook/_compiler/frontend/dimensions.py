@@ -68,7 +68,8 @@ class InputSizes:
         return name in self._given.dims or all(term in self._given.dims for term in terms_of(name))
 
     def _check(self, declared: Mapping[str, Declared]) -> None:
-        problems, wanted = [], {}
+        problems = []
+        wanted: dict[str, None] = {}
         for name, shape in declared.items():
             if (given := self._given.shapes.get(name)) is not None:
                 check_shape(name, shape, given)

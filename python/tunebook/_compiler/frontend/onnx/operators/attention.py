@@ -62,7 +62,8 @@ def bias_of(is_allowed: Tensor, dtype: str, penalty: float = -math.inf) -> Tenso
 def distances(query: Tensor, key: Tensor, past: Any) -> Tensor:
     """Return how far each key lies before each query, if ``past`` keys precede the first query."""
     queries, keys = (arrays.arange(x.graph, x.shape[2]) for x in (query, key))
-    return arrays.unsqueeze(queries, 1) + past - keys
+    places: Tensor = arrays.unsqueeze(queries, 1) + past
+    return places - keys
 
 
 @converts("Attention")

@@ -85,7 +85,8 @@ def scan(
     if node.opset < 9:
         raise RefusalError("its form before opset 9 is not supported")
     graph, count = node.graph, len(inputs) - num_scan_inputs
-    state, scanned = list(inputs[:count]), []
+    state = list(inputs[:count])
+    scanned: list[Tensor] = []
     for place, x in enumerate(inputs[count:]):
         x = arrays.move_axis(x, scan_input_axes[place] if scan_input_axes else 0, 0)
         x = graph.require_shape(x, arrays.replaced(x.shape, 0, (scanned or [x])[0].shape[0]))

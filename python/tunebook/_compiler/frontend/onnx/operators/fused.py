@@ -12,10 +12,15 @@ from tunebook._compiler.frontend.onnx.operators import (
     normalization,
 )
 
+
+def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
+    return elementwise.hard_sigmoid(x, alpha=alpha, beta=beta)
+
+
 _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "": lambda x, *_: x,
-    "Clip": lambda x, low, high: x.clip(low, high),
-    "HardSigmoid": lambda x, alpha, beta: elementwise.hard_sigmoid(x, alpha=alpha, beta=beta),
+    "Clip": Tensor.clip,
+    "HardSigmoid": _hard_sigmoid,
     "LeakyRelu": lambda x, alpha, *_: elementwise.leaky_relu(x, alpha=alpha),
     "Relu": lambda x, *_: x.apply("nn.relu"),
     "Sigmoid": lambda x, *_: x.apply("sigmoid"),

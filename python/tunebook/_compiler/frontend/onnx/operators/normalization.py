@@ -52,7 +52,7 @@ def layer_norm(
     axes = range(x.axis(axis), x.rank)
     normal, mean, inverse = _standardized(x, axes, epsilon)
     y = normal * scale + bias if bias else normal * scale
-    if len(axes) == 1 and scale.rank == 1 and is_same(*scale.shape, x.shape[-1]):
+    if len(axes) == 1 and scale.rank == 1 and is_same(scale.shape[0], x.shape[-1]):
         # The common form is an operator of Relax, which becomes one kernel.
         shift = arrays.broadcast_to(bias or x.graph.constant(0, x.dtype), scale.shape)
         if shift.rank == 1:

@@ -184,7 +184,7 @@ def resize(
     for place, (axis, (size, scale)) in enumerate(zip(axes, targets, strict=True)):
         length = x.shape[axis]
         start, end = (arrays.pick(ends, 0, place + n).astype("float32") for n in (0, len(axes)))
-        is_whole = ends.is_constant and (start.array, end.array) == (0, 1)
+        is_whole = ends.is_constant and (start.array.item(), end.array.item()) == (0, 1)
         if is_whole and scale.is_constant and scale.array == 1:
             continue
         before, after = (graph.known(n).astype("float32") for n in (length, size))

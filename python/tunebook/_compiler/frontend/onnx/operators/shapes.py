@@ -1,6 +1,6 @@
 """Operators that only rearrange elements."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import tirx
@@ -162,7 +162,7 @@ def reflected(place: Any, length: Size) -> Any:
     return last - tirx.abs(tirx.floormod(place, tirx.max(2 * last, as_expr(1))) - last)
 
 
-_BORDERS = {
+_BORDERS: dict[str, Callable[[Any, Any], Any]] = {
     "edge": lambda place, length: tirx.max(tirx.min(place, as_expr(length - 1)), as_expr(0)),
     "reflect": reflected,
     "wrap": lambda place, length: tirx.floormod(place, as_expr(length)),
