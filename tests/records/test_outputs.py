@@ -1,7 +1,9 @@
 """An output never replaces an input, a log or a part of a database."""
 
 import gzip
+import io
 import json
+import sys
 
 import pytest
 from records.samples import ADD, ansor, database, meta, run, write
@@ -84,6 +86,17 @@ def test_an_earlier_output_is_replaced_even_among_the_logs(tmp_path, name):
     write(tmp_path / "log", ansor(), ansor())
     function = tunebook.report if name.endswith("html") else tunebook.export
     assert [function(tmp_path, output=tmp_path / name).records for _ in range(2)] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "shown"),
+    [("ascii", r"caf\xe9\u5377"), ("latin-1", r"café\u5377"), ("utf-8", "café卷")],
+)
+def test_a_table_escapes_what_standard_output_cannot_encode(tmp_path, monkeypatch, encoding, shown):
+    log = write(tmp_path / "café卷.json", ansor())
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), encoding))
+    assert tunebook.export(log, output="-").records == 1
+    assert f"{shown}.json" in written.getvalue().decode(encoding)
 
 
 def test_inputs_that_name_no_file_are_passed_over(tmp_path):

@@ -78,6 +78,13 @@ def write_table(
     return loaded
 
 
+def _print(lines: list[str]) -> None:
+    """Write to standard output, with escapes for the characters that its encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    text = "\n".join(lines) + "\n"
+    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
 def export(
     *paths: PathLike,
     output: PathLike,
@@ -100,7 +107,7 @@ def export(
         write_table, find_sources(paths), to, strict=strict, progress=progress
     )
     if str(path) == "-":
-        loaded = write(lambda lines: sys.stdout.write("\n".join(lines) + "\n"))
+        loaded = write(_print)
         sys.stdout.flush()
     else:
         check_output(output, paths)
