@@ -1,8 +1,10 @@
 """Weights in files of their own."""
 
+import numpy as np
 import onnx
 import pytest
 from onnx_support import Builder
+from tvm_support import invoke
 
 import tunebook
 
@@ -35,6 +37,21 @@ def test_a_path_out_of_the_models_folder_is_refused(saved, location):
     saved.write_bytes(model.SerializeToString())
     with pytest.raises(tunebook.TunebookError, match="outside the model's folder"):
         tunebook.prepare(saved)
+
+
+def test_no_output_replaces_a_models_weights(tmp_path):
+    g = Builder()
+    shift = g.Constant(value=onnx.numpy_helper.from_array(np.ones(4, "float32"), "shift"))
+    model = g.model(g.Add(g.Mul(g.input(4), g.weights(4)), shift))
+    path, log = tmp_path / "m.onnx", tmp_path / "log.json"
+    apart = {"all_tensors_to_one_file": False, "size_threshold": 0, "convert_attribute": True}
+    onnx.save(model, path, save_as_external_data=True, **apart)
+    log.touch()
+    for weights in (tmp_path / "c0", tmp_path / "shift"):
+        before = weights.read_bytes()
+        for command in (["compile", path], ["report", log, "--model", path]):
+            assert f"it is the input {weights}" in invoke(*command, "-o", weights, status=1).stderr
+        assert weights.read_bytes() == before
 
 
 def test_weights_that_are_cut_short_absent_or_not_loaded(saved):

@@ -1,6 +1,6 @@
 """Reads logs, names their kernels after a model's if one is given, and has the page written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tunebook._records.database import workload_key
@@ -26,16 +26,22 @@ def report(
 
     ``models`` give names, calls and FLOPs to the kernels of a database that another tool wrote.
     """
-    check_output(output, [*paths, *models])
+    check_output(output, [*paths, *_files_of(models)] if models else paths)
     loaded = load(find_sources(paths), strict=strict, progress=progress)
     labels = _labels(models, target, shapes, rewrite, dims) if models else {}
     return write_report(loaded, [str(path) for path in paths], output, labels)
 
 
+def _files_of(models: Sequence[Any]) -> Iterable[PathLike]:
+    # A report without models needs no TVM, which takes seconds to import.
+    from tunebook._compiler.frontend.models import files_of
+
+    return files_of(models)
+
+
 def _labels(
     models: Sequence[Any], target: Any, shapes: Any, rewrite: bool, dims: Any
 ) -> dict[str, Label]:
-    # A report without models needs no TVM, which takes seconds to import.
     from tunebook._compiler.prepared import prepare_all
     from tunebook._tvm import targets
     from tunebook._tvm.workloads import workload_line

@@ -1,6 +1,7 @@
 """The commands that list and compile a model. Each imports TVM only when it runs."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -112,11 +113,13 @@ def compile_command(
       tunebook compile resnet18.onnx --shape input=1x3x224x224 --db db -o net.so
     """
     from tunebook._api.compile import Request, write_library
+    from tunebook._compiler.frontend.models import files_of
     from tunebook._dispatch.lookup import Dispatch
     from tunebook._records.outputs import check_output
     from tunebook._tvm import targets
 
-    check_output(output, [model, inputs, *sources])
+    # The model is only searched for its weights if there is a file to replace.
+    check_output(output, itertools.chain([inputs, *sources], files_of([model])))
     options.require_folder(output)
     resolved = targets.resolve(target, threads)
     request = Request(Dispatch(db, sources, compatible), resolved, shapes, dims, rewrite)

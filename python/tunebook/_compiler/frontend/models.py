@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -81,12 +81,27 @@ def origin_of(source: ModelLike) -> Origin | None:
     return source if isinstance(source, Origin) else None
 
 
+def files_of(sources: Iterable[ModelLike]) -> Iterator[Path]:
+    """Yield the files that models are read from, with those of an ONNX model's external weights."""
+    for source in sources:
+        if isinstance(source, str | os.PathLike) and os.path.isfile(source):  # noqa: PTH113
+            yield (path := Path(source))
+            if _start_of(path).startswith(_ONNX):
+                from tunebook._compiler.frontend.onnx.files import weights_files
+
+                yield from weights_files(path)
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(len(_ZIP))
+
+
 def read(path: Path) -> Any:
     """Open a file of any of the kinds we know, told apart by content."""
     if not path.is_file():
         raise TunebookError(f"{path} is {'a folder' if path.is_dir() else 'not there'}")
-    with path.open("rb") as file:
-        start = file.read(len(_ZIP))
+    start = _start_of(path)
     if start.startswith(_ONNX):
         return Origin(path)
     if start == _ZIP:

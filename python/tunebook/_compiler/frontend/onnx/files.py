@@ -2,12 +2,13 @@
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from tunebook._compiler.frontend.builder.sizes import RefusalError
 from tunebook._compiler.frontend.builder.tensor import WIDER, Array
@@ -34,13 +35,35 @@ def dtype_of(code: int) -> str:
     raise RefusalError(f"the data type {name} is not supported")
 
 
+def weights_files(path: Path) -> set[Path]:
+    """Return the files that a model names for its external weights, whether they exist or not."""
+    model, _ = open_model(path)
+    locations = {_location(tensor) for tensor in _tensors_in(model) if tensor.external_data}
+    return {path.parent / os.path.normpath(location) for location in locations}
+
+
+def _tensors_in(message: Any) -> Iterator[Any]:
+    """Yield every tensor, be it in an attribute, a subgraph, a function or a sparse tensor."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in [value] if isinstance(value, Message) else value:
+                yield from _tensors_in(part)
+
+
+def _location(tensor: Any) -> str:
+    return str({entry.key: entry.value for entry in tensor.external_data}.get("location", ""))
+
+
 def weights_path(tensor: Any, folder: Path | None) -> Path:
     """Return the file that holds an external tensor.
 
     Only the path as written must stay in the folder. Symbolic links may lead anywhere, as those
     of a Hugging Face cache do.
     """
-    location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
+    location = _location(tensor)
     subject = f"the weights {tensor.name!r} are in {location!r}"
     relative = Path(os.path.normpath(location))
     if relative.is_absolute() or relative.parts[:1] == ("..",):
