@@ -1,4 +1,8 @@
+import pytest
+from borrowed_forkserver import BorrowedForkserver
 from hypothesis import HealthCheck, settings
+
+from tunebook._measure.forkserver import Forkserver
 
 settings.register_profile(
     "quick",
@@ -9,3 +13,17 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def forkserver():
+    with Forkserver() as server:
+        yield server
+
+
+@pytest.fixture
+def shared_forkserver(forkserver, monkeypatch):
+    """For tests of what a run finds. Those of its processes or their environment go without."""
+    for module in ("_api.migrate", "_api.replay", "_api.run", "_api.tune"):
+        monkeypatch.setattr(f"tunebook.{module}.Forkserver", lambda: BorrowedForkserver(forkserver))
+    monkeypatch.setattr("tvm_support.Forkserver", lambda: BorrowedForkserver(forkserver))

@@ -17,6 +17,8 @@ from tunebook._measure.worker import reference
 from tunebook._tvm import meta_schedule
 from tunebook._tvm.upgrade import upgrade_trace
 
+pytestmark = pytest.mark.usefixtures("shared_forkserver")
+
 DATA = Path(__file__).parent / "data"
 CORPUS = SHARED / "corpus/metaschedule"
 SPEC = "matmul:16x32x24"

@@ -22,6 +22,8 @@ from tunebook._records.old_tiles import read_old_record
 from tunebook._tvm import targets
 from tunebook._tvm.processor import cpu_of
 
+pytestmark = pytest.mark.usefixtures("shared_forkserver")
+
 MOD = named_kernel("matmul:96x128x128")
 QUICK = {"threads": 2, "min_repeat_ms": 0.2, "repeat": 3}
 LANES = cpu_of(HOST).lanes(4)

@@ -9,6 +9,8 @@ from tvm_support import HOST, commit_stock_record, commit_tiles, invoke, notes
 import tunebook
 from tunebook._compiler.frontend.named import named_kernel
 
+pytestmark = pytest.mark.usefixtures("shared_forkserver")
+
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):

@@ -62,7 +62,7 @@ def test_every_tuned_kernel_is_found_and_nothing_but_progress_is_printed(job):
 def test_outputs_match_onnx_runtime_by_name_and_in_order(job):
     folder, feeds, *_ = job
     files = ["--inputs", folder / "in.npz", "--outputs", folder / "out.npz"]
-    timing = json.loads(cli("run", folder / "net.so", *files, "--repeat", 7, "--json").stdout)
+    timing = json.loads(invoke("run", folder / "net.so", *files, "--repeat", 7, "--json").stdout)
 
     outputs = np.load(folder / "out.npz")
     assert list(outputs) == ["z/features", "a scores"]
@@ -183,6 +183,7 @@ def test_a_terminal_gets_a_live_table_and_the_time_limit_ends_the_run(tmp_path):
     assert f"{len(notes(tmp_path))} trials" in summary
 
 
+@pytest.mark.usefixtures("shared_forkserver")
 def test_the_judge_accepts_our_database(tmp_path):
     invoke("tune", "matmul:128x768x768", "--db", tmp_path, "--trials", 3)
     command = [sys.executable, "-B", BENCHES / "judge.py", "matmul:128x768x768", tmp_path]

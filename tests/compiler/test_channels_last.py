@@ -96,6 +96,6 @@ def test_a_norm_a_transposed_convolution_and_a_sum_match_onnx_runtime():
         net.op("Sum", y, net.op("Relu", y)),
     )
     x = RNG.normal(size=(1, 3, 3, 4)).astype("float32")
-    found = run_executable(tunebook.compile(model, target=HOST), x)
+    found = run_executable(tunebook.compile(model, target=HOST, check=False), x)
     for ours, theirs in zip(found, onnx_outputs(model, {"x": x}), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)

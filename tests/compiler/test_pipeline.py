@@ -25,7 +25,7 @@ def test_a_back_end_names_only_passes_that_exist():
 def test_the_ir_is_written_and_progress_is_logged_after_each_pass(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("TUNEBOOK_DUMP_IR", str(tmp_path / "ir"))
     with caplog.at_level(logging.INFO, "tunebook.progress"):
-        tunebook.compile(model(), target=HOST)
+        tunebook.compile(model(), target=HOST, check=False)
 
     files = sorted((tmp_path / "ir").iterdir())
     dumps = {file.stem.split("-")[1]: file.read_text() for file in files}

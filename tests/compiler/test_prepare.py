@@ -16,7 +16,7 @@ from tunebook._compiler.kernels import kernels_of
 
 def assert_matches(model, shape, **options):
     x = np.random.default_rng(1).normal(size=shape).astype("float32")
-    found = run_executable(tunebook.compile(model, target=HOST, **options), x)
+    found = run_executable(tunebook.compile(model, target=HOST, check=False, **options), x)
     for ours, theirs in zip(found, onnx_outputs(model, {"x": x}), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=5e-5 * max(1, np.abs(theirs).max()))
 

@@ -32,6 +32,8 @@ from tunebook._schedules.decode import Decoder
 from tunebook._tvm import targets
 from tunebook._tvm.meta_schedule import trace_json
 
+pytestmark = pytest.mark.usefixtures("shared_forkserver")
+
 OTHER_CPU = targets.resolve("llvm -mcpu=nehalem", 2)
 
 

@@ -15,6 +15,8 @@ from tunebook._compiler.kernels import kernels_of
 from tunebook._dispatch.lookup import Dispatch
 from tunebook._tvm import meta_schedule, targets
 
+pytestmark = pytest.mark.usefixtures("shared_forkserver")
+
 MATMUL = named_kernel("matmul:16x32x24")
 CUDA = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
 

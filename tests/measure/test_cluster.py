@@ -116,6 +116,7 @@ def test_a_dask_worker_that_is_killed_while_building_costs_no_trial(cluster, tmp
     assert all(orphan.status() == psutil.STATUS_ZOMBIE for orphan in left)
 
 
+@pytest.mark.usefixtures("shared_forkserver")
 def test_a_build_that_the_cluster_gives_up_on_is_not_sent_again_but_done_here(tmp_path):
     sent = []
 
@@ -133,6 +134,7 @@ def test_a_build_that_the_cluster_gives_up_on_is_not_sent_again_but_done_here(tm
     assert (result.trials, result.failed, len(sent)) == (2, 0, 2)
 
 
+@pytest.mark.usefixtures("shared_forkserver")
 def test_tuning_says_that_it_waits_for_a_cluster_with_no_worker(tmp_path):
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (

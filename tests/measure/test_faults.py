@@ -116,6 +116,7 @@ def test_a_read_only_or_full_disk_is_named_and_blames_no_schedule(
     assert not whole_lines(db)
 
 
+@pytest.mark.usefixtures("shared_forkserver")
 def test_stocks_appends_and_a_stale_or_lost_side_file_lose_no_record(tmp_path):
     side_file = tmp_path / "tunebook_notes.jsonl"
     tunebook.tune(KERNEL, db=tmp_path, trials=2)

@@ -49,6 +49,7 @@ def sessions(group):
     return {child.pid for child in psutil.Process(group).children()}
 
 
+@pytest.mark.usefixtures("shared_forkserver")
 def test_every_device_is_used_and_one_that_is_killed_costs_no_trial(hosts, tmp_path):
     victim, survivor = hosts.add("mortal")
     used, log = set(), tmp_path / "tunebook_notes.jsonl"
@@ -76,6 +77,7 @@ def test_every_device_is_used_and_one_that_is_killed_costs_no_trial(hosts, tmp_p
     assert {note["key"] for note in notes(tmp_path)} == {"mortal"}
 
 
+@pytest.mark.usefixtures("shared_forkserver")
 def test_waiting_for_a_device_is_no_timeout_and_a_replay_uses_the_variables(
     hosts, tmp_path, monkeypatch
 ):
@@ -159,12 +161,14 @@ def test_a_run_that_is_cut_off_leaves_the_servers_fit_for_the_next(hosts, tmp_pa
     assert tunebook.tune(KERNEL, db=tmp_path, trials=6, **where).failed == 0
 
 
+@pytest.mark.usefixtures("shared_forkserver")
 def test_records_have_the_threads_that_ran_when_the_server_allows_fewer(hosts, tmp_path):
     where = {"rpc": hosts.address, "key": "pair"}
     assert tunebook.tune(KERNEL, db=tmp_path, trials=1, threads=8, **where).threads == 2
     assert (notes(tmp_path)[0]["threads"], records(tmp_path)[0][2]["num-cores"]) == (2, 2)
 
 
+@pytest.mark.usefixtures("shared_forkserver")
 def test_losing_every_device_ends_the_run_and_keeps_its_trials(hosts, tmp_path):
     groups = hosts.add("doomed", 1)
 
@@ -181,11 +185,12 @@ def test_losing_every_device_ends_the_run_and_keeps_its_trials(hosts, tmp_path):
     assert tunebook.stats(tmp_path).failed == 0 < len(stock_database(tmp_path))
 
 
+@pytest.mark.usefixtures("shared_forkserver")
 def test_a_model_runs_on_a_device_with_its_own_names(hosts, tmp_path):
     feeds = small_model(tmp_path / "net.onnx")
     np.savez(tmp_path / "in.npz", **feeds)
     shapes = ["--shape", "image/0=1x3x8x8", "--shape", "ids=1x6"]
-    invoke("compile", tmp_path / "net.onnx", *shapes, "-o", tmp_path / "net.so")
+    invoke("compile", tmp_path / "net.onnx", *shapes, "--no-check", "-o", tmp_path / "net.so")
     files = ["--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "out.npz"]
     where = ["--rpc", hosts.address, "--key", "pair", "--threads", 1, "--repeat", 4, "--json"]
     timing = json.loads(invoke("run", tmp_path / "net.so", *files, *where).stdout)
@@ -224,6 +229,7 @@ def test_a_run_leaves_a_silent_device_for_another_or_says_that_there_is_none(hos
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="the target must not be this machine")
+@pytest.mark.usefixtures("shared_forkserver")
 def test_a_target_that_is_not_the_devices_is_no_fault_of_a_schedule(hosts, tmp_path):
     with pytest.raises(tunebook.TunebookError, match="the device cannot load code for aarch64"):
         tunebook.tune(KERNEL, db=tmp_path, trials=2, target=ARM, rpc=hosts.address, key="pair")
@@ -232,6 +238,7 @@ def test_a_target_that_is_not_the_devices_is_no_fault_of_a_schedule(hosts, tmp_p
         tunebook.tune(KERNEL, db=tmp_path, trials=2, target=ARM)
 
 
+@pytest.mark.usefixtures("shared_forkserver")
 def test_each_way_of_missing_the_devices_is_named(hosts, tmp_path):
     def refusal(*options):
         return invoke("tune", KERNEL, "--db", tmp_path, *options, status=1).stderr

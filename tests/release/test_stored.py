@@ -16,6 +16,8 @@ from tunebook._runtime import signature
 from tunebook._schedules.decode import Decoder
 from tunebook._tvm import targets
 
+pytestmark = pytest.mark.usefixtures("shared_forkserver")
+
 KERNELS, TARGET = ["matmul:32x48x64", "softmax:16x64"], "llvm -num-cores=2"
 STORED = Path(__file__).parent / "stored"
 RELEASES = sorted(db.parent for db in STORED.glob("*/db"))

@@ -39,7 +39,7 @@ def built(tmp_path_factory):
     total = net.op("Add", net.op("Gather", net.weights(11, WIDTH), "ids"), "x/0", name="z sum")
     net.op("MatMul", total, net.weights(WIDTH, WIDTH), name="a product")
     onnx.save(net.model("z sum", "a product"), folder / "net.onnx")
-    compiled = tunebook.compile(folder / "net.onnx", threads=2)
+    compiled = tunebook.compile(folder / "net.onnx", threads=2, check=False)
     compiled.export_library(str(folder / "net.so"))
     return folder, compiled
 

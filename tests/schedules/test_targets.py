@@ -121,6 +121,7 @@ def test_an_untuned_model_compiles_for_cuda(tmp_path):
         assert "this machine has no cuda device" in refused.stderr
 
 
+@pytest.mark.usefixtures("shared_forkserver")
 def test_with_made_up_times_cuda_tuning_builds_a_database_that_serves(tmp_path):
     result = tune_with(LaterIsFaster, "matmul:64x128x64", tmp_path, target=CUDA, trials=10)
 

@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
 from tvm_support import BENCHES, LaterIsFaster, notes, tune_with
+
+pytestmark = pytest.mark.usefixtures("shared_forkserver")
 
 
 def test_a_large_database_counts_in_full_but_few_of_its_traces_are_parsed(tmp_path, monkeypatch):

@@ -13,6 +13,8 @@ from tunebook._records.database import UnparsedTrial
 from tunebook._records.notes import TrialNotes
 from tunebook._tuning.leaderboard import Candidate, Leaderboard
 
+pytestmark = pytest.mark.usefixtures("shared_forkserver")
+
 
 def test_the_finals_pick_the_steady_candidate_and_store_it_lowest():
     lucky, steady, unraced = (

@@ -15,6 +15,8 @@ from tvm_support import notes, records, tune_with
 from tunebook._measure.jobs import Outcome
 from tunebook._measure.measurer import Measurer
 
+pytestmark = pytest.mark.usefixtures("shared_forkserver")
+
 
 class Devices:
     size, slots, warnings = 4, 5, ()

@@ -23,6 +23,8 @@ from tunebook._records.notes import TrialNotes
 from tunebook._schedules import backends
 from tunebook._tvm import meta_schedule
 
+pytestmark = pytest.mark.usefixtures("shared_forkserver")
+
 SPEC = "matmul:24x48x32"
 MOD = named_kernel(SPEC)
 
