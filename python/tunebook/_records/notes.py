@@ -188,7 +188,7 @@ def failures(log: _core.Log, notes: Iterable[Note]) -> dict[int, str]:
     pairs = zip(column(log, "status"), column(log, "module"), strict=True)
     for row, (status, module) in enumerate(pairs):
         if status and module >= 0:
-            kind = kinds.get((log.module(module)[1], record_id(log.text(row))))
+            kind = kinds.get((log.module(module).identity, record_id(log.text(row))))
             if kind:
                 found[row] = kind
     return found
