@@ -2,9 +2,9 @@
 
     python benches/tuner_regret.py [TUNER...] [--trials 50 100 400] [--seeds 20] [--spaces all]
 
-Regret is 1 - optimum / best found, averaged over seeds and then over spaces. `auto` was chosen on
-the spaces called `chosen`, and never run on those called `held-out` until it was settled. `round`
-ranks each space with a model trained on 200 points of each other space that has the same knobs.
+Regret is 1 - optimum / best found, averaged over seeds and then over spaces. `auto`, `droplet` and
+`ga-dqn` were designed on the spaces called `chosen`, and only then run on those called `held-out`.
+`round` ranks each space with a model trained on 200 points of each other space with the same knobs.
 """
 
 import argparse

@@ -109,6 +109,23 @@ def test_restarts_leave_a_local_minimum_and_can_be_switched_off():
     assert search.minimize(cost, knobs, tuner="droplet", start=start).cost == 1
 
 
+def test_with_no_start_the_opening_uses_every_value_of_every_knob():
+    knobs = dict.fromkeys("abc", range(9))
+    for seed in range(5):
+        opening = search.create("droplet", knobs, trials=100, seed=seed).ask(18)
+        assert all({point[knob] for point in opening} == set(range(9)) for knob in knobs)
+
+
+def test_a_restart_combines_values_that_were_good_apart():
+    """Each of two changes costs a little alone, and together they gain."""
+
+    def cost(point):
+        return {(0, 0): 2, (17, 0): 2.1, (0, 23): 2.1, (17, 23): 1}.get(tuple(point.values()))
+
+    knobs, start = dict.fromkeys("xy", range(30)), [{"x": 0, "y": 0}]
+    assert search.minimize(cost, knobs, tuner="droplet", start=start, trials=60).cost == 1
+
+
 def test_a_space_may_have_more_points_than_64_bits_count():
     knobs = {f"k{i}": range(8) for i in range(30)}
     found = search.minimize(lambda p: sum(p.values()), knobs, tuner="droplet", trials=3000)

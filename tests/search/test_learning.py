@@ -5,7 +5,7 @@ import pytest
 
 from tunebook import search
 from tunebook._schedules.traced import tilings
-from tunebook.search._dqn import Agent, Learning, Network
+from tunebook.search._dqn import Agent, Experience, Learning, Network
 from tunebook.search._ga_dqn import reward_for
 from tunebook.search._gaussian import GaussianProcess
 
@@ -23,46 +23,38 @@ def slope(loss, parameter, index):
 
 def settings(**changes):
     usual = {"hidden": (32, 16), "learning_rate": 3e-3, "discount": 0.5, "batch_size": 32}
-    usual |= {"memory": 200, "warm_up": 10, "train_every": 1, "target_every": 20}
+    usual |= {"memory": 200, "warm_up": 10, "train_every": 1, "updates": 2, "target_every": 20}
     usual |= {"epsilon_start": 1, "epsilon_decay": 0.99, "epsilon_end": 0.1}
     return Learning(**usual | changes)
 
 
 def test_backpropagation_matches_finite_differences():
     rng = np.random.default_rng(0)
-    network = Network([3, 7, 5, 4], rng)
+    network = Network([3, 7, 5], rng)
     for biases in network.parameters[1::2]:
         biases += rng.normal(size=biases.shape) / 10  # away from the kink at zero
-    states, actions, goals = rng.random((6, 3)), rng.integers(4, size=6), rng.normal(size=6)
+    states, goals = rng.random((6, 3)), rng.normal(size=6)
 
     def loss():
-        return ((network(states)[np.arange(6), actions] - goals) ** 2).mean()
+        return ((network(states) - goals) ** 2).mean()
 
-    gradients = network.gradients(states, actions, goals)
+    gradients = network.gradients(states, goals)
     for parameter, gradient in zip(network.parameters, gradients, strict=True):
         expected = [slope(loss, parameter, index) for index in np.ndindex(parameter.shape)]
         np.testing.assert_allclose(gradient.ravel(), expected, atol=1e-7)
 
 
-def test_an_agent_learns_which_action_each_state_needs():
-    agent, rng, states = Agent(2, 4, settings(), seed=0), np.random.default_rng(0), np.eye(2)
-    assert (agent.target(states) == agent.network(states)).all()
-    for _ in range(500):
-        which = rng.integers(2)
-        action = agent.act(states[which])
-        agent.observe(states[which], action, float(action == (3, 1)[which]), states[1 - which])
+def test_an_agent_values_an_action_by_its_reward_and_by_what_it_leads_to():
+    """Points 0 and 1 have the same reward, but 0 leads on to the best point and 1 to the worst."""
+    features, rewards = np.eye(4), np.array([0, 0, 2**0.5, -(2**0.5)])
+    agent = Agent(4, settings(memory=4, warm_up=0), lambda ps: rewards[[p for (p,) in ps]], seed=0)
+    for point, following in enumerate([features[2:], features[3:], None, None]):
+        agent.remember(Experience((point,), features[point], following))
+    for _ in range(300):
+        agent.act(features)
 
-    assert agent.network(states).argmax(1).tolist() == [3, 1]
-    # A reward of 1 at every step, discounted by half, is worth 2.
-    np.testing.assert_allclose(agent.network(states).max(1), 2, atol=0.1)
-    assert (agent.epsilon, len(agent.memory)) == (0.1, 200)
-
-
-def test_the_last_slot_of_the_memory_is_learnt_from():
-    agent, state = Agent(1, 2, settings(memory=2, discount=0, warm_up=1), seed=0), np.ones(1)
-    for action in (0, 1) * 150:
-        agent.observe(state, action, 5.0 * action, state)
-    np.testing.assert_allclose(agent.network(state), [0, 5], atol=0.1)
+    np.testing.assert_allclose(agent.network(features), [0.707, -0.707, *rewards[2:]], atol=0.05)
+    assert agent.epsilon == 0.1
 
 
 @pytest.mark.parametrize(
@@ -74,19 +66,24 @@ def test_rewards_rise_with_fitness_and_a_failure_is_worst(kind, expected):
     assert rewards == pytest.approx(expected)
 
 
-def test_ga_dqn_trains_within_a_small_budget_and_uses_every_cut():
-    knobs = {name: tilings(720, 3) for name in "abcd"}
-    tuner = search.create("ga-dqn", knobs, trials=120, memory=999)
+def test_where_one_action_is_plainly_right_the_agents_find_it():
+    """Only one knob of twelve matters, and its cost falls steadily."""
+    knobs = {f"k{number}": range(40 if number == 7 else 4) for number in range(12)}
+
+    def lowest(learn):
+        options = {"tuner": "ga-dqn", "trials": 60, "learn": learn}
+        runs = (search.minimize(lambda p: 1 + p["k7"], knobs, seed=s, **options) for s in range(8))
+        return sum(found.point["k7"] for found in runs)
+
+    assert 3 * lowest(learn=True) < lowest(learn=False)
+
+
+@pytest.mark.parametrize("options", [{}, {"discount": 0.9, "reward": "R2", "memory": 20}])
+def test_ga_dqn_spends_its_budget_on_tilings_in_batches(options):
+    tuner = search.create("ga-dqn", dict.fromkeys("abcd", tilings(720, 3)), trials=40, **options)
     while points := tuner.ask(4):
         tuner.tell(points, [1 + sum(tiling[0] for tiling in p.values()) for p in points])
-        assert len(tuner._population) in (0, 10)
-
-    assert {action for _, action, _, _ in tuner._crossing.memory} == {0, 1, 2}
-    assert max(tuner._crossing.epsilon, tuner._mutating.epsilon) == 0.1
-    for state, action, _, following in tuner._mutating.memory:
-        (changed,) = np.flatnonzero(state != following)
-        assert action in (0, changed + 1)
-        assert state.max() < 1
+    assert tuner.best.trials == 40
 
 
 def test_the_gaussian_process_has_the_right_gradient_and_finds_what_matters():

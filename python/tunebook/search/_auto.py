@@ -26,6 +26,8 @@ _FEWEST_PRIOR, _FAITH = 8, 3
 class Auto(Droplet):
     """Takes the points of highest expected gain under a Gaussian process, then runs Droplet."""
 
+    _RECOMBINATIONS = 0  # the model finds it new slopes
+
     def __init__(self, knobs: Knobs, **common: Any) -> None:
         super().__init__(knobs, **common)
         self._encoder = Encoder(self._space)

@@ -1,29 +1,31 @@
 """GA-DQN: a genetic algorithm whose cuts and mutations two Q-networks choose.
 
-After Luke Hutton's ga-dqn-tuner. Its settings suit thousands of trials, and are reached here at
-2,000; smaller budgets scale them down, so that the agents learn within the run.
+After Luke Hutton's ga-dqn-tuner, whose settings suit thousands of trials. The phases and rewards
+are the original's. The agents differ, so that they learn within a hundred trials: they see the
+child that each action would give, choose a mutation's value too, and learn from every result.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from tunebook.search._dqn import Agent, Learning
+from tunebook.search._dqn import Agent, Experience, Learning
 from tunebook.search._genetic import Evolving
-from tunebook.search._pool import Array
+from tunebook.search._pool import Array, Encoder
 from tunebook.search._space import Indices, Knobs
 from tunebook.search._tuner import require
 
 REWARDS = ("R1", "R2", "R3")
-_ATTEMPTS = 30
+# The most values of one knob that an agent chooses among.
+_MOST_VALUES = 16
 
 
 def reward_for(kind: str, speed: float, best: float, recent: float, first: float) -> float:
-    """Reward a child, given the best fitness before it, the last phase's mean and the first's."""
+    """Reward a fitness, given the best one, the last phase's mean and the first phase's."""
     if kind == "R1":
         return speed - first
     if speed > 0 and speed >= best:
@@ -33,15 +35,11 @@ def reward_for(kind: str, speed: float, best: float, recent: float, first: float
     return speed if speed > recent else speed - recent
 
 
-@dataclass(frozen=True)
-class _Step:
-    agent: Agent
-    state: Array
-    action: int
-    following: Array
-
-
 class GaDqn(Evolving):
+    """Alternates a phase of crossovers with one of mutations. Each makes one population."""
+
+    _GENERATIONS = 8
+
     def __init__(
         self,
         knobs: Knobs,
@@ -50,13 +48,14 @@ class GaDqn(Evolving):
         pressure: float | None = None,
         reward: str = "R3",
         learn: bool = True,
-        hidden: Sequence[int] = (256, 64),
-        learning_rate: float = 1e-3,
-        discount: float = 0.95,
-        batch_size: int = 64,
+        hidden: Sequence[int] = (64,),
+        learning_rate: float = 1e-2,
+        discount: float = 0.0,
+        batch_size: int = 32,
         memory: int | None = None,
         warm_up: int | None = None,
         train_every: int | None = None,
+        updates: int = 4,
         target_every: int | None = None,
         epsilon_start: float = 1.0,
         epsilon_decay: float | None = None,
@@ -69,39 +68,42 @@ class GaDqn(Evolving):
         require(0, 1, discount=discount, epsilon_decay=epsilon_decay)
         require(0, 1, epsilon_start=epsilon_start, epsilon_end=epsilon_end)
         require(1, batch_size=batch_size, memory=memory, hidden=min(hidden, default=1))
-        require(1, train_every=train_every, target_every=target_every)
+        require(1, train_every=train_every, target_every=target_every, updates=updates)
         super().__init__(knobs, **common)
         scale = min(1, self._horizon / 2000)
         train_every = train_every or math.ceil(4 * scale)
-        # Each agent makes half the children, and should be greedy for the last third of them.
-        steps = max(1, self._horizon / 3 / train_every)
+        # Each agent makes half the children, and should be greedy after a tenth of them.
+        steps = max(1, self._horizon / 20 / train_every)
         settings = Learning(
             hidden=hidden,
             learning_rate=learning_rate,
             discount=discount,
             batch_size=batch_size,
-            memory=memory or math.ceil(self._horizon / 2),
+            memory=memory or self._horizon,
             warm_up=math.ceil(100 * scale) if warm_up is None else warm_up,
             train_every=train_every,
+            updates=updates,
             target_every=target_every or math.ceil(200 * scale),
-            epsilon_start=epsilon_start if learn else 1.0,
+            epsilon_start=epsilon_start,
             epsilon_decay=min(0.99, 0.1 ** (1 / steps)) if epsilon_decay is None else epsilon_decay,
             epsilon_end=epsilon_end,
         )
         self._elite_count, self._reward, self._learns = elites, reward, learn
         #: The power of its fitness that gives a parent's odds. A short run must choose harder.
-        self._pressure = min(8, scale**-0.7) if pressure is None else pressure
-        width, seeds = max(1, len(self._genes)), [self._rng.getrandbits(32) for _ in range(2)]
-        self._crossing = Agent(2 * width, max(1, width - 1), settings, seeds[0])
-        self._mutating = Agent(width, width + 1, settings, seeds[1])
+        self._pressure = min(8, scale**-0.45) if pressure is None else pressure
+        self._encoder, self._discount = Encoder(self._space), discount
+        width = max(1, len(self._encoder.aspects))
+        self._crossing, self._mutating = (
+            Agent(width, settings, self._rewards, self._rng.getrandbits(32)) for _ in range(2)
+        )
         self._population: list[Indices] = []
         self._odds: list[float] = []
+        #: The first population, the last phase's children, and this phase's so far.
         self._first: list[Indices] = []
         self._previous: list[Indices] = []
         self._children: list[Indices] = []
         self._is_crossing = False
-        self._steps: dict[Indices, _Step] = {}
-        self._leader: Indices | None = None
+        self._remembered = 0
 
     def _propose(self) -> Indices | None:
         if not self._population and len(self._results) + len(self._pending) < self._size:
@@ -110,7 +112,10 @@ class GaDqn(Evolving):
             if self._pending:
                 return None  # the next phase needs the whole of this one
             self._begin_phase()
-        child = self._cross() if self._is_crossing else self._mutate()
+        if self._is_crossing:
+            child = self._cross(*self._parents(self._population, self._odds))
+        else:
+            child = self._mutate(self._population[len(self._children)])
         if child is not None:
             self._children.append(child)
         return child
@@ -119,7 +124,7 @@ class GaDqn(Evolving):
         speeds = self._fitness()
         ranked = sorted(speeds, key=speeds.__getitem__, reverse=True)
         self._previous = self._children or ranked[: self._size]
-        self._first, self._leader = self._first or self._previous, ranked[0]
+        self._first = self._first or self._previous
         # Elites take the places of the weakest, so the population keeps its size.
         members = dict.fromkeys([*ranked[: self._elite_count], *self._previous])
         self._population = sorted(members, key=speeds.__getitem__, reverse=True)[: self._size]
@@ -127,44 +132,54 @@ class GaDqn(Evolving):
         self._is_crossing = not self._is_crossing and len(self._genes) > 1
         self._children = []
 
-    def _scaled(self, point: Indices) -> Array:
-        return np.array([point[knob] / self._space.lengths[knob] for knob in self._genes])
+    def _cross(self, first: Indices, second: Indices) -> Indices | None:
+        """An action is a cut. Parents so alike that no cut gives a new child are mutated."""
+        children = dict.fromkeys(first[:cut] + second[cut:] for cut in self._genes[1:])
+        child = self._choose(self._crossing, [[one] for one in children if self._is_open(one)])
+        return child or self._mutate(first)
 
-    def _cross(self) -> Indices | None:
-        first, second = self._parents(self._population, self._odds)
-        state = np.concatenate([self._scaled(first), self._scaled(second)])
-        action = self._crossing.act(state)
-        cut = self._genes[action + 1]
-        child = self._claimed_near(first[:cut] + second[cut:])
-        if child is not None:
-            following = np.concatenate([self._scaled(child), np.zeros(len(self._genes))])
-            self._steps[child] = _Step(self._crossing, state, action, following)
-        return child
+    def _mutate(self, parent: Indices) -> Indices | None:
+        """An action is a knob and its new value."""
+        return self._choose(self._mutating, self._mutations(parent)) or self._claimed_near(parent)
 
-    def _mutate(self) -> Indices | None:
-        parent = self._population[len(self._children)]
-        state = self._scaled(parent)
-        action = self._mutating.act(state)
-        for _ in range(_ATTEMPTS):
-            # Action 0 keeps the parent, which has been measured, so it leaves the knob to chance.
-            gene = action - 1 if action else self._rng.randrange(len(self._genes))
-            if self._claim(child := self._redrawn(parent, self._genes[gene])):
-                taken = gene + 1 if action else 0
-                self._steps[child] = _Step(self._mutating, state, taken, self._scaled(child))
-                return child
-            action = action and self._rng.randint(1, len(self._genes))
-        return self._claimed_near(parent)
+    def _mutations(self, parent: Indices) -> list[list[Indices]]:
+        """Return the new children that each knob can give, for the knobs that can give any."""
+        by_knob = []
+        for knob in self._genes:
+            length = self._space.lengths[knob]
+            values = self._rng.sample(range(length), min(length, _MOST_VALUES))
+            changed = ((*parent[:knob], value, *parent[knob + 1 :]) for value in values)
+            if children := list(filter(self._is_open, changed)):
+                by_knob.append(children)
+        return by_knob
+
+    def _is_open(self, point: Indices) -> bool:
+        return point not in self._results and point not in self._pending and self._permits(point)
+
+    def _choose(self, agent: Agent, groups: list[list[Indices]]) -> Indices | None:
+        """Claim one of the children. Without learning, each cut or knob is as likely as another."""
+        if not groups:
+            return None
+        if self._learns:
+            children = list(itertools.chain(*groups))
+            child = children[agent.act(self._encoder.encode(children))]
+        else:
+            child = self._rng.choice(self._rng.choice(groups))
+        return child if self._claim(child) else None
+
+    def _rewards(self, points: list[Indices]) -> Array:
+        speeds = self._fitness()
+        recent, first = (fmean(map(speeds.__getitem__, g)) for g in (self._previous, self._first))
+        best = max(speeds.values())
+        return np.array([reward_for(self._reward, speeds[p], best, recent, first) for p in points])
 
     def _learn(self, succeeded: list[Indices]) -> None:
-        told = [child for child in self._steps if child in self._results]
-        if not told or self._leader is None:
+        if not self._learns or not self._genes:
             return
-        speeds = self._fitness()
-        best = speeds[self._leader]
-        means = [fmean(map(speeds.__getitem__, group)) for group in (self._previous, self._first)]
-        for child in told:
-            step = self._steps.pop(child)
-            if self._learns:
-                gain = reward_for(self._reward, speeds[child], best, *means)
-                step.agent.observe(step.state, step.action, gain, step.following)
-        self._leader = max([self._leader, *told], key=speeds.__getitem__)
+        for point in itertools.islice(self._results, self._remembered, None):
+            onward = list(itertools.chain(*self._mutations(point))) if self._discount else []
+            following = self._encoder.encode(onward) if onward else None
+            experience = Experience(point, self._encoder.encode([point])[0], following)
+            self._crossing.remember(experience)
+            self._mutating.remember(experience)
+        self._remembered = len(self._results)

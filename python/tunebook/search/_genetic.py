@@ -15,10 +15,13 @@ _ATTEMPTS = 50
 class Evolving(Tuner):
     """What the genetic tuners share."""
 
+    #: The default population is the horizon over this, within limits.
+    _GENERATIONS = 12
+
     def __init__(self, knobs: Knobs, *, population: int | None = None, **common: Any) -> None:
         require(2, population=population)
         super().__init__(knobs, **common)
-        self._size = int(population or max(6, min(64, self._horizon // 12)))
+        self._size = int(population or max(6, min(64, self._horizon // self._GENERATIONS)))
         #: The knobs that have more than one value.
         self._genes = [knob for knob, length in enumerate(self._space.lengths) if length > 1]
 
