@@ -117,6 +117,8 @@ def test_an_untuned_model_compiles_for_cuda(tmp_path):
     assert {kernel["source"] for kernel in compiled["kernels"]} == {"default"}
     assert (tmp_path / "net.so").stat().st_size
     if not tvm.cuda().exist:
+        assert compiled["check"]["status"] == "skipped"
+        assert "this machine has no cuda device" in compiled["check"]["reason"]
         refused = invoke("tune", SPECS[0], "--db", tmp_path, *options[:2], status=1)
         assert "this machine has no cuda device" in refused.stderr
 

@@ -23,7 +23,7 @@ from tunebook._errors import TunebookError
 from tunebook._records.sources import PathLike, damage
 from tunebook._runtime import processor
 from tunebook._schedules.backends import backend_of, default_schedule
-from tunebook._tvm import targets
+from tunebook._tvm import machine, targets
 
 NOT_CHECKED = Check("skipped", reason="it was turned off")
 
@@ -115,6 +115,8 @@ def checked(
         try:
             if not targets.is_native(target):
                 raise TunebookError(f"this machine does not run {targets.triple(target)} code")
+            if absence := machine.missing_device(target):
+                raise TunebookError(absence)
             processor.device_of(compiled.executable.signature)
             if library is None or library.suffix == ".tar":
                 link.export(compiled.executable, target, library := Path(folder, "model.so"))

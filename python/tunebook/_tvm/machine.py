@@ -16,12 +16,19 @@ def require_runs_here(target: Target) -> None:
     if lacking := sorted({*targets.features(target)} - _features_here()):
         names = ", ".join(lacking)
         raise TunebookError(f"the target uses {names}, which this machine lacks; {remedy}")
+    if absence := missing_device(target):
+        raise TunebookError(f"{absence}; {remedy}")
+
+
+def missing_device(target: Target) -> str:
+    """Say that this machine lacks the target's device, or return "" if it has one."""
     if targets.is_cpu(target):
-        return
+        return ""
     if target.kind.name == "cuda" and (lack := targets.cuda_lack()):
-        raise TunebookError(f"this machine has no cuda device: {lack}; {remedy}")
+        return f"this machine has no cuda device: {lack}"
     if not (targets.is_gpu(target) and tvm.device(targets.device_type(target)).exist):
-        raise TunebookError(f"this machine has no {target.kind.name} device; {remedy}")
+        return f"this machine has no {target.kind.name} device"
+    return ""
 
 
 def _features_here() -> set[str]:
