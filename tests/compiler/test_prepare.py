@@ -71,6 +71,15 @@ def test_batch_norms_fold_away_and_the_layout_passes_a_clip():
     assert_matches(mobile_block(), (1, 8, 10, 10))
 
 
+@pytest.mark.parametrize("rewrite", [True, False])
+def test_clips_of_other_shapes_and_limits_are_told_apart(rewrite):
+    net = Net(x=[3, 5])
+    clipped = net.op("Clip", "x", net.scalar(-0.5), net.scalar(0.25))
+    rows = net.op("ReduceMax", "x", axes=[1], keepdims=0)
+    others = net.op("Clip", clipped, "", net.scalar(0)), net.op("Clip", rows, net.scalar(1))
+    assert_matches(net.model(clipped, *others), (3, 5), rewrite=rewrite)
+
+
 def test_a_result_with_two_users_is_not_folded_into():
     net = Net(x=[1, 8, 6, 6])
     y = net.op("Conv", "x", net.weights(8, 8, 1, 1))

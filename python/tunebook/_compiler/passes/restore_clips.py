@@ -1,7 +1,7 @@
 """Turns a kernel that bounds a tensor by a scalar back into ``maximum`` or ``minimum``.
 
-TVM's ONNX importer lowers Clip at once, and a kernel cannot follow a change of layout as an
-operator can. That would pin the layout at every ReLU6.
+Our ONNX importer lowers Clip at once, as TVM's does, and a kernel cannot follow a change of layout
+as an operator can. That would pin the layout at every ReLU6.
 """
 
 from typing import Any

@@ -5,10 +5,10 @@ import math
 from typing import Any
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import relax, tirx, topi
 
 from tunebook._compiler.frontend.builder import kernels
-from tunebook._compiler.frontend.builder.sizes import RefusalError
+from tunebook._compiler.frontend.builder.sizes import RefusalError, is_fixed
 from tunebook._compiler.frontend.builder.tensor import WIDER, Tensor
 from tunebook._compiler.frontend.onnx.files import dtype_of
 from tunebook._compiler.frontend.onnx.node import MICROSOFT, Node, choose, converts
@@ -167,8 +167,21 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
 def clip(node: Node, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
     limits = (node.attribute("min"), node.attribute("max")) if node.opset < 11 else (low, high)
     for name, limit in zip(("maximum", "minimum"), limits, strict=True):
-        x = x if limit is None else x.apply(name, limit)
+        x = x if limit is None else _limited(x, name, limit)
     return x
+
+
+def _limited(x: Tensor, name: str, limit: Any) -> Tensor:
+    """Apply ``maximum`` or ``minimum``, with the very kernel that stock TVM's importer makes.
+
+    Stock's records of a model with ReLU6 then fit under --no-rewrite. With rewrites, the pass
+    ``restore_clips`` makes an operator of it again.
+    """
+    is_scalar = isinstance(limit, Tensor) and limit.is_constant and limit.rank == 0
+    is_common = x.is_float and x.known is None and x.rank > 0 and is_fixed(*x.shape)
+    if not (is_scalar and is_common and limit.dtype == x.dtype):
+        return x.apply(name, limit)
+    return x.graph.emit(x.graph.builder.call_te(getattr(topi, name), x.expr, limit.expr))
 
 
 @converts("Dropout")
