@@ -10,6 +10,7 @@ from tvm import tirx
 from tvm_support import invoke
 
 import tunebook
+from tunebook._check.reference import onnx_runtime
 from tunebook._check.verdict import error_of
 from tunebook._compiler.frontend.builder import kernels
 from tunebook._compiler.frontend.onnx import operators  # noqa: F401 (fills the table)
@@ -67,6 +68,35 @@ def test_a_check_that_cannot_run_is_skipped_with_its_reason():
     noise = tunebook.compile(g.model(g.RandomNormalLike(x))).check
     assert [check.status for check in (arm, noise)] == ["skipped"] * 2
     assert ("riscv64" in arm.reason, "random" in noise.reason) == (True, True)
+
+
+def test_made_up_inputs_that_the_model_is_not_meant_for_raise_no_alarm():
+    g = Builder()
+    x, counts = g.input(4, 33), g.input(33, dtype="int8")
+    outputs = [
+        *(g.ArgMax(g.Log(x), axis=1), g.ReduceMax(g.Sqrt(x), [1]), g.Relu(g.Acos(x))),
+        *(g.Cast(g.Mul(x, 500.0), to=onnx.TensorProto.UINT8), g.Mul(counts, counts)),
+        g.Div(counts, g.input(33, dtype="int8")),
+        g.GatherElements(x, g.input(2, 33, dtype="int64")),
+    ]
+    assert tunebook.compile(g.model(*outputs)).check.status == "passed"
+
+
+def test_a_nan_inside_the_model_does_not_excuse_a_wrong_library(monkeypatch):
+    monkeypatch.setitem(CONVERTERS, ("", "Neg"), lambda x: x)
+    g = Builder()
+    with pytest.raises(tunebook.TunebookError, match=r"\(Neg\)"):
+        tunebook.compile(g.model(g.Neg(g.ReduceMax(g.Log(g.input(4, 33)), [1]))))
+
+
+def test_the_reference_is_stopped_in_a_loop_without_end(tmp_path):
+    g, body = Builder(), Builder(prefix="body_")
+    body.input(dtype="int64")
+    again, x = body.input(dtype="bool"), body.input(1)
+    steps = body.graph(body.Identity(again), body.Neg(x))
+    onnx.save(g.model(g.Loop("", g.constant(True), g.input(1), body=steps)), tmp_path / "m.onnx")
+    with pytest.raises(tunebook.TunebookError, match="does not end within"):
+        onnx_runtime(str(tmp_path / "m.onnx"), 1, timeout_s=0.1)(g.feeds())
 
 
 def test_a_range_is_checked_at_its_ends():

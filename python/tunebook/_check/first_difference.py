@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 from tunebook._check.client import run_worker
 from tunebook._check.job import Job
+from tunebook._check.reference import without_weights
 from tunebook._compiler.frontend.onnx.evaluate import evaluate
 from tunebook._compiler.frontend.onnx.order import name_of, names_read, needed_nodes
 from tunebook._errors import TunebookError
@@ -37,7 +36,7 @@ class Difference:
 def first_difference(job: Job, rebuild: Rebuild) -> Difference | None:
     """``job`` has the inputs that fail. Return None if the model's parts cannot be checked."""
     assert job.model is not None
-    model = onnx.load(job.model, format="protobuf", load_external_data=False)
+    model = without_weights(job.model)
     outputs = [value.name for value in model.graph.output]
     nodes = _depending_on_inputs(needed_nodes(model.graph.node, outputs), model.graph)
     reads = [names_read(node) for node in nodes]
@@ -58,7 +57,8 @@ def first_difference(job: Job, rebuild: Rebuild) -> Difference | None:
             _progress.info("looking for the first node that differs, among %d", wrong - right)
             middle = (right + wrong) // 2
             right, wrong = (right, middle) if fails(alive_after(middle)) else (middle, wrong)
-        if not nodes:
+        # Where PyTorch was the reference, the fault may be in its export, and so in no node.
+        if not nodes or (wrong == len(nodes) and not fails(alive_after(wrong))):
             return None
         node = nodes[wrong - 1]
         is_rounding = node.op_type in _JUMPING and _follows_its_inputs(job, model, node, fails)

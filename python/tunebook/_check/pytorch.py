@@ -2,17 +2,19 @@
 
 import statistics
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
 from tunebook._check.client import run_worker
 from tunebook._check.inputs import Inputs, from_file
 from tunebook._check.job import Job
+from tunebook._check.reference import makes_nan, without_weights
 from tunebook._check.traits import traits_of
 from tunebook._check.verdict import Check, judge
+from tunebook._compiler.frontend.pytorch import input_values
 from tunebook._errors import TunebookError
 from tunebook._runtime.arguments import Array
 from tunebook._runtime.inputs import read_arrays, write_arrays
@@ -27,20 +29,21 @@ def check_program(job: Job, program: Any, signature: Signature) -> Check:
 
     assert job.model is not None
     module = program.module()
-    # The exporter keeps the tensors among a program's inputs, and drops its constants.
-    leaves, structure = pytree.tree_flatten(program.example_inputs)
+    # The exporter keeps the tensors and symbols among a program's inputs, and drops its constants.
+    leaves, structure = input_values(program).values(), program.call_spec.in_spec
     scratch = Path(job.folder, "given.npz")
 
     def reference(inputs: Inputs) -> list[Array]:
         arrays = iter(inputs.values())
 
         def given(leaf: Any) -> Any:
+            if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool):
+                return next(arrays).item()
             if not isinstance(leaf, torch.Tensor):
                 return leaf
             array = next(arrays)
-            return torch.tensor(array if array.dtype.isbuiltin == 1 else array.astype("f4")).to(
-                leaf
-            )
+            array = array if array.dtype.isbuiltin == 1 else array.astype("float32")
+            return torch.tensor(array, dtype=leaf.dtype, device=leaf.device)
 
         arguments, named = pytree.tree_unflatten([given(leaf) for leaf in leaves], structure)
         try:
@@ -63,8 +66,8 @@ def check_program(job: Job, program: Any, signature: Signature) -> Check:
         in_worker(inputs, is_timed=False)
         return list(read_arrays(job.outputs_path).values())
 
-    traits = traits_of(onnx.load(job.model, load_external_data=False))
-    check, used = judge(library, reference, signature, traits, from_file(job.inputs, signature))
+    traits, own = traits_of(without_weights(job.model)), from_file(job.inputs, signature)
+    check, used = judge(library, reference, signature, traits, own, partial(makes_nan, job.model))
     if used is not None and check.status == "failed":
         write_arrays(job.failing_inputs_path, used)
     if used is not None and job.is_timed and check.error is not None:

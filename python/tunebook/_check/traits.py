@@ -33,6 +33,7 @@ class Traits:
     index_limits: dict[str, int]
     #: Whether a mask may have zeros. Some operators leave the outputs of padding undefined.
     allows_padding: bool
+    has_loop: bool
 
 
 def traits_of(model: Any) -> Traits:
@@ -49,7 +50,7 @@ def traits_of(model: Any) -> Traits:
     limits: dict[str, int] = {}
     for name, length in _tables_indexed(graph):
         limits[name] = min(length, limits.get(name, length))
-    return Traits(tolerance, limits, "GroupQueryAttention" not in operators)
+    return Traits(tolerance, limits, "GroupQueryAttention" not in operators, "Loop" in operators)
 
 
 def _tables_indexed(graph: Any) -> Iterator[tuple[str, int]]:

@@ -1,7 +1,7 @@
 """Runs a library and its reference on the same inputs, and judges the difference."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -21,6 +21,7 @@ _HUGE = 1e30
 # Inputs are moved by this share, a few roundings, to see how much the reference's answer moves.
 _NUDGE = 1e-6
 _UNSTABLE = 0.1
+_ADVICE = " Give inputs of your own with --inputs."
 
 
 @dataclass(frozen=True)
@@ -58,21 +59,25 @@ def _errors(got: Sequence[Array], wanted: Sequence[Array], tolerance: float) -> 
     return [error_of(a, b, tolerance) for a, b in zip(got, wanted, strict=True)]
 
 
-def _first_valid(reference: Engine, offered: Iterable[Inputs]) -> tuple[Inputs, list[Array]]:
-    """Prefer inputs whose outputs are all numbers, since NaN hides what went before it."""
-    fallback, failures = None, []
+def _accepted(reference: Engine, offered: Iterable[Inputs]) -> Iterator[tuple[Inputs, list[Array]]]:
+    """Yield the inputs that the reference runs on, with its outputs, and raise if there are none.
+
+    Those that give NaN come last, since it hides what went before it.
+    """
+    with_nan, failures, has_run = [], [], False
     for inputs in offered:
         try:
-            outputs = reference(inputs)
+            outputs, has_run = reference(inputs), True
         except TunebookError as error:
             failures.append(error)
             continue
-        if not any(np.isnan(output).any() for output in outputs):
-            return inputs, outputs
-        fallback = fallback or (inputs, outputs)
-    if fallback is None:
+        if any(np.isnan(output).any() for output in outputs):
+            with_nan.append((inputs, outputs))
+        else:
+            yield inputs, outputs
+    if not has_run:
         raise failures[0]
-    return fallback
+    yield from with_nan
 
 
 def _nudged(inputs: Inputs) -> Inputs:
@@ -104,7 +109,11 @@ def _judge(
         return Check("passed", max(errors))
     if max(_errors(reference(inputs), wanted, tolerance)) > tolerance:
         return Check("skipped", reason="the model's outputs are random")
-    spreads = _errors(reference(_nudged(inputs)), wanted, tolerance)
+    try:
+        spreads = _errors(reference(_nudged(inputs)), wanted, tolerance)
+    except TunebookError:
+        spreads = [0.0] * len(errors)
+    names = names if len(names) == len(wanted) else list(map(str, range(len(wanted))))
     for name, ours, theirs, error, spread in zip(names, got, wanted, errors, spreads, strict=True):
         if error <= max(tolerance, 4 * spread):
             continue
@@ -125,23 +134,33 @@ def _judge(
 
 
 def judge(
-    library: Engine, reference: Engine, signature: Signature, traits: Traits, given: Inputs | None
+    library: Engine,
+    reference: Engine,
+    signature: Signature,
+    traits: Traits,
+    given: Inputs | None,
+    makes_nan: Callable[[Inputs], bool],
 ) -> tuple[Check, Inputs | None]:
-    """Return the verdict, and the inputs that failed, or else the first that were used."""
+    """Return the verdict, and the inputs that failed, or else the first that were used.
+
+    A difference on made-up inputs does not count if they make a NaN inside the model.
+    """
     names, checks = [output.name for output in signature.outputs], list[tuple[Check, Inputs]]()
     for sizes in [{}] if given is not None else sizes_to_check(signature.bounds):
         offered = [given] if given is not None else candidates(signature, sizes, traits)
         where = "at " * bool(sizes) + ", ".join(f"{name}={size}" for name, size in sizes.items())
         try:
-            inputs, wanted = _first_valid(reference, offered)
+            for inputs, wanted in _accepted(reference, offered):
+                check = _judge(library, reference, names, inputs, wanted, traits.tolerance)
+                if check.status != "failed" or given is not None or not makes_nan(inputs):
+                    break
+                check = Check("skipped", reason=f"made-up inputs give NaN in the model.{_ADVICE}")
         except TunebookError as error:
             if checks:
                 cause = f"the model itself cannot run {where}, so narrow its range: {error}"
                 return Check("failed", reason=cause), None
-            advice = "" if given is not None else " Give inputs of your own with --inputs."
+            advice = "" if given is not None else _ADVICE
             return Check("skipped", reason=f"the reference cannot run: {error}.{advice}"), None
-        names = names if len(names) == len(wanted) else list(map(str, range(len(wanted))))
-        check = _judge(library, reference, names, inputs, wanted, traits.tolerance)
         if check.status == "failed":
             reason = f"{where}, {check.reason}" if where else check.reason
             return replace(check, reason=reason, tolerance=traits.tolerance), inputs

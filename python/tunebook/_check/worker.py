@@ -5,14 +5,12 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
-
-import onnx
 
 from tunebook._check.inputs import Inputs, from_file
 from tunebook._check.job import Job
+from tunebook._check.reference import makes_nan, onnx_runtime, without_weights
 from tunebook._check.traits import traits_of
 from tunebook._check.verdict import Check, Engine, judge
 from tunebook._errors import TunebookError
@@ -22,40 +20,7 @@ from tunebook._runtime.library import open_ours
 from tunebook._runtime.model import Model
 
 _ROUNDS, _TURN_S, _PAUSE_S = 5, 0.2, 0.1
-
-
-def _reference(job: Job, model: Any, threads: int, is_exact: bool) -> Engine:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
-    if is_exact:
-        # Without VNNI, its faster 8-bit kernels saturate.
-        options.add_session_config_entry("session.x64quantprecision", "1")
-    assert job.model is not None
-    source: Any = job.model
-    if model is not None:
-        folder = str(Path(job.model).parent.absolute())
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", folder
-        )
-        source = model.SerializeToString()
-    session = _attempt(
-        onnxruntime.InferenceSession,
-        source,
-        options,
-        ["CPUExecutionProvider"],
-        enable_fallback=False,
-    )
-
-    return lambda inputs: list(_attempt(session.run, None, inputs))
-
-
-def _attempt(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    try:
-        return call(*arguments, **options)
-    except Exception as error:  # ONNX Runtime's errors have no common base
-        raise TunebookError(" ".join(str(error).split())[-300:].rstrip(".")) from error
+_LOOP_TIMEOUT_S = 30
 
 
 def _announced(job: Job, name: str, engine: Engine) -> Engine:
@@ -99,23 +64,21 @@ def work(job: Job) -> Check:
         return Check("skipped", median_s=_speeds([library], given)[0] if job.is_timed else None)
 
     job.running_path.write_text("reference", encoding="utf-8")
-    model = onnx.load(job.model, format="protobuf", load_external_data=False)
-    traits = traits_of(model)
-    if job.values is not None:
-        del model.graph.output[:]
-        model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, job.values))
-    model = model if job.values is not None else None
+    traits = traits_of(without_weights(job.model))
+    # On made-up inputs, a loop may never meet its condition.
+    timeout_s = _LOOP_TIMEOUT_S if traits.has_loop and given is None else None
     try:
-        reference = _reference(job, model, loaded.threads, is_exact=True)
+        reference = onnx_runtime(job.model, loaded.threads, job.values, timeout_s=timeout_s)
     except TunebookError as error:
         return Check("skipped", reason=f"ONNX Runtime cannot load the model: {error}")
     engines = _announced(job, "library", library), _announced(job, "reference", reference)
     signature = dataclasses.replace(signature, bounds=job.bounds)
-    check, inputs = judge(*engines, signature, traits, given)
+    check, inputs = judge(*engines, signature, traits, given, partial(makes_nan, job.model))
     if inputs is not None and check.status == "failed":
         write_arrays(job.failing_inputs_path, inputs)
     if inputs is not None and job.is_timed and check.error is not None:
-        ours, theirs = _speeds([library, _reference(job, model, loaded.threads, False)], inputs)
+        fastest = onnx_runtime(job.model, loaded.threads, job.values, is_exact=False)
+        ours, theirs = _speeds([library, fastest], inputs)
         check = dataclasses.replace(check, median_s=ours, reference_s=theirs)
     return check
 

@@ -90,5 +90,7 @@ def write_arrays(path: Path, arrays: dict[str, Array]) -> None:
     # np.savez would add a suffix to the path, and cannot take an array named "file".
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
+            if array.dtype.name.startswith(("bfloat", "float8")):
+                array = array.astype("float32")  # NumPy's files have no name for these types
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)

@@ -69,7 +69,12 @@ def _load(source: ModelLike, given: GivenSizes) -> Model:
 
     if origin.program is not None:
         given = pytorch.with_bounds(origin.program, given)
-    return replace(from_onnx(origin.onnx, given, origin.values), origin=origin)
+    model = replace(from_onnx(origin.onnx, given, origin.values), origin=origin)
+    if origin.program is not None and origin.values is None:
+        names = pytorch.output_names(origin.program)
+        if len(set(names)) == len(model.outputs or ()):
+            return replace(model, outputs=names)
+    return model
 
 
 def origin_of(source: ModelLike) -> Origin | None:

@@ -28,6 +28,8 @@ from tunebook._compiler.frontend.builder.sizes import (
 from tunebook._compiler.frontend.builder.tensor import WIDER, Array, Tensor, scalar
 
 _COMPARISONS = ("equal", "less", "less_equal", "greater", "greater_equal")
+# LLVM leaves a float that does not fit undefined. By way of these types it wraps, as in PyTorch.
+_WRAPPED_FROM = dict.fromkeys(("int8", "int16", "uint8", "uint16"), "int32") | {"uint32": "int64"}
 
 
 def tensor_type(shape: Sequence[Size], dtype: str) -> Any:
@@ -212,5 +214,7 @@ class Graph:
             return self.known(cast, dtype)
         if dtype == "bool":
             return ~tensor.equals(0)
+        if tensor.is_float and dtype in _WRAPPED_FROM:
+            tensor = self.cast(tensor, _WRAPPED_FROM[dtype])
         result = self.emit(relax.op.astype(tensor.expr, dtype))
         return result if wide == dtype else self.emit(relax.op.astype(result.expr, wide))
