@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 from onnx_support import Builder, assert_agrees
@@ -332,3 +333,16 @@ def test_sequences_of_known_length():
     x = g.input(6, 4)
     parts = g.SequenceInsert(g.SplitToSequence(x, 2), g.Neg(x), 1)
     assert_agrees(g, g.ConcatFromSequence(g.SequenceErase(parts), axis=0), g.SequenceAt(parts, -1))
+
+
+def test_the_first_few_of_some_places_index_the_rows_that_are_left():
+    g = Builder()
+    rows = g.Compress(g.input(40, 4), g.input(40, dtype="bool"), axis=0)
+    places = g.Reshape(g.NonZero(g.Greater(g.ReduceMax(rows, [1], keepdims=0), 0.5)), [-1])
+    assert_agrees(g, g.Gather(rows, g.Slice(places, [0], [5])))
+
+
+def test_remainders_of_floats_and_floats_that_do_not_fit_their_new_type():
+    g = Builder()
+    x = g.Mul(g.input(5, 40), 300.0)
+    assert_agrees(g, g.Mod(x, g.input(40), fmod=1), g.Cast(x, to=onnx.TensorProto.UINT8))

@@ -15,11 +15,17 @@ from tvm.target import Target
 from tunebook._compiler.passes.calls import graphs, op_name
 
 _VARIABLES = "tunebook.variables"
+_OPAQUE = 8  # TVM's pattern for a kernel that is never fused
 
 
 def fuse_operators(mod: tvm.IRModule, _target: Target) -> tvm.IRModule:
     """Run TVM's ``FuseOps``. The kernels are the same as without the notes."""
     fused = relax.transform.FuseOps()(mod)
+    while apart := _unfusable(fused):
+        mod = mod.clone()
+        for name in apart:
+            mod[mod.get_global_var(name)] = mod[name].with_attr("op_pattern", _OPAQUE)
+        fused = relax.transform.FuseOps()(mod)
     computed: dict[str, dict[str, None]] = defaultdict(dict)  # each an ordered set
     for var, func in graphs(mod):
         numbering, names = _Numbering(), defaultdict(list)
@@ -28,6 +34,25 @@ def fuse_operators(mod: tvm.IRModule, _target: Target) -> tvm.IRModule:
         for kernel, number, _ in numbering.calls(fused, fused[var.name_hint]):
             computed[kernel] |= dict.fromkeys(names[number])
     return fused.with_attr(_VARIABLES, {kernel: list(own) for kernel, own in computed.items()})
+
+
+def _unfusable(fused: tvm.IRModule) -> set[str]:
+    """Return the kernels that are handed a size, in groups that also take a shape of sizes.
+
+    TVM's ``FuseTIR`` fails on a group that has both kinds of parameter.
+    """
+    kernels = set()
+    for _, func in fused.functions_items():
+        if not isinstance(func, relax.Function) or not func.attrs.get("Primitive"):
+            continue
+        if any(isinstance(param.ty, relax.ShapeType) for param in func.params):
+            for call in (binding.value for block in func.body.blocks for binding in block.bindings):
+                is_kernel = isinstance(call, tvm.ir.Call) and op_name(call) == "call_tir"
+                if is_kernel and any(
+                    not isinstance(a.ty, relax.TensorType) for a in call.args[1].fields
+                ):
+                    kernels.add(str(call.args[0].name_hint))
+    return kernels
 
 
 def variables_of(mod: tvm.IRModule, function: str) -> list[str]:

@@ -106,4 +106,7 @@ def _replace(call: Expr) -> Expr:
 
 
 def with_vector_math(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    # TVM rounds to bfloat16 by repeating the operand, and cannot build a named value twice.
+    if any(str(cast.ty.dtype) == "bfloat16" for cast in find(func.body, tirx.Cast)):
+        return func
     return func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, _replace)))

@@ -99,7 +99,7 @@ def remainder(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
             raise RefusalError("it divides a whole number by zero")
         is_safe = b.known is not None and not (b.is_constant and (b.array <= 0).any())
         return a.apply("mod" if fmod else "floor_mod", b if is_safe else _safe_divisor(b))
-    truncated = kernels.elementwise(tirx.fmod, "fmod", a, b)
+    truncated = _from_c_library("fmod", a, b)
     if fmod:
         return truncated
     is_opposite = ((truncated < 0) & (b > 0)) | ((truncated > 0) & (b < 0))
@@ -277,6 +277,7 @@ def library_function(node: Node, x: Tensor) -> Tensor:
     return _from_c_library(node.operator.lower(), x)
 
 
-def _from_c_library(function: str, x: Tensor) -> Tensor:
+def _from_c_library(function: str, x: Tensor, *others: Tensor) -> Tensor:
     symbol = function + "f" * (x.dtype == "float32")
-    return kernels.elementwise(lambda v: tirx.call_pure_extern(x.dtype, symbol, v), function, x)
+    call = functools.partial(tirx.call_pure_extern, x.dtype, symbol)
+    return kernels.elementwise(call, function, x, *others)
