@@ -28,7 +28,8 @@ def check_program(job: Job, program: Any, signature: Signature) -> Check:
     from torch.utils import _pytree as pytree
 
     assert job.model is not None
-    module = program.module()
+    # Its guards rule out sizes of 1 inside the ranges that it was exported for.
+    module = program.module(check_guards=False)
     # The exporter keeps the tensors and symbols among a program's inputs, and drops its constants.
     leaves, structure = input_values(program).values(), program.call_spec.in_spec
     scratch = Path(job.folder, "given.npz")
