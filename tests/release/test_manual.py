@@ -38,6 +38,8 @@ def belongings(tmp_path_factory):
     net.op("Conv", "input", net.weights(8, 3, 2, 2), strides=[8, 8], name="logits")
     for name in ("resnet18.onnx", "model.onnx"):
         onnx.save(net.model("logits"), folder / name)
+    net = Net(states=["batch", "length", 8])
+    onnx.save(net.model(net.op("Tanh", "states")), folder / "encoder.onnx")
     np.savez(folder / "in.npz", input=np.ones((1, 3, 224, 224), "float32"))
     (folder / "logs").mkdir()
     ansor = {"i": [[json.dumps(MATMUL), "llvm"], [[], []]], "r": [[0.1], 0, 1, 1]}
