@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from borrowed_forkserver import BorrowedForkserver
 from hypothesis import HealthCheck, settings
@@ -13,6 +15,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+# A shell that starts tests in the background makes them ignore Ctrl-C. The commands that they
+# start would inherit that, and a test that interrupts one would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -143,8 +143,6 @@ def test_stopping_a_run_keeps_its_trials_and_leaves_nothing_behind(tmp_path, how
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         env=os.environ | {"TMPDIR": str(scratch)},
-        # A shell that starts tests in the background makes them ignore this signal.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as tuner:
         log = db / "database_tuning_record.json"
         while tuner.poll() is None and not (log.exists() and log.read_text().count("\n") >= 3):
