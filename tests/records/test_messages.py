@@ -88,7 +88,7 @@ def test_a_cluster_with_no_worker_is_said_to_be_waited_for(tmp_path, monkeypatch
             cluster.scale(1)
 
         monkeypatch.setattr("tunebook._spreading._ASK_S", 0.01)
-        monkeypatch.setattr("tunebook._cli.log_output.warn", add_a_worker)
+        monkeypatch.setattr("tunebook._cli.output.warn", add_a_worker)
         assert "2 records" in run("stats", *logs, "--cluster", cluster.scheduler_address).stdout
     assert said.count("The cluster has no worker. Waiting for one to join.") == 1
 
