@@ -2,6 +2,7 @@
 
 import tempfile
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,16 +15,19 @@ from tunebook._compiler import link
 from tunebook._compiler.build import finished, substitute
 from tunebook._compiler.executable import build_model
 from tunebook._compiler.frontend.dimensions import Dims, Shapes
-from tunebook._compiler.frontend.model import Origin
+from tunebook._compiler.frontend.model import Model, Origin
 from tunebook._compiler.frontend.models import ModelLike
 from tunebook._compiler.kernels import Kernel
 from tunebook._compiler.prepared import prepare_all
-from tunebook._dispatch.lookup import Dispatch
+from tunebook._compiler.ranges import sample_sizes, sampled
+from tunebook._dispatch.lookup import Answer, Dispatch
+from tunebook._dispatch.ranged import answer_for_range
 from tunebook._errors import TunebookError
 from tunebook._records.sources import PathLike, damage
 from tunebook._runtime import processor
 from tunebook._schedules.backends import backend_of, default_schedule
 from tunebook._tvm import machine, targets
+from tunebook._tvm.workloads import normalize
 
 NOT_CHECKED = Check("skipped", reason="it was turned off")
 
@@ -152,8 +156,12 @@ def compile_model(source: ModelLike, request: Request) -> Compiled:
     dispatch, target, rewrite = request.dispatch, request.target, request.rewrite
     prepared = prepare_all([source], target, request.shapes, rewrite, request.dims)
     mod, choices = prepared.models[0].mod.clone(), []
+    samples = _samples(prepared.models[0]) if dispatch.logs else {}
     for kernel in prepared.kernels:
-        choice, func = _choose(kernel, dispatch, target)
+        answer = dispatch.answer(kernel.mod, target)
+        if isinstance(answer, str) and (own := samples.get(kernel.functions[0][0])):
+            answer = answer_for_range(dispatch, kernel.mod, own, target)
+        choice, func = _choose(kernel, answer, target)
         choices.append(choice)
         if func is not None:
             substitute(mod, kernel.functions[0], finished(func, prepared, kernel.name))
@@ -163,8 +171,18 @@ def compile_model(source: ModelLike, request: Request) -> Compiled:
     )
 
 
-def _choose(kernel: Kernel, dispatch: Dispatch, target: Any) -> tuple[Choice, Any]:
-    answer, name, weight = dispatch.answer(kernel.mod, target), kernel.name, kernel.weight
+def _samples(model: Model) -> dict[str, list[Any]]:
+    """Return each kernel whose sizes vary, at the sizes that ``tune`` takes by default."""
+    samples = defaultdict(list)
+    for sizes in sample_sizes(model.bounds) if model.bounds else ():
+        fixed, names = sampled(model, sizes)
+        for name, sample in names.items():
+            samples[name].append(normalize(fixed.mod[sample]))
+    return samples
+
+
+def _choose(kernel: Kernel, answer: Answer | str, target: Any) -> tuple[Choice, Any]:
+    name, weight = kernel.name, kernel.weight
     if isinstance(answer, str):
         is_known = backend_of(target).has_defaults
         func = default_schedule(kernel.mod, target).mod["main"] if is_known else None

@@ -33,6 +33,7 @@ def tune(
     target: Any = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     dims: Mapping[str, int | tuple[int, int]] | None = None,
+    sizes: Mapping[str, Sequence[int]] | None = None,
     rewrite: bool = True,
     only: Iterable[str] = (),
     skip: Iterable[str] = (),
@@ -57,6 +58,9 @@ def tune(
     ``sources`` are logs of any format to start from. Candidates are timed here, or on the devices
     that the tracker at ``rpc`` has under ``key``, and built here or on ``executor``. ``progress``
     is called with the result so far, and may raise ``StopIteration`` to end the search.
+
+    A dimension that ``dims`` or ``shapes`` gives a range is tuned at the ``sizes`` given for it, or
+    else at two sizes inside the range.
     """
     if isinstance(rank_model, str | os.PathLike):
         rank_model = RankModel.load(rank_model)
@@ -78,6 +82,7 @@ def tune(
         target=target,
         shapes=shapes,
         dims=dims,
+        sizes=sizes,
         rewrite=rewrite,
         only=only,
         skip=skip,

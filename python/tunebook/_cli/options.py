@@ -116,6 +116,14 @@ dims = click.option(
     help="The size of a named dimension in every input, or LOW..HIGH for a range.",
 )
 
+sizes = click.option(
+    "--sizes",
+    multiple=True,
+    callback=lambda _, __, given: _named(given, r"\d+(,\d+)*", "sizes, like length=16,128"),
+    metavar="NAME=A,B",
+    help="The sizes of a range that matter most.  [default: two inside it]",
+)
+
 inputs = click.option(
     "--inputs", type=FILE, help="An .npz file, by input name.  [default: made up]"
 )

@@ -56,6 +56,7 @@ def _scheduler(chosen: dict[str, Any]) -> "Scheduler":
     "--rank-model", type=click.Path(exists=True, dir_okay=False), help="For the tuner round."
 )
 @options.model
+@options.sizes
 @options.selection
 @options.threads
 @click.option("--seed", default=0, help="Seeds the search.")

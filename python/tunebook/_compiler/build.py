@@ -16,6 +16,7 @@ from tunebook._compiler.prepared import Prepared
 from tunebook._errors import TunebookError
 from tunebook._schedules.backends import backend_of
 from tunebook._tvm.lock import tvm_lock
+from tunebook._tvm.lowering import HANDWRITTEN, is_handwritten
 from tunebook._tvm.messages import TVM_ERRORS, reason
 
 # The attribute under which a scheduled kernel keeps its first form, until it is built.
@@ -62,7 +63,8 @@ def substitute(mod: tvm.IRModule, names: list[str], func: tirx.PrimFunc) -> None
     for name in names:
         fresh = s_tir.renew_defs(func)  # no two functions may share a variable
         replacement = tirx.PrimFunc(fresh.params, fresh.body, fresh.ret_type, mod[name].attrs)
-        mod[name] = replacement.with_attrs({"tirx.is_scheduled": True, _UNSCHEDULED: mod[name]})
+        marks = {"tirx.is_scheduled": True, HANDWRITTEN: is_handwritten(func)}
+        mod[name] = replacement.with_attrs(marks | {_UNSCHEDULED: mod[name]})
 
 
 def as_graph(model: Model) -> Model:

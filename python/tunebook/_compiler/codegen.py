@@ -13,6 +13,7 @@ from tunebook._compiler.passes.check_indices import check_indices
 from tunebook._runtime.threads import usable_cores
 from tunebook._schedules.analysis import find
 from tunebook._schedules.backends import backend_of
+from tunebook._tvm.lowering import build_kernels, is_handwritten
 from tunebook._tvm.messages import TVM_ERRORS, reason
 
 # Kernels differ tenfold in how long they take, so each core gets several smaller parts.
@@ -31,8 +32,7 @@ def generate(mod: tvm.IRModule, target: Target, unscheduled: Mapping[str, tirx.P
         return None
 
     def build(part: dict[Any, tirx.PrimFunc]) -> Any:
-        with target:  # NVRTC takes the architecture from the current target
-            return tirx.build(tvm.IRModule(part, attrs=mod.attrs), target)
+        return build_kernels(tvm.IRModule(part, attrs=mod.attrs), target)
 
     def build_or_fall_back(part: dict[Any, tirx.PrimFunc]) -> list[Any]:
         try:
@@ -53,14 +53,15 @@ def generate(mod: tvm.IRModule, target: Target, unscheduled: Mapping[str, tirx.P
 
     if not _can_split(kernels, target):
         return build(kernels)
-    cores, items = usable_cores(), list(kernels.items())
-    count = min(len(items), _PARTS_PER_CORE * cores)
-    modules = []
+    cores, modules, parts = usable_cores(), [], list[dict[Any, tirx.PrimFunc]]()
+    for is_by_hand in (False, True):
+        items = [item for item in kernels.items() if is_handwritten(item[1]) == is_by_hand]
+        count = -(-len(items) * min(len(kernels), _PARTS_PER_CORE * cores) // len(kernels))
+        parts += (dict(items[start::count]) for start in range(count))
     # TVM releases the GIL while it works.
     with ThreadPoolExecutor(cores) as pool:
-        parts = (dict(items[start::count]) for start in range(count))
         for number, built in enumerate(pool.map(build_or_fall_back, parts), 1):
-            _progress.info("generated part %d of %d of the code", number, count)
+            _progress.info("generated part %d of %d of the code", number, len(parts))
             modules += built
     for other in modules[1:]:
         modules[0].import_module(other)

@@ -25,8 +25,11 @@ from tunebook._compiler.passes.equal_ranks import equal_ranks
 from tunebook._compiler.passes.fold_constants import fold_constants
 from tunebook._compiler.passes.fold_into_weights import fold_into_weights
 from tunebook._compiler.passes.fuse import fuse_operators
+from tunebook._compiler.passes.fuse_attention import fuse_attention
+from tunebook._compiler.passes.fuse_norms import fuse_norms
 from tunebook._compiler.passes.lower_take import lower_take
 from tunebook._compiler.passes.merge_kernels import merge_kernels
+from tunebook._compiler.passes.merge_projections import merge_projections
 from tunebook._compiler.passes.narrow_indices import narrow_indices
 from tunebook._compiler.passes.order_bindings import order_bindings
 from tunebook._compiler.passes.pack_weights import pack_weights
@@ -34,6 +37,7 @@ from tunebook._compiler.passes.restore_clips import restore_clips
 from tunebook._compiler.passes.vector_math import with_vector_math
 from tunebook._errors import TunebookError
 from tunebook._schedules.backends import backend_of
+from tunebook._schedules.cpu.written import write_loops
 from tunebook._tvm.messages import TVM_ERRORS, reason
 
 #: Takes a module (or, after scheduling, a kernel) and the target, and returns a new one.
@@ -80,6 +84,9 @@ GRAPH_PASSES = (
     Pass("fold_constants", (_stock(_tvm.ConvertToDataflow, 1), *_FOLD)),
     Pass("restore_clips", (restore_clips,)),
     Pass("fold_into_weights", (fold_into_weights, *_TIDY)),
+    Pass("fuse_norms", (fuse_norms, *_TIDY)),
+    Pass("merge_projections", (merge_projections, *_TIDY)),
+    Pass("fuse_attention", (fuse_attention, *_TIDY)),
     Pass("channels_last", (channels_last, *_TIDY, *_FOLD)),
     Pass("pack_weights", (pack_weights, *_TIDY)),
     Pass("legalize", _LEGALIZE, is_required=True),
@@ -93,7 +100,10 @@ GRAPH_PASSES = (
 )
 
 #: What no trace can say. These come after scheduling, so a kernel keeps its place in a database.
-KERNEL_PASSES = (Pass("vector_math", (lambda func, _: with_vector_math(func),)),)
+KERNEL_PASSES = (
+    Pass("write_loops", (write_loops,), is_required=True),
+    Pass("vector_math", (lambda func, _: with_vector_math(func),)),
+)
 
 
 def is_graph(mod: tvm.IRModule) -> bool:

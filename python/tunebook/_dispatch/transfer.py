@@ -137,11 +137,15 @@ class Borrower:
 
     def _into_own(self, donor: Sketch, point: Point, is_measured: bool) -> _Fitted:
         sketch = next((s for s in self._own if s.name == donor.name), None)
+        if sketch is None and self.tiles is not None and donor.serves_any_size and "rows" in point:
+            found = self.tiles.with_tile(point)
+            return [(self.tiles, found)] if found else "has no tiles that would beat the default"
         if sketch is None or sketch.family != donor.family:
             return (
                 f"is of the sketch {donor.name} ({donor.family}), which this kernel does not have"
             )
-        if self.tiles is not None and self._own.index(sketch) > self._own.index(self.tiles):
+        is_later = self.tiles is not None and self._own.index(sketch) > self._own.index(self.tiles)
+        if self.tiles is not None and is_later and not sketch.serves_any_size:
             is_slow = sketch.cycles >= _FAR_BEHIND * self.tiles.cycles
             if not sketch.has_tiles or (is_slow and not is_measured):
                 return (

@@ -8,6 +8,7 @@ import numpy.typing as npt
 
 from tunebook._errors import TunebookError
 from tunebook._runtime.dtypes import numpy_dtype
+from tunebook._runtime.formulas import is_formula, terms_of, value_of
 from tunebook._runtime.signature import Signature, TensorInfo, shape_text
 
 Array = npt.NDArray[Any]
@@ -18,6 +19,12 @@ class Parameters:
 
     def __init__(self, signature: Signature) -> None:
         self._inputs, self._bounds = signature.inputs, signature.bounds
+        named = {size for entry in self._inputs for size in entry.shape or ()}
+        self._formulas = [
+            name
+            for name in filter(is_formula, self._bounds)
+            if named.issuperset([name, *terms_of(name)])
+        ]
         self._names = [entry.name for entry in self._inputs]
         self._dtypes = [entry.dtype and numpy_dtype(entry.dtype) for entry in self._inputs]
 
@@ -40,6 +47,11 @@ class Parameters:
             if array.shape != entry.shape:
                 self._check_sizes(array.shape, entry, sizes)
             arrays.append(array)
+        for name in self._formulas:
+            (size, place), wanted = sizes[name], value_of(name, lambda term: sizes[term][0])
+            if size != wanted:
+                cause = f"the other inputs make it {wanted}"
+                raise TunebookError(f"dimension {name!r} is {size} in input {place!r}, but {cause}")
         return arrays
 
     def _in_order(self, ordered: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:

@@ -32,6 +32,8 @@ class Sketch(abc.ABC):
     is_stock = False
     #: Whether it has a register tile, and so can take the tile sizes of other tools.
     has_tiles = False
+    #: Whether a point of it serves a whole range of sizes.
+    serves_any_size = False
     #: A rough cost of its best guess, to compare it with other sketches of the same kernel.
     cycles = math.inf
 
@@ -73,6 +75,10 @@ class Sketch(abc.ABC):
     def fit(self, donor: "Sketch", point: Point) -> Point | None:
         """Return a point like the donor's that should be no slower than the kernel's default."""
         return self.carry(donor, point)
+
+    def with_tile(self, point: Point) -> Point | None:
+        """Return a point near the ``rows`` and ``vectors`` of another sketch's, if one is fast."""
+        return None
 
     def old_extents(self) -> list[Extents]:
         """Return the loop extents that an Ansor or AutoTVM record of this kernel may have."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from tunebook._compiler.kernels import Kernel, select
 from tunebook._compiler.pipeline import is_graph
-from tunebook._compiler.prepared import Prepared, prepare_all
+from tunebook._compiler.prepared import Prepared, at_sample_sizes, prepare_all
 from tunebook._dispatch.donors import Donors
 from tunebook._dispatch.history import History
 from tunebook._errors import TunebookError
@@ -59,6 +59,7 @@ class Run:
         prepared = prepare_all(
             models, measurer.target, settings.shapes, settings.rewrite, settings.dims
         )
+        prepared = at_sample_sizes(prepared, settings.sizes)
         kernels = select(prepared.kernels, settings.only, settings.skip)
         self._untunable = [kernel for kernel in kernels if not kernel.is_tunable]
         kernels = [kernel for kernel in kernels if kernel.is_tunable]

@@ -43,6 +43,7 @@ class Settings:
     target: Any = None
     shapes: Mapping[str, Sequence[int]] | None = None
     dims: Mapping[str, int | tuple[int, int]] | None = None
+    sizes: Mapping[str, Sequence[int]] | None = None
     rewrite: bool = True
     only: Iterable[str] = ()
     skip: Iterable[str] = ()

@@ -15,6 +15,7 @@ from tvm.target import Target
 
 from tunebook._compiler.passes.calls import op_name, rewrite, with_attrs
 from tunebook._compiler.passes.pack_weights import is_packable
+from tunebook._schedules.analysis import describe
 
 #: For each axis of a tensor as it is stored, the axis that it is in the model.
 Order = list[int]
@@ -73,7 +74,11 @@ def _with_layouts(*names: str) -> _Entry:
 
 
 def _convolution(site: _Site) -> tuple[Any, Order] | None:
-    if not is_packable(site.call) or str(site.call.attrs.kernel_layout) != "OIHW":
+    if not is_packable(site.call) or str(site.call.attrs.kernel_layout) not in (
+        "OIW",
+        "OIHW",
+        "OIDHW",
+    ):
         return None
     return _with_layouts("data_layout", "out_layout")(site)
 
@@ -132,7 +137,7 @@ _ELEMENTWISE = """
     nn.gelu nn.gelu_tanh nn.leakyrelu nn.relu nn.silu nn.softplus
 """
 #: The operators that bring the layout in.
-_SOURCES: dict[str, _Entry] = {"nn.conv2d": _convolution}
+_SOURCES: dict[str, _Entry] = {f"nn.conv{rank}d": _convolution for rank in (1, 2, 3)}
 #: The operators that are known to be right in it.
 _OPERATORS: dict[str, _Entry] = {
     **_SOURCES,
@@ -141,8 +146,11 @@ _OPERATORS: dict[str, _Entry] = {
     "concat": _concat,
     "image.resize2d": _with_layouts("layout"),
     "nn.adaptive_avg_pool2d": _with_layouts("layout", "out_layout"),
-    "nn.avg_pool2d": _with_layouts("layout", "out_layout"),
-    "nn.max_pool2d": _with_layouts("layout", "out_layout"),
+    **{
+        f"nn.{kind}_pool{rank}d": _with_layouts("layout", "out_layout")
+        for kind in ("avg", "max")
+        for rank in (1, 2, 3)
+    },
     "nn.pad": _pad,
     "nn.prelu": _along_axis,
     "nn.softmax": _along_axis,
@@ -156,9 +164,26 @@ def channels_last(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
     # Only dataflow variables are listed. Their users are in their own block, and so see the twin.
     twins: dict[Any, Any] = {}
 
+    def around(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
+        """Put a kernel between transposes of its own. Fused with it, they change its layout."""
+        kernel, operands = call.args
+        moved = [x for x in operands.fields if x in twins and _rank(x) == _rank(var)]
+        if not moved or not isinstance(var, relax.DataflowVar):
+            return None
+        order = _channels_last(_rank(var))
+        back = [order.index(axis) for axis in sorted(order)]
+        own = {x: builder.emit(relax.op.permute_dims(twins[x], back)) for x in moved}
+        result = builder.emit(
+            relax.call_tir(kernel, [own.get(x, x) for x in operands.fields], var.ty)
+        )
+        twins[var] = builder.emit(relax.op.permute_dims(result, order))
+        return relax.op.permute_dims(twins[var], back)
+
     def rule(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
         name = op_name(call)
-        lead = _leading_operand(call) if name in _OPERATORS else None
+        if name == "call_tir" and _moves_elements(mod, call):
+            return around(builder, var, call)
+        lead = _leading_operand(call, twins) if name in _OPERATORS else None
         if lead is None or not (name in _SOURCES or lead in twins):
             return None
         order = _channels_last(_rank(lead))
@@ -189,12 +214,17 @@ def _rank(expr: Any) -> int:
     return int(expr.ty.ndim) if isinstance(expr.ty, relax.TensorType) else -1
 
 
-def _leading_operand(call: Any) -> Any:
-    """Return the operand whose layout the call follows: the first computed one of highest rank."""
+def _moves_elements(mod: tvm.IRModule, call: Any) -> bool:
+    stages = describe(mod[call.args[0]]) or []
+    return len(stages) == 1 and not stages[0].reduced
+
+
+def _leading_operand(call: Any, twins: dict[Any, Any]) -> Any:
+    """Return the operand whose layout the call follows: a computed one of the highest rank."""
     args = call.args[0].fields if isinstance(call.args[0], relax.Tuple) else call.args
     tensors = [arg for arg in args if isinstance(arg.ty, relax.TensorType)]
     ranks = [_rank(tensor) for tensor in tensors]
     if not tensors or min(ranks) < 0:
         return None
     leading = (t for t in tensors if _rank(t) == max(ranks) and isinstance(t, relax.Var))
-    return next(leading, None)
+    return max(leading, key=lambda tensor: tensor in twins, default=None)

@@ -17,6 +17,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tunebook._schedules.analysis import call_name, find, position
+from tunebook._tvm.statements import substituted
 
 Expr = Any
 Stmt = Any
@@ -89,13 +90,9 @@ def _plain_loops(plain: tirx.PrimFunc, func: tirx.PrimFunc) -> Stmt:
     for ours, theirs in list(pairs):
         if tirx.is_buffer_var(ours):
             pairs += zip(ours.shape, theirs.shape, strict=True)
-    body = _substituted(mod["main"].body, {a: b for a, b in pairs if isinstance(a, tvm.ir.Var)})
-    inline = (tirx.Let, lambda let: _substituted(let.body, {let.var: let.value}))
+    body = substituted(mod["main"].body, {a: b for a, b in pairs if isinstance(a, tvm.ir.Var)})
+    inline = (tirx.Let, lambda let: substituted(let.body, {let.var: let.value}))
     return tvm_ffi.structural_map(body, inline)
-
-
-def _substituted(root: Any, values: dict[Any, Expr]) -> Any:
-    return tvm_ffi.structural_map(root, (tvm.ir.Var, lambda v: values.get(v, v)), order="pre")
 
 
 def _uses(root: Any, var: Any) -> bool:

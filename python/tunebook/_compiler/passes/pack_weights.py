@@ -22,13 +22,23 @@ from tunebook._compiler.passes.calls import (
     rewrite,
     shape_of,
 )
+from tunebook._compiler.passes.flow import likely_shape
 from tunebook._compiler.passes.packing import ANCHOR, blocked, cropped
+from tunebook._schedules.sketch import divisors
 from tunebook._tvm.processor import cpu_of
+from tunebook._tvm.statements import as_expr
+
+#: For each convolution, the layouts of data, weights and result in which it can be packed.
+_LAYOUTS = {
+    "nn.conv1d": ("NWC", "OIW", "NWC"),
+    "nn.conv2d": ("NHWC", "OIHW", "NHWC"),
+    "nn.conv3d": ("NDHWC", "OIDHW", "NDHWC"),
+}
 
 
 def is_packable(call: Any) -> bool:
     return (
-        op_name(call) in ("nn.conv2d", "matmul")
+        op_name(call) in ("matmul", *_LAYOUTS)
         and is_weights(call.args[1])
         and dtype_of(call.args[0]) == dtype_of(call) == "float32"
         and bool(shape_of(call.args[0]))
@@ -44,8 +54,8 @@ def pack_weights(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     def rule(builder: relax.BlockBuilder, _: Any, call: Any) -> Any:
         if not is_packable(call):
             return None
-        if op_name(call) == "nn.conv2d":
-            return _convolution(builder, call, lanes)
+        if op_name(call) in _LAYOUTS:
+            return _convolution(builder, call, lanes, mod)
         data, weights = (shape_of(arg) or [] for arg in call.args)
         if len(weights) != 2 or data[-1] != weights[0]:
             return None
@@ -76,50 +86,65 @@ def _matmul(builder: relax.BlockBuilder, call: Any, weights: Any, lanes: int) ->
     return builder.call_te(matmul, call.args[0], weights, primfunc_attrs=ANCHOR)
 
 
-def _convolution(builder: relax.BlockBuilder, call: Any, lanes: int) -> Any:
+def _widened_groups(weights: Array, groups: int, lanes: int) -> tuple[Array, int]:
+    """Join groups, with zeros between them, until no vector of filters spans two."""
+    filters, depth, *window = weights.shape
+    each = filters // groups
+    joined = next(n for n in divisors(groups) if n == groups or n * each % lanes == 0)
+    if joined == 1:
+        return weights, groups
+    wide = np.zeros((groups // joined, joined, each, joined, depth, *window), "float32")
+    parts = weights.reshape(groups // joined, joined, each, depth, *window)
+    for place in range(joined):
+        wide[:, place, :, place] = parts[:, place]
+    return wide.reshape(filters, joined * depth, *window), groups // joined
+
+
+def _convolution(builder: relax.BlockBuilder, call: Any, lanes: int, mod: tvm.IRModule) -> Any:
     attrs, weights = call.attrs, _array(call.args[1])
     layouts = str(attrs.data_layout), str(attrs.kernel_layout), str(attrs.out_layout)
-    if layouts != ("NHWC", "OIHW", "NHWC"):
+    if layouts != _LAYOUTS[op_name(call)]:
         return None
-    filters, depth, height, width = weights.shape
-    groups, out_shape = int(attrs.groups), list(call.ty.shape.values)
-    strides, dilation = [int(n) for n in attrs.strides], [int(n) for n in attrs.dilation]
-    top, left, bottom, right = (int(n) for n in attrs.padding)
+    filters, depth, *window = weights.shape
+    groups, rank = int(attrs.groups), len(window)
+    strides, dilation, padding = (
+        [int(n) for n in values] for values in (attrs.strides, attrs.dilation, attrs.padding)
+    )
     is_depthwise = depth == 1 and groups == filters
-    if groups > 1 and not is_depthwise and filters // groups % lanes:
-        return None  # one vector would span two groups
-    if (height, width, groups, strides, dilation) == (3, 3, 1, [1, 1], [1, 1]):
-        tile = winograd.best_tile(shape_of(call), depth, lanes)
+    if not is_depthwise:
+        weights, groups = _widened_groups(weights, groups, lanes)
+        depth = weights.shape[1]
+    if (window, groups, strides, dilation) == ([3, 3], 1, [1, 1], [1, 1]) and not is_depthwise:
+        tile = winograd.best_tile(likely_shape(mod, call), depth, lanes)
         if tile:
-            return winograd.convolve(builder, call, weights, (top, left), tile, lanes)
+            return winograd.convolve(builder, call, weights, padding[:2], tile, lanes)
 
     def convolve(image: te.Tensor, packed: te.Tensor) -> te.Tensor:
-        if top or left or bottom or right:
-            image = topi.nn.pad(image, (0, top, left, 0), (0, bottom, right, 0), name="padded")
-        sizes = {"ry": height, "rx": width} | ({} if is_depthwise else {"rc": depth})
-        taps = [
-            te.reduce_axis((0, tvm.tirx.const(size, "int64")), name) for name, size in sizes.items()
-        ]
+        if any(padding):
+            before, after = (0, *padding[:rank], 0), (0, *padding[rank:], 0)
+            image = topi.nn.pad(image, before, after, name="padded")
+        sizes = dict(zip(("rz", "ry", "rx")[-rank:], window, strict=True))
+        sizes |= {} if is_depthwise else {"rc": depth}
+        taps = [te.reduce_axis((0, as_expr(size)), name) for name, size in sizes.items()]
 
-        def element(n: Any, y: Any, x: Any, o: Any) -> Any:
-            pixel = (
-                n,
-                y * strides[0] + taps[0] * dilation[0],
-                x * strides[1] + taps[1] * dilation[1],
-            )
+        def element(n: Any, *at: Any) -> Any:
+            *places, o = at
+            steps = zip(places, strides, taps, dilation, strict=False)
+            pixel = n, *(place * stride + tap * gap for place, stride, tap, gap in steps)
             if is_depthwise:
                 return te.sum(image[(*pixel, o)] * packed[(*taps, o)], taps)
-            channel = taps[2] if groups == 1 else o // (filters // groups) * depth + taps[2]
+            channel = taps[-1] if groups == 1 else o // (filters // groups) * depth + taps[-1]
             return te.sum(image[(*pixel, channel)] * packed[(o // lanes, *taps, o % lanes)], taps)
 
         channels = filters if is_depthwise else packed.shape[0] * lanes
-        return cropped(te.compute((*out_shape[:3], channels), element, "convolution"), filters)
+        shape = *list(call.ty.shape.values)[:-1], channels
+        return cropped(te.compute(shape, lambda *at: element(*at), "convolution"), filters)
 
     if is_depthwise:
-        packed = np.ascontiguousarray(weights[:, 0].transpose(1, 2, 0))
+        packed = np.ascontiguousarray(np.moveaxis(weights[:, 0], 0, -1))
     else:
-        packed = blocked(weights.transpose(0, 2, 3, 1), lanes)
-    name = "depthwise_conv2d" if is_depthwise else "conv2d"
+        packed = blocked(np.moveaxis(weights, 1, -1), lanes)
+    name = "depthwise_" * is_depthwise + op_name(call).removeprefix("nn.")
     return builder.call_te(
         convolve, call.args[0], relax.const(packed), primfunc_name_hint=name, primfunc_attrs=ANCHOR
     )

@@ -14,6 +14,7 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from tunebook._compiler.passes.calls import Array
+from tunebook._compiler.passes.flow import sizes_of
 from tunebook._compiler.passes.packing import ALONE, INJECTIVE, blocked
 
 # Small points keep the rounding errors small. One more lies at infinity.
@@ -23,11 +24,11 @@ _WEIGHT_VECTOR_FROM_MEMORY = 8
 _TRANSFORM_VECTOR = 24
 
 
-def best_tile(shape: list[int | None] | None, depth: int, lanes: int) -> int | None:
+def best_tile(shape: list[int] | None, depth: int, lanes: int) -> int | None:
     """Return the tile size that pays for a result of this shape, or None if none clearly does."""
-    if shape is None or None in shape:
+    if shape is None:
         return None
-    batch, height, width, filters = (size or 0 for size in shape)
+    batch, height, width, filters = shape
     if depth % lanes or filters % lanes:
         return None
 
@@ -65,15 +66,15 @@ def _combine(matrix: Array, row: Any, value: Callable[[int], Any]) -> Any:
 
 def _sandwich(matrix: Array, patches: te.Tensor, name: str) -> te.Tensor:
     """Return ``matrix @ patch @ matrix.T`` for each patch and channel."""
-    count, _, size, channels = patches.shape
+    *grid, _, size, channels = patches.shape
     half = te.compute(
-        (count, len(matrix), size, channels),
-        lambda p, i, j, c: _combine(matrix, i, lambda k: patches[p, k, j, c]),
+        (*grid, len(matrix), size, channels),
+        lambda *at: _combine(matrix, at[-3], lambda k: patches[*at[:-3], k, *at[-2:]]),
         f"{name}_rows",
     )
     return te.compute(
-        (count, len(matrix), len(matrix), channels),
-        lambda p, i, j, c: _combine(matrix, j, lambda k: half[p, i, k, c]),
+        (*grid, len(matrix), len(matrix), channels),
+        lambda *at: _combine(matrix, at[-2], lambda k: half[*at[:-2], k, at[-1]]),
         name,
     )
 
@@ -82,38 +83,52 @@ def convolve(
     builder: relax.BlockBuilder,
     call: Any,
     weights: Array,
-    padding: tuple[int, int],
+    padding: Sequence[int],
     tile: int,
     lanes: int,
 ) -> Any:
     """Replace a channels-last convolution whose ``weights`` are ``[out, in, 3, 3]``."""
-    batch, height, width, filters = (int(size) for size in call.ty.shape.values)
-    down, across, size = -(-height // tile), -(-width // tile), tile + 2
+    batch, height, width, filters = sizes_of(call) or ()
+    down, across, size = (height + tile - 1) // tile, (width + tile - 1) // tile, tile + 2
+    # Patches of fixed sizes are one list. Dividing by a size that varies would be slow.
+    is_listed = all(isinstance(n, int) for n in (batch, height, width))
+    grid = (batch * down * across,) if is_listed else (batch, down, across)
 
     def conv2d_winograd_in(image: te.Tensor) -> te.Tensor:
-        def pixel(p: Any, i: Any, j: Any, c: Any) -> Any:
-            y, x = p // across % down * tile + i - padding[0], p % across * tile + j - padding[1]
+        def pixel(*at: Any) -> Any:
+            *patch, i, j, c = at
+            p = patch[0]
+            n, row, column = (
+                (p // (down * across), p // across % down, p % across) if is_listed else patch
+            )
+            y, x = row * tile + i - padding[0], column * tile + j - padding[1]
             inside = tirx.all(y >= 0, y < image.shape[1], x >= 0, x < image.shape[2])
             zero = tirx.const(0, "float32")
-            return tirx.if_then_else(inside, image[p // (down * across), y, x, c], zero)
+            return tirx.if_then_else(inside, image[n, y, x, c], zero)
 
-        patches = te.compute((batch * down * across, size, size, image.shape[3]), pixel, "patches")
+        patches = te.compute((*grid, size, size, image.shape[3]), pixel, "patches")
         return _sandwich(np.linalg.inv(_evaluation(tile, size)).T, patches, "evaluated")
 
     def conv2d_winograd(data: te.Tensor, packed: te.Tensor) -> te.Tensor:
-        c = te.reduce_axis((0, data.shape[3]), "c")
-        return te.compute(
-            (*data.shape[:3], filters),
-            lambda p, i, j, o: te.sum(data[p, i, j, c] * packed[i, j, o // lanes, c, o % lanes], c),
-            "products",
-        )
+        c = te.reduce_axis((0, data.shape[-1]), "c")
+
+        def product(*at: Any) -> Any:
+            *_, i, j, o = at
+            return te.sum(data[*at[:-1], c] * packed[i, j, o // lanes, c, o % lanes], c)
+
+        return te.compute((*data.shape[:-1], filters), product, "products")
 
     def conv2d_winograd_out(products: te.Tensor) -> te.Tensor:
         return _sandwich(_evaluation(tile, tile).T, products, "tiles")
 
     def conv2d_untile(tiles: te.Tensor) -> te.Tensor:
         def pixel(n: Any, y: Any, x: Any, o: Any) -> Any:
-            return tiles[(n * down + y // tile) * across + x // tile, y % tile, x % tile, o]
+            patch = (
+                [(n * down + y // tile) * across + x // tile]
+                if is_listed
+                else [n, y // tile, x // tile]
+            )
+            return tiles[*patch, y % tile, x % tile, o]
 
         return te.compute((batch, height, width, filters), pixel, "untiled")
 

@@ -21,6 +21,7 @@ from tunebook._measure.worker.devices import Report
 from tunebook._measure.worker.failures import failure_of
 from tunebook._records.notes import trace_digest, trace_text
 from tunebook._tvm import meta_schedule, targets
+from tunebook._tvm.lowering import build_kernels
 from tunebook._tvm.messages import reason
 from tunebook._tvm.upgrade import upgrade_trace
 from tunebook._tvm.workloads import workload_module
@@ -57,8 +58,7 @@ def build(job: Build, report: Report) -> Duplicate | Failure | None:
     report(Scheduled(trace, meta_schedule.args_info(sch.mod), program))
     func = finish_kernel(sch.mod["main"], target, job.subject.vector_math)
     targets.load_runtime(target)
-    with target:  # NVRTC takes the architecture from the current target
-        built = tvm.tirx.build(func.with_attr("global_symbol", "main"), target)
+    built = build_kernels(tvm.IRModule({"main": func.with_attr("global_symbol", "main")}), target)
     try:
         link.link_kernel(built, target, Path(job.library))
     except link.NoLinkerError as error:

@@ -4,7 +4,7 @@ import tvm
 
 from tunebook._schedules import outer_loops
 from tunebook._schedules.base_backend import Backend
-from tunebook._schedules.cpu import rows, tiles
+from tunebook._schedules.cpu import lines, panels, rows, tiles
 from tunebook._schedules.sketch import Sketch
 from tunebook._schedules.traced import Traced
 from tunebook._tvm.processor import cpu_of
@@ -18,6 +18,9 @@ class CpuBackend(Backend):
             "fold_constants",
             "restore_clips",
             "fold_into_weights",
+            "fuse_norms",
+            "merge_projections",
+            "fuse_attention",
             "channels_last",
             "pack_weights",
             "narrow_indices",
@@ -26,11 +29,17 @@ class CpuBackend(Backend):
     )
     rules = (
         tiles.sketches,
+        panels.sketches,
+        lines.sketches,
         rows.sketches,
         outer_loops.sketches,
     )
     runs_on_host = True
     has_defaults = True
+
+    def sketches(self, mod: tvm.IRModule) -> list[Sketch]:
+        found = super().sketches(mod)
+        return [sketch for sketch in found if sketch.serves_any_size] or found
 
     def _from_stock(self, trace: object, mod: tvm.IRModule) -> Sketch:
         return Traced(trace, lanes=cpu_of(self.target).lanes(4))

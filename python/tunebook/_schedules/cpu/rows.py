@@ -73,7 +73,7 @@ class Rows(Sketch):
         blocks = [
             block
             for stage, block in zip(self._stages, blocks, strict=True)
-            if not (_is_worth_inlining(stage, self._stages) and try_inline(sch, block))
+            if not (is_worth_inlining(stage, self._stages) and try_inline(sch, block))
         ]
         stages = describe(sch.mod["main"])
         assert stages is not None, "inlining leaves plain nests plain"
@@ -184,7 +184,7 @@ def _split_reduction(
     return [Nest(partial, loops[:count], [], reductions), total]
 
 
-def _is_worth_inlining(stage: Stage, stages: list[Stage]) -> bool:
+def is_worth_inlining(stage: Stage, stages: list[Stage]) -> bool:
     if stage.reduced or stage.selectors or stage.is_output:
         return False
     if not (stage.is_costly or stage.is_guarded):

@@ -26,6 +26,11 @@ def fit(donor: Tiles, point: Point, sketch: Tiles, carried: Point) -> Point | No
     return _within(sketch, carried, _SLACK * behind)
 
 
+def with_tile(sketch: Tiles, point: Point) -> Point | None:
+    tile = {knob: nearest(sketch.knobs[knob], point[knob]) for knob in ("rows", "vectors")}
+    return _within(sketch, sketch.model.fitted(sketch.guesses()[0] | tile), _SLACK)
+
+
 def _within(sketch: Tiles, wanted: Point, slack: float) -> Point | None:
     model = sketch.model
     fits = (p for p in _ever_further(sketch, wanted) if model.cycles(p) <= slack * sketch.cycles)

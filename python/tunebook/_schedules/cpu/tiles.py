@@ -90,6 +90,9 @@ class Tiles(Sketch):
             return None
         return tile_transfer.fit(donor, point, self, carried)
 
+    def with_tile(self, point: Point) -> Point | None:
+        return tile_transfer.with_tile(self, point)
+
     def old_extents(self) -> list[Extents]:
         return tile_transfer.old_extents(self.shape)
 

@@ -13,13 +13,13 @@ from tunebook._compiler.frontend.builder.kernels import broadcast_load, compute
 from tunebook._compiler.frontend.builder.sizes import (
     RefusalError,
     Size,
-    as_expr,
     has_value,
     is_fixed,
     is_same,
     spell,
 )
-from tunebook._compiler.frontend.builder.tensor import Tensor, scalar
+from tunebook._compiler.frontend.builder.tensor import Tensor
+from tunebook._tvm.statements import as_expr, scalar
 
 # A constant is spread over at most this many elements. A kernel makes a larger tensor.
 _LARGEST_SPREAD = 2**20

@@ -15,8 +15,9 @@ from tvm import relax
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.graph import Graph, tensor_type
-from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, as_expr, is_same
+from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_same
 from tunebook._compiler.frontend.builder.tensor import Tensor
+from tunebook._tvm.statements import as_expr
 
 #: A shape in which None stands for a size that is only known from the tensor itself.
 Pattern = list[Size | None]
@@ -47,7 +48,7 @@ def _block(graph: Graph, build: Callable[[], Any]) -> Any:
 
 
 def _typed(graph: Graph, expr: Any, pattern: Pattern, dtype: str) -> Tensor:
-    shape = [graph.sizes.variable("size") if size is None else size for size in pattern]
+    shape = [graph.sizes.inner() if size is None else size for size in pattern]
     return graph.wrap(graph.builder.match_cast(expr, tensor_type(shape, dtype), graph.label))
 
 

@@ -16,7 +16,6 @@ from tunebook._compiler.frontend.builder.sizes import (
     RefusalError,
     Size,
     Sizes,
-    as_expr,
     as_size,
     has_value,
     is_fixed,
@@ -25,7 +24,8 @@ from tunebook._compiler.frontend.builder.sizes import (
     is_same,
     spell,
 )
-from tunebook._compiler.frontend.builder.tensor import WIDER, Array, Tensor, scalar
+from tunebook._compiler.frontend.builder.tensor import WIDER, Array, Tensor
+from tunebook._tvm.statements import as_expr, scalar
 
 _COMPARISONS = ("equal", "less", "less_equal", "greater", "greater_equal")
 # LLVM leaves a float that does not fit undefined. By way of these types it wraps, as in PyTorch.
@@ -103,7 +103,7 @@ class Graph:
             if is_identical(expression, size):
                 return variable
         low, high = self.sizes.bounds(size)
-        variable = self.sizes.variable("size", max(low, 0), min(high, LARGEST))
+        variable = self.sizes.inner(max(low, 0), min(high, LARGEST))
         self._match([size], [variable])
         self.named_sizes.append((size, variable))
         return variable
@@ -124,7 +124,7 @@ class Graph:
             return list(elements.reshape(-1).tolist())
         if not is_fixed(count := self.sizes.product(tensor.shape)):
             raise RefusalError("the rank of its result would depend on the data")
-        variables = [self.sizes.variable("count", 0, high) for _ in range(count)]
+        variables = [self.sizes.inner(0, high) for _ in range(count)]
         # A negative size would be taken for an enormous one when memory is allocated.
         flat = relax.op.reshape(tensor.astype("int64").apply("maximum", 0).expr, [count])
         shape = relax.op.call_pure_packed(

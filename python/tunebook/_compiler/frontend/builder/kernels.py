@@ -4,21 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tvm import relax, s_tir, te, tirx
-from tvm.script.ir_builder import IRBuilder
-from tvm.script.ir_builder import tirx as T
+from tvm import relax, te
 
-from tunebook._compiler.frontend.builder.sizes import Size, as_expr, has_value
-from tunebook._compiler.frontend.builder.tensor import Tensor, scalar
+from tunebook._compiler.frontend.builder.sizes import Size, has_value
+from tunebook._compiler.frontend.builder.tensor import Tensor
+from tunebook._compiler.passes.handwritten import call_kernel, handwritten
+from tunebook._tvm.statements import as_expr, new_buffer, scalar, writing
 
 if TYPE_CHECKING:
     from tunebook._compiler.frontend.builder.graph import Graph
-
-_OPAQUE = 8  # TVM's pattern for a kernel that is never fused
-
-
-def _buffer(shape: Sequence[Any], dtype: str, name: str) -> Any:
-    return tirx.decl_buffer(shape, dtype, name, layout=None)
 
 
 class Operands:
@@ -53,18 +47,11 @@ def _reading(graph: "Graph", declare: Callable[..., Any]) -> Iterator[dict[Tenso
 
 def _call(graph: "Graph", func: Any, operands: Sequence[Tensor], name: str) -> list[Tensor]:
     """Call a kernel whose parameters are these operands and then its results."""
-    params = list(func.params)
-    inputs, outputs = params[: len(operands)], params[len(operands) :]
-    # A size that is no dimension of a parameter has to be passed on its own.
-    dimensions = {size for param in params for size in param.shape}
-    sizes = [size for size in graph.sizes.variables_in(func) if size not in dimensions]
-    func = tirx.PrimFunc([*inputs, *sizes, *outputs], func.body, func.ret_type, func.attrs)
-    kernel = graph.builder.add_func(s_tir.renew_defs(func.without_attr("global_symbol")), name)
-    types = [relax.TensorType(list(output.shape), str(output.dtype)) for output in outputs]
-    result = graph.bind(relax.call_tir(kernel, [*(t.expr for t in operands), *sizes], types))
-    if len(types) == 1:
+    sizes, count = graph.sizes.variables_in(func), len(func.params) - len(operands)
+    result = graph.bind(call_kernel(graph.builder, func, [t.expr for t in operands], sizes, name))
+    if count == 1:
         return [graph.wrap(result)]
-    return [graph.emit(relax.TupleGetItem(result, place)) for place in range(len(types))]
+    return [graph.emit(relax.TupleGetItem(result, place)) for place in range(count)]
 
 
 def compute(
@@ -109,61 +96,15 @@ def sequential(
     """Emit a kernel whose steps depend on one another. It is not scheduled, fused or tuned.
 
     ``write`` is given a buffer for each shape and type in ``results``, and fills them with the
-    statements below. ``finish`` may rewrite the whole kernel. It also takes ``unread``.
+    functions of ``statements``. ``finish`` may rewrite the whole kernel. It also takes ``unread``.
     """
     outputs = [
-        _buffer([as_expr(graph.size(size)) for size in shape], dtype, f"out{place}")
+        new_buffer([as_expr(graph.size(size)) for size in shape], dtype, f"out{place}")
         for place, (shape, dtype) in enumerate(results)
     ]
-    with _reading(graph, _buffer) as params, IRBuilder() as builder, T.serial(1):
+    with _reading(graph, new_buffer) as params, writing() as builder:
         for tensor in unread:
             graph.operands.param(tensor)
         write(*outputs)
-    attrs = {"op_pattern": _OPAQUE, "s_tir": True, "tirx.noalias": True}
-    func = tirx.PrimFunc([*params.values(), *outputs], builder.get()).with_attrs(attrs)
+    func = handwritten([*params.values(), *outputs], builder.get())
     return _call(graph, finish(func) if finish else func, list(params), name)
-
-
-def loop(extent: Size, kind: str = "serial") -> Any:
-    """Open a loop, which may be ``parallel`` or ``vectorized``, in a ``with`` statement."""
-    return getattr(T, kind)(as_expr(0), as_expr(extent))
-
-
-@contextlib.contextmanager
-def loops(shape: Sequence[Size]) -> Iterator[tuple[Any, ...]]:
-    with contextlib.ExitStack() as stack:
-        yield tuple(stack.enter_context(loop(size)) for size in shape)
-
-
-@contextlib.contextmanager
-def when(condition: Any) -> Iterator[None]:
-    with T.If(condition), T.Then():
-        yield
-
-
-def repeat_while(condition: Any) -> Any:
-    return T.While(condition)
-
-
-def store(buffer: Any, index: Any, value: Any) -> None:
-    indices = index if isinstance(index, tuple) else (index,)
-    T.buffer_store(buffer, scalar(value, str(buffer.dtype)), [as_expr(i) for i in indices])
-
-
-def scratch(shape: Sequence[int], dtype: str) -> Any:
-    return T.alloc_buffer([as_expr(size) for size in shape], dtype, scope="local", layout=None)
-
-
-class Variable:
-    """A scalar that a sequential kernel can change."""
-
-    def __init__(self, value: Any, dtype: str = "int64") -> None:
-        self._buffer = scratch([1], dtype)
-        self.set(value)
-
-    @property
-    def value(self) -> Any:
-        return self._buffer[as_expr(0)]
-
-    def set(self, value: Any) -> None:
-        store(self._buffer, 0, value)

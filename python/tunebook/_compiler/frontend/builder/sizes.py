@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tunebook._schedules.analysis import find
+from tunebook._tvm.statements import as_expr
 
 #: An ``int``, or one of TVM's integer expressions.
 Size = Any
@@ -27,10 +28,6 @@ def is_fixed(*sizes: Size) -> bool:
 def has_value(size: Size, value: int) -> bool:
     """Compare with a number. On an expression, ``==`` would build a comparison instead."""
     return isinstance(size, int) and size == value
-
-
-def as_expr(size: Size) -> Any:
-    return tirx.const(size, "int64") if isinstance(size, int) else size
 
 
 def as_size(expr: Any) -> Size:
@@ -60,6 +57,10 @@ class Sizes:
     def __init__(self) -> None:
         self._analyzer = tvm.sym.Analyzer()
         self._variables: list[Any] = []
+
+    def inner(self, low: int = 0, high: int = LARGEST) -> Any:
+        """Return a variable that no input sets. Bounds go by name, so it must not share one."""
+        return self.variable(f"_size{self.mark()}", low, high)
 
     def variable(self, name: str, low: int = 0, high: int = LARGEST) -> Any:
         variable = tirx.Var(name, "int64")

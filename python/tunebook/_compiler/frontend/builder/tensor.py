@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed
 
@@ -17,13 +17,6 @@ Array = npt.NDArray[Any]
 
 #: Narrow types are computed in a wider one, so a float16 sum is made in float32.
 WIDER = {"float16": "float32", "bfloat16": "float32", "int4": "int8", "uint4": "uint8"}
-
-
-def scalar(value: Any, dtype: str) -> Any:
-    """Return a number, or an expression of sizes, as an expression of this type."""
-    if isinstance(value, tvm.ir.Expr):
-        return value.astype(dtype)
-    return tirx.const(value.item() if isinstance(value, np.generic) else value, dtype)
 
 
 class Tensor:

@@ -1,5 +1,6 @@
 """Convolutions, plain and transposed."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +9,10 @@ from tvm import relax, te, tirx
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.kernels import compute, reduction_axis
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed
-from tunebook._compiler.frontend.builder.tensor import Tensor, scalar
+from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts, integers
 from tunebook._compiler.frontend.onnx.operators.window import Window, relax_padding
+from tunebook._tvm.statements import scalar
 
 
 def convolve(x: Tensor, weights: Tensor, window: Window, groups: int) -> Tensor:
@@ -86,15 +88,22 @@ def conv_transpose(
     plain = Window(filters.shape[2:], [1] * rank, [1] * rank, pads, "NOTSET")
     phases = convolve(x, filters, plain, group)
 
-    batch, _, *counts = phases.shape
-    apart = arrays.reshape(phases, [batch, group, *window.strides, weights.shape[1], *counts])
-    woven = [place for axis in range(rank) for place in (3 + rank + axis, 2 + axis)]
-    lengths = [count * stride for count, stride in zip(counts, window.strides, strict=True)]
-    y = arrays.transpose(apart, [0, 1, 2 + rank, *woven])
-    y = arrays.reshape(y, [batch, group * weights.shape[1], *lengths])
-    for axis, (start, size) in enumerate(crops, 2):
-        y = arrays.strided(y, axis, start, size)
-    return with_bias(y, bias)
+    each, count = weights.shape[1], math.prod(window.strides)
+
+    def element(image: Any, channel: Any, *at: Any) -> Any:
+        phase, places = 0, []
+        for place, (start, _), stride in zip(at, crops, window.strides, strict=True):
+            phase = phase * stride + (place + start) % stride
+            places.append((place + start) // stride)
+        own = (
+            phase * each + channel
+            if group == 1
+            else (channel // each * count + phase) * each + channel % each
+        )
+        return phases[image, own, *places]
+
+    shape = [x.shape[0], group * each, *(size for _, size in crops)]
+    return with_bias(compute(graph, shape, element, "interleave"), bias)
 
 
 @converts("Col2Im")

@@ -8,7 +8,7 @@ from tvm import tirx
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.kernels import compute
 from tunebook._compiler.frontend.builder.sizes import RefusalError, has_value, is_same, spell
-from tunebook._compiler.frontend.builder.tensor import Tensor, scalar
+from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import MICROSOFT, Node, converts
 from tunebook._compiler.frontend.onnx.operators.attention import (
     attend,
@@ -20,6 +20,7 @@ from tunebook._compiler.frontend.onnx.operators.attention import (
     split_heads,
 )
 from tunebook._compiler.frontend.onnx.operators.quantization import integer_matmul
+from tunebook._tvm.statements import scalar
 
 
 def _padding_bias(mask: Tensor, key: Tensor, penalty: float) -> Tensor:

@@ -7,10 +7,11 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import compute, loops, sequential, store
+from tunebook._compiler.frontend.builder.kernels import compute, sequential
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import choose, converts, one_of
+from tunebook._tvm.statements import loops, store
 
 _COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
     "none": lambda _, new: new,

@@ -8,11 +8,12 @@ from tvm import relax, te, tirx
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.kernels import compute, reduction_axis
-from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, as_expr, is_fixed
+from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts
 from tunebook._compiler.frontend.onnx.operators.indexing import scatter
 from tunebook._compiler.frontend.onnx.operators.window import Window, relax_padding
+from tunebook._tvm.statements import as_expr
 
 Pads = Sequence[tuple[Size, Size]]
 

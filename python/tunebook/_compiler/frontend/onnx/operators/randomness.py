@@ -8,11 +8,12 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import compute, sequential, store
+from tunebook._compiler.frontend.builder.kernels import compute, sequential
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size
-from tunebook._compiler.frontend.builder.tensor import WIDER, Tensor, scalar
+from tunebook._compiler.frontend.builder.tensor import WIDER, Tensor
 from tunebook._compiler.frontend.onnx.files import dtype_of
 from tunebook._compiler.frontend.onnx.node import Node, converts
+from tunebook._tvm.statements import scalar, store
 
 
 def _mixed(x: Any) -> Any:

@@ -11,12 +11,13 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import loop, loops, scratch, sequential, store
-from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, as_expr, is_fixed
-from tunebook._compiler.frontend.builder.tensor import Tensor, scalar
+from tunebook._compiler.frontend.builder.kernels import sequential
+from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed
+from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, choose, converts
 from tunebook._compiler.passes.check_indices import SAFE_INDICES
 from tunebook._compiler.passes.vector_math import with_vector_math
+from tunebook._tvm.statements import as_expr, loop, loops, scalar, scratch, store
 
 _LANES = 16
 # A step with fewer multiplications than this is not worth waking other threads for.

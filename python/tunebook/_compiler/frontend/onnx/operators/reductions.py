@@ -7,10 +7,11 @@ from typing import Any
 from tvm import relax
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import Variable, loop, loops, sequential, store
+from tunebook._compiler.frontend.builder.kernels import sequential
 from tunebook._compiler.frontend.builder.sizes import RefusalError, has_value
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts, integers
+from tunebook._tvm.statements import Variable, loop, loops, store
 
 Reducer = Callable[[Tensor, Sequence[int], bool], Tensor]
 

@@ -8,21 +8,14 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import (
-    Variable,
-    compute,
-    loop,
-    loops,
-    sequential,
-    store,
-    when,
-)
+from tunebook._compiler.frontend.builder.kernels import compute, sequential
 from tunebook._compiler.frontend.builder.sizes import Size
-from tunebook._compiler.frontend.builder.tensor import Tensor, scalar
+from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, choose, converts, one_of
 from tunebook._compiler.frontend.onnx.operators.convolution import with_bias
 from tunebook._compiler.frontend.onnx.operators.resize import cubic_weight, linear_weight
 from tunebook._compiler.frontend.onnx.operators.window import Window
+from tunebook._tvm.statements import Variable, loop, loops, scalar, store, when
 
 _OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 

@@ -6,21 +6,13 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import (
-    Variable,
-    compute,
-    loop,
-    loops,
-    repeat_while,
-    sequential,
-    store,
-    when,
-)
-from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, as_expr
+from tunebook._compiler.frontend.builder.kernels import compute, sequential
+from tunebook._compiler.frontend.builder.sizes import RefusalError, Size
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts
 from tunebook._compiler.frontend.onnx.operators.indexing import gather_elements
 from tunebook._compiler.frontend.onnx.operators.reductions import running
+from tunebook._tvm.statements import Variable, as_expr, loop, loops, repeat_while, store, when
 
 #: Tells, within one row, whether the entry at one place ranks after that at another.
 Comparison = Callable[[tuple[Any, ...], Any, Any], Any]

@@ -12,13 +12,13 @@ from tunebook._compiler.frontend.builder.sizes import (
     RefusalError,
     Size,
     Sizes,
-    as_expr,
     has_value,
     is_fixed,
     spell,
 )
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, choose, converts, integers
+from tunebook._tvm.statements import as_expr
 
 
 @converts("Reshape")

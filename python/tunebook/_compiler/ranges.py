@@ -1,0 +1,115 @@
+"""Sizes that vary: their bounds on a module, and the model at one size of its range."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from tunebook._compiler.frontend.model import Model
+from tunebook._compiler.passes.calls import op_name, rewrite
+from tunebook._compiler.passes.flow import likely_size
+from tunebook._errors import TunebookError
+from tunebook._runtime.formulas import is_formula, terms_of, value_of
+from tunebook._schedules.analysis import constant
+from tunebook._schedules.cpu.written import SAMPLE
+from tunebook._tvm.statements import scalar
+
+Bounds = Mapping[str, tuple[int, int]]
+#: For some dimensions, the sizes that matter most.
+Wanted = Mapping[str, Sequence[int]]
+
+
+def with_bounds(model: Model) -> Model:
+    """Note the bounds on ``main``, where TVM looks for them to plan memory."""
+    if not model.bounds:
+        return model
+    mod = model.mod.clone()
+    lowest, highest = ({name: ends[side] for name, ends in model.bounds.items()} for side in (0, 1))
+    mod["main"] = mod["main"].with_attrs(
+        {"tir_var_lower_bound": lowest, "tir_var_upper_bound": highest}
+    )
+    return replace(model, mod=mod)
+
+
+def sample_sizes(bounds: Bounds, wanted: Wanted | None = None) -> list[dict[str, int]]:
+    """Return the sizes at which to tune: the wanted ones, or else a middling and a larger one."""
+    lists: dict[str, Sequence[int]] = {}
+    for name, (low, high) in bounds.items():
+        middle = likely_size(low, high)
+        lists[name] = [middle] if wanted else [likely_size(middle, high), middle]
+        if wanted and name in wanted:
+            lists[name] = wanted[name]
+        if outside := [size for size in lists[name] if not low <= size <= high]:
+            raise TunebookError(f"the size {name}={outside[0]} is outside its range, {low}..{high}")
+    points: list[dict[str, int]] = []
+    for place in range(max(map(len, lists.values()))):
+        point = {name: sizes[min(place, len(sizes) - 1)] for name, sizes in lists.items()}
+        for name in filter(is_formula, bounds):
+            if all(term in point for term in terms_of(name)):
+                point[name] = value_of(name, point.__getitem__)
+        points += [point] * (point not in points)
+    return points
+
+
+def sampled(model: Model, sizes: Mapping[str, int]) -> tuple[Model, dict[str, str]]:
+    """Return a prepared model at these sizes, and the sample that stands for each of its kernels.
+
+    A sample is an ordinary kernel of fixed sizes, which can be timed and stored like any other.
+    """
+    values = {name: scalar(size, "int64") for name, size in sizes.items()}
+    mod = relax.transform.BindSymbolicVars(values, "main")(model.mod)
+    samples, numbers = dict[str, str](), itertools.count()
+    made: dict[tuple[Any, ...], Any] = {}
+
+    def rule(builder: relax.BlockBuilder, _: Any, call: Any) -> Any:
+        if op_name(call) != "call_tir":
+            return None
+        name, (kind,) = str(call.args[0].name_hint), call.ty_args
+        func, arguments = mod[name], list(call.args[1].fields)
+        kinds = [argument.ty for argument in arguments] + list(getattr(kind, "fields", [kind]))
+        given = [
+            _fixed(kinds[place].shape.values if tirx.is_buffer_var(param) else [arguments[place]])
+            for place, param in enumerate(func.params)
+        ]
+        if None in given:
+            return None  # its sizes depend on the data
+        if (name, *given) not in made:
+            special = _specialized(func, given)
+            if special is None:
+                return None
+            made[name, *given] = builder.add_func(special, f"{name}_at{next(numbers)}")
+            samples.setdefault(name, str(made[name, *given].name_hint))
+        tensors = [a for a in arguments if isinstance(a.ty, relax.TensorType)]
+        return relax.call_tir(
+            made[name, *given],
+            tensors,
+            kind if len(kinds) - len(arguments) == 1 else list(kind.fields),
+        )
+
+    mod = relax.transform.DeadCodeElimination()(rewrite(mod, rule))
+    return replace(model, mod=mod, bounds={}), samples
+
+
+def _fixed(sizes: Sequence[Any]) -> tuple[int, ...] | None:
+    numbers = [constant(tvm.sym.Analyzer().simplify(size)) for size in sizes]
+    return None if None in numbers else tuple(number or 0 for number in numbers)
+
+
+def _specialized(func: tirx.PrimFunc, given: Sequence[Any]) -> tirx.PrimFunc | None:
+    """Return a kernel at the sizes of one call, or None if it has those sizes already."""
+    values = {}
+    for param, sizes in zip(func.params, given, strict=True):
+        if not tirx.is_buffer_var(param):
+            values[param] = scalar(sizes[0], "int64")
+        elif any(isinstance(size, tvm.ir.Var) for size in param.shape):
+            pairs = zip(param.shape, sizes, strict=True)
+            values |= {n: scalar(size, "int64") for n, size in pairs if isinstance(n, tvm.ir.Var)}
+    if not values:
+        return None
+    # Only a parameter can be specialised, so each size is made one first.
+    extra = [size for size in values if not any(map(size.same_as, func.params))]
+    widened = tirx.PrimFunc([*func.params, *extra], func.body, func.ret_type, func.attrs)
+    return tvm.s_tir.renew_defs(widened.specialize(values)).with_attr(SAMPLE, True)

@@ -1,0 +1,216 @@
+"""Writes the loops of one point of the panels sketch. ``panels`` shows them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import tirx
+
+from tunebook._schedules.analysis import constant
+from tunebook._schedules.cpu.formulas import Formula, Place, ceiling, is_same_extent
+from tunebook._schedules.cpu.line_writer import write_lines
+from tunebook._schedules.cpu.panel_shape import PanelShape, panel_shape
+from tunebook._schedules.sketch import Point
+from tunebook._tvm.processor import Cpu
+from tunebook._tvm.statements import (
+    Expr,
+    Variable,
+    apart,
+    coordinates,
+    loop,
+    loops,
+    prefetch,
+    scratch,
+    store,
+    when,
+)
+
+# With this many panels for each core, an uneven share of them costs little.
+_EVEN_ENOUGH = 8
+# Fewer steps than this are not worth waking other threads for.
+_LEAST_PARALLEL = 2**16
+
+
+def write_panels(formulas: Sequence[Formula], cpu: Cpu, point: Point) -> None:
+    shape = panel_shape([formula.stage for formula in formulas], cpu)
+    assert shape is not None, "inlining leaves the heaviest reduction as it was"
+    anchor, later = formulas[shape.anchor.index], formulas[shape.anchor.index + 1 :]
+    epilogue = later[0] if len(later) == 1 and _can_follow(anchor, later[0], shape) else None
+    write_lines(formulas[: shape.anchor.index], cpu, 2, may_be_parallel=True)
+    _Writer(anchor, epilogue, shape, cpu, point).write()
+    write_lines([] if epilogue else later, cpu, 2, may_be_parallel=True)
+
+
+def _can_follow(anchor: Formula, later: Formula, shape: PanelShape) -> bool:
+    """Tell whether a stage can take each of the anchor's results as soon as it is made."""
+    stage = later.stage
+    reads = stage.loads(anchor.stage.write.buffer)
+    if anchor.stage.is_output or stage.reduced or len(stage.extents) != shape.vector + 1:
+        return False
+    return (
+        all(stage.is_aligned(access) for access in (*reads, stage.write))
+        and all(is_same_extent(anchor.extent(a), later.extent(a)) for a in range(shape.vector))
+        and (stage.extents[-1] or math.inf) <= shape.blocks * shape.lanes
+    )
+
+
+class _Writer:
+    def __init__(
+        self, anchor: Formula, epilogue: Formula | None, shape: PanelShape, cpu: Cpu, point: Point
+    ) -> None:
+        self.anchor, self.epilogue, self.shape, self.cpu = anchor, epilogue, shape, cpu
+        self.rows, self.vectors, self.point = point["rows"], point["vectors"], point
+        self.all_rows = anchor.count(shape.row_axes)
+        self.panels = -(-shape.blocks // self.vectors)
+        length = shape.anchor.extents[shape.cut]
+        self.slices = 1 if length is None else length // point["depth"]
+        self.depth = anchor.extent(shape.cut) if self.slices == 1 else anchor.index(point["depth"])
+        self.most_tiles = -(-point["chunk"] // self.rows)
+
+    def write(self) -> None:
+        anchor, shape, cores = self.anchor, self.shape, self.cpu.cores
+        tiles, batch = ceiling(self.all_rows, self.rows), anchor.count(shape.batch_axes)
+        chunks = ceiling(tiles, self.most_tiles)
+        # More chunks than the cache asks for give each core the same number of jobs.
+        jobs = self.panels * (constant(batch) or 1)
+        if jobs < _EVEN_ENOUGH * cores:
+            multiple = cores // math.gcd(cores, jobs)
+            chunks = tirx.min(ceiling(chunks, multiple) * multiple, tiles)
+        is_small = None not in shape.anchor.extents and shape.anchor.size() < _LEAST_PARALLEL
+        extents = [*anchor.extents(shape.batch_axes), chunks, anchor.index(self.panels)]
+        with loop(
+            batch * chunks * self.panels, "serial" if is_small or cores == 1 else "parallel"
+        ) as job:
+            *outer, chunk, panel = map(self.held, coordinates(job, extents))
+            self.job = dict(zip(shape.batch_axes, outer, strict=True))
+            first, end = (
+                self.held(
+                    tirx.truncdiv((chunk + n).astype("int64") * tiles, chunks.astype("int64"))
+                )
+                for n in (0, 1)
+            )
+            self.write_job(panel, first, end - first)
+
+    def held(self, value: Expr) -> Expr:
+        """Work out an index once. TVM would otherwise analyse its formula at every use."""
+        if constant(value) is not None:
+            return self.anchor.index(value)
+        return Variable(value, str(self.anchor.index(0).ty.dtype)).value
+
+    def write_job(self, panel: Expr, first_tile: Expr, tiles: Expr) -> None:
+        anchor, index = self.anchor, self.anchor.index
+        is_cut = self.slices > 1
+        size = [(self.most_tiles if is_cut else 1) * self.rows, self.vectors, self.shape.lanes]
+        self.results = scratch(size, anchor.dtype)
+        with loop(index(self.slices)) as part, loop(tiles) as tile:
+            self.part, self.tile = part, tile
+            self.slot = tile * self.rows if is_cut else index(0)
+            start = self.held((first_tile + tile) * self.rows)
+            left = self.held(tirx.min(self.all_rows - start, index(self.rows)))
+            heights = self.heights()
+            for lower, height in zip([0, *heights], heights, strict=False):
+                with when(tirx.all(left > lower, left <= height) if len(heights) > 1 else True):
+                    self.write_tile(panel, start, height)
+            with when(part == self.slices - 1), apart("epilogue"):
+                self.write_epilogue(panel, start, left)
+
+    def heights(self) -> list[int]:
+        """Return the tiles that the kernel has code for. A partial one takes the next up."""
+        total = self.shape.rows
+        if total is None:
+            return sorted({1, -(-self.rows // 2), self.rows})
+        return sorted({min(total, self.rows), total % self.rows} - {0})
+
+    def row_place(self, row: Expr) -> Place:
+        indices = coordinates(row, self.anchor.extents(self.shape.row_axes))
+        return self.job | dict(zip(self.shape.row_axes, indices, strict=True))
+
+    def block(self, panel: Expr, vector: Expr) -> Expr:
+        """Return a vector's place in its row. Past the last, that one is computed again."""
+        block = panel * self.vectors + vector
+        return tirx.min(block, self.shape.blocks - 1) if self.shape.blocks % self.vectors else block
+
+    def write_tile(self, panel: Expr, start: Expr, height: int) -> None:
+        anchor, shape, index = self.anchor, self.shape, self.anchor.index
+        # A row past the last is computed as the last, so the loops need no test.
+        last = self.all_rows - 1
+        rows = [start + n if shape.rows else tirx.min(start + n, last) for n in range(height)]
+        if len(shape.row_axes) == 1 and shape.rows:
+            places = [self.row_place(row) for row in rows]
+        else:
+            places = [{a: self.held(i) for a, i in self.row_place(row).items()} for row in rows]
+        sums = scratch([height, self.vectors, shape.lanes], anchor.dtype)
+
+        def for_sums(write: Any) -> None:
+            with (
+                loop(index(height), "unroll") as row,
+                loop(index(self.vectors), "unroll") as vector,
+                loop(index(shape.lanes), "vectorized") as lane,
+            ):
+                write((row, vector, lane), (self.slot + row, vector, lane))
+
+        if self.slices > 1:
+            with when(self.part > 0):
+                for_sums(lambda own, kept: store(sums, own, self.results[kept]))
+        with when(self.part == 0):
+            for_sums(lambda own, _: store(sums, own, anchor.first_value({})))
+        axes = anchor.long(shape.anchor.reduced)
+        extents = [self.depth if axis == shape.cut else anchor.extent(axis) for axis in axes]
+        ahead = self.next_weights(panel)
+        with loops(extents) as steps:
+            step = dict(zip(axes, steps, strict=True))
+            within = step.get(shape.cut, index(0))
+            if ahead:
+                column, offset = ahead
+                place = self.job | step | {shape.vector: column, shape.cut: offset + within}
+                prefetch(anchor.at(anchor.loads[shape.shared or 0], place))
+            step[shape.cut] = self.part * self.depth + within
+            for row, place in enumerate(places):
+                with (
+                    loop(index(self.vectors), "unroll") as vector,
+                    loop(index(shape.lanes), "vectorized") as lane,
+                ):
+                    column = self.block(panel, vector) * shape.lanes + lane
+                    own, at = (index(row), vector, lane), {**place, **step, shape.vector: column}
+                    store(sums, own, anchor.value(at, anchor.buffer, sums[own]))
+        for_sums(lambda own, kept: store(self.results, kept, sums[own]))
+
+    def next_weights(self, panel: Expr) -> tuple[Expr, Expr] | None:
+        """Return the column and the start of the slice that this tile is to prefetch.
+
+        Inside a model, weights come from memory. The tiles of one slice take turns at fetching the
+        vectors of the next, so that it is in cache when its first tile starts.
+        """
+        if not self.point["prefetch"] or self.shape.shared is None:
+            return None
+        is_last = self.part == self.slices - 1
+        block = (panel + is_last.astype(panel.ty.dtype)) * self.vectors + self.tile % self.vectors
+        column = tirx.truncmod(block, self.shape.blocks) * self.shape.lanes
+        return self.held(column), self.held((self.part + 1) % self.slices * self.depth)
+
+    def write_epilogue(self, panel: Expr, start: Expr, count: Expr) -> None:
+        anchor, shape, index = self.anchor, self.shape, self.anchor.index
+        last = self.epilogue or anchor
+        whole, rest = divmod(last.stage.size([shape.vector]), shape.lanes)
+        is_even = not rest and whole == self.panels * self.vectors
+        with loop(count) as row:
+            place = {axis: self.held(i) for axis, i in self.row_place(start + row).items()}
+
+            def write(vector: Expr, lanes: int) -> None:
+                with loop(index(lanes), "vectorized") as lane:
+                    at = {
+                        **place,
+                        shape.vector: (panel * self.vectors + vector) * shape.lanes + lane,
+                    }
+                    result = self.results[self.slot + row, vector, lane]
+                    last.store(
+                        at, last.value(at, anchor.buffer, result) if self.epilogue else result
+                    )
+
+            with loop(index(self.vectors)) as vector:
+                block = panel * self.vectors + vector
+                with when(True if is_even else block < whole):
+                    write(vector, shape.lanes)
+                if rest:
+                    with when(block == whole):
+                        write(vector, rest)

@@ -1,0 +1,140 @@
+"""Writes the statements of a kernel by hand, inside ``writing()``."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
+
+from tunebook._tvm.lock import tvm_lock
+
+Expr = Any
+
+_MOST_ON_STACK = 2**14  # elements
+
+
+def scalar(value: Any, dtype: str) -> Expr:
+    """Return a number or an expression as an expression of this type."""
+    if isinstance(value, tvm.ir.Expr):
+        return value.astype(dtype)
+    return tirx.const(value.item() if isinstance(value, np.generic) else value, dtype)
+
+
+def as_expr(size: Any) -> Expr:
+    return tirx.const(size, "int64") if isinstance(size, int) else size
+
+
+def new_buffer(shape: Sequence[Any], dtype: str, name: str) -> Any:
+    return tirx.decl_buffer([as_expr(size) for size in shape], dtype, name, layout=None)
+
+
+def substituted(root: Any, values: Mapping[Any, Expr]) -> Any:
+    return tvm_ffi.structural_map(root, (tvm.ir.Var, lambda v: values.get(v, v)), order="pre")
+
+
+@contextlib.contextmanager
+def writing() -> Iterator[IRBuilder]:
+    """Collect statements. Afterwards the builder's ``get()`` returns them as one."""
+    with tvm_lock, IRBuilder() as builder, T.serial(1):
+        yield builder
+
+
+def loop(extent: Any, kind: str = "serial") -> Any:
+    """Open a loop, which may be ``parallel``, ``unroll`` or ``vectorized``, in a ``with``."""
+    extent = as_expr(extent)
+    return getattr(T, kind)(tirx.const(0, str(extent.ty.dtype)), extent)
+
+
+@contextlib.contextmanager
+def loops(shape: Sequence[Any]) -> Iterator[tuple[Expr, ...]]:
+    with contextlib.ExitStack() as stack:
+        yield tuple(stack.enter_context(loop(size)) for size in shape)
+
+
+@contextlib.contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    with T.If(condition), T.Then():
+        yield
+
+
+@contextlib.contextmanager
+def apart(name: str) -> Iterator[None]:
+    """Open a function of its own, whose constants then take no registers from the code around."""
+    with T.attr(0, "compute_scope", tvm.ir.StringImm(name)):
+        yield
+    Variable(0)  # TVM's debug information stays in that function until another statement comes
+
+
+def repeat_while(condition: Expr) -> Any:
+    return T.While(condition)
+
+
+def store(buffer: Any, index: Any, value: Any) -> None:
+    indices = index if isinstance(index, tuple) else (index,)
+    T.buffer_store(buffer, scalar(value, str(buffer.dtype)), [as_expr(i) for i in indices])
+
+
+def prefetch(load: Expr) -> None:
+    """Ask for the cache line of a load to be brought into the second level of cache."""
+    arguments = tirx.address_of(load), *(tirx.const(n, "int32") for n in (0, 2, 1))
+    T.evaluate(tirx.call_intrin("void", "tirx.prefetch", *arguments))
+
+
+def scratch(shape: Sequence[int], dtype: str) -> Any:
+    """Return a thread's own buffer. If its indices are constant, LLVM keeps it in registers."""
+    sizes = [as_expr(size) for size in shape]
+    on_stack = {"disable_lower_builtin": tirx.const(math.prod(shape) <= _MOST_ON_STACK, "bool")}
+    return T.alloc_buffer(sizes, dtype, layout=None, annotations=on_stack)
+
+
+def transpose(lanes: int, load: Callable[[Expr, Expr], Expr], put: Callable[..., None]) -> None:
+    """Turn a square of float32 in registers. Both functions take a row and a column.
+
+    Processors gather slowly, so whole vectors are loaded, and then interleaved again and again.
+    """
+    square = scratch([lanes, lanes], "float32")
+    with loop(lanes, "unroll") as row, loop(lanes, "vectorized") as column:
+        store(square, (row, column), load(row, column))
+    whole, half = tirx.Ramp(as_expr(0), as_expr(1), lanes), lanes // 2
+    for _ in range(lanes.bit_length() - 1):
+        before, square = square, scratch([lanes, lanes], "float32")
+        with loop(half, "unroll") as row:
+            for side in (0, 1):
+                order = [side * half + n // 2 + n % 2 * lanes for n in range(lanes)]
+                mixed = tirx.Shuffle([before[row, whole], before[row + half, whole]], order)
+                T.buffer_store(square, mixed, [2 * row + side, whole])
+    with loop(lanes, "unroll") as row, loop(lanes, "vectorized") as column:
+        put(row, column, square[row, column])
+
+
+class Variable:
+    """A scalar that a kernel can change. TVM's simplifier does not see through one."""
+
+    def __init__(self, value: Any, dtype: str = "int64") -> None:
+        self._buffer = scratch([1], dtype)
+        self.set(value)
+
+    @property
+    def value(self) -> Expr:
+        return self._buffer[as_expr(0)]
+
+    def set(self, value: Any) -> None:
+        store(self._buffer, 0, value)
+
+
+def coordinates(place: Expr, extents: Sequence[Expr]) -> list[Expr]:
+    """Return the indices that a place in a flattened nest of under 2**32 steps stands for."""
+    # Many processors take three times as long to divide 64-bit numbers.
+    rest, found = place.astype("uint32"), []
+    for extent in reversed(extents[1:]):
+        divisor = scalar(tirx.max(extent, 1), "uint32")  # an empty nest must not divide by zero
+        found.append(tirx.truncmod(rest, divisor))
+        rest = tirx.truncdiv(rest, divisor)
+    indices = [*found, rest][::-1] if len(extents) > 1 else [place][: len(extents)]
+    return [index.astype(str(place.ty.dtype)) for index in indices]
