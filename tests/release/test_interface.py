@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import importlib.util
 import inspect
 import json
 import os
@@ -129,7 +130,9 @@ def test_doctor_reports_the_machine_and_names_what_is_missing(monkeypatch):
     assert facts["tvm"].startswith("0.27")
     assert facts["target"].startswith("llvm -mcpu=")
     assert facts["noise"] > 0
-    assert (facts["problems"], facts["missing_extras"]) == ([], [])
+    # The tests need every extra but PyTorch's.
+    missing = [] if importlib.util.find_spec("onnxscript") else ["torch"]
+    assert (facts["problems"], facts["missing_extras"]) == ([], missing)
 
     monkeypatch.setitem(sys.modules, "distributed", None)
     monkeypatch.setenv("CXX", "absent")
