@@ -25,9 +25,12 @@ from tunebook._dispatch.ranged import answer_for_range
 from tunebook._errors import TunebookError
 from tunebook._records.sources import PathLike, damage
 from tunebook._runtime import processor
-from tunebook._schedules.backends import backend_of, default_schedule
+from tunebook._schedules.backends import backend_of
 from tunebook._tvm import machine, targets
 from tunebook._tvm.workloads import normalize
+
+# A kernel with this much work is worth a warning if its schedule is poor.
+_HEAVY_STEPS, _HEAVY_SHARE = 10**7, 0.01
 
 NOT_CHECKED = Check("skipped", reason="it was turned off")
 
@@ -56,6 +59,8 @@ class Choice:
     #: How many times larger the kernel is than the record's, where the sizes divide.
     factor: float | None = None
     donor: dict[str, Any] | None = None
+    #: Why its schedule is only a fallback, if it is.
+    slow: str = ""
 
 
 @dataclass(frozen=True)
@@ -166,9 +171,20 @@ def compile_model(source: ModelLike, request: Request) -> Compiled:
         if func is not None:
             substitute(mod, kernel.functions[0], finished(func, prepared, kernel.name))
     executable = build_model(prepared, mod, {choice.name: choice.source for choice in choices})
-    return Compiled(
-        executable, choices, _warnings(dispatch, choices, rewrite), prepared.models[0].origin
-    )
+    messages = _warnings(dispatch, choices, rewrite) + _slow_kernels(prepared.kernels, choices)
+    return Compiled(executable, choices, messages, prepared.models[0].origin)
+
+
+def _slow_kernels(kernels: list[Kernel], choices: list[Choice]) -> list[str]:
+    if not any(choice.slow for choice in choices):
+        return []
+    work = [kernel.weight * kernel.steps for kernel in kernels]
+    return [
+        f"the kernel {choice.name} has {own / sum(work):.0%} of the work and will be slow: "
+        f"{choice.slow}"
+        for choice, own in zip(choices, work, strict=True)
+        if choice.slow and own >= max(_HEAVY_STEPS, _HEAVY_SHARE * sum(work))
+    ]
 
 
 def _samples(model: Model) -> dict[str, list[Any]]:
@@ -184,9 +200,10 @@ def _samples(model: Model) -> dict[str, list[Any]]:
 def _choose(kernel: Kernel, answer: Answer | str, target: Any) -> tuple[Choice, Any]:
     name, weight = kernel.name, kernel.weight
     if isinstance(answer, str):
-        is_known = backend_of(target).has_defaults
-        func = default_schedule(kernel.mod, target).mod["main"] if is_known else None
-        return Choice(name, "default", weight, note=answer), func
+        if not (backend := backend_of(target)).has_defaults:
+            return Choice(name, "default", weight, note=answer), None
+        schedule, slow = backend.explained_default(kernel.mod)
+        return Choice(name, "default", weight, note=answer, slow=slow), schedule.mod["main"]
     func = answer.schedule.mod["main"]
     if loan := answer.loan:
         donor = loan.donor

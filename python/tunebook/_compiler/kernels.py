@@ -13,7 +13,7 @@ from tvm import relax, tirx
 from tunebook._compiler.passes.calls import calls, op_name
 from tunebook._compiler.pipeline import is_graph
 from tunebook._errors import TunebookError
-from tunebook._schedules.analysis import constant
+from tunebook._schedules.analysis import constant, describe
 from tunebook._tvm.workloads import normalize
 
 
@@ -40,6 +40,12 @@ class Kernel:
         """Whether all its parameters are tensors of fixed shapes, as timing it requires."""
         is_static = all(None not in shape for shape in self.shapes)
         return is_static and len(self.shapes) == len(self.mod["main"].params)
+
+    @property
+    def steps(self) -> int:
+        """A rough count of the iterations of its loops, which also serves sizes that vary."""
+        stages = describe(self.mod["main"])
+        return self.flops // 2 if stages is None else sum(stage.size() for stage in stages)
 
     @property
     def flops(self) -> int:

@@ -22,7 +22,7 @@ from tunebook._compiler.passes.calls import graphs
 from tunebook._compiler.passes.channels_last import channels_last
 from tunebook._compiler.passes.compare_bools import compare_bools
 from tunebook._compiler.passes.equal_ranks import equal_ranks
-from tunebook._compiler.passes.fold_constants import fold_constants
+from tunebook._compiler.passes.fold_constants import fold_constants, fold_the_rest
 from tunebook._compiler.passes.fold_into_weights import fold_into_weights
 from tunebook._compiler.passes.fuse import fuse_operators
 from tunebook._compiler.passes.fuse_attention import fuse_attention
@@ -67,7 +67,7 @@ def _stock(make: Callable[..., Any], *arguments: Any) -> Step:
 _tvm = relax.transform
 _CANONICALIZE, _DROP_UNUSED = _stock(_tvm.CanonicalizeBindings), _stock(_tvm.DeadCodeElimination)
 _TIDY = _CANONICALIZE, _DROP_UNUSED
-_FOLD = fold_constants, *_TIDY, equal_ranks, _stock(_tvm.FoldConstant), *_TIDY
+_FOLD = fold_constants, *_TIDY, equal_ranks, fold_the_rest, *_TIDY
 _LEGALIZE = (
     _stock(relax.backend.DispatchSampling),
     _stock(relax.backend.DispatchSortScan),

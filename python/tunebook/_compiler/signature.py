@@ -12,11 +12,13 @@ from tunebook._compiler.inputs import index_limit
 from tunebook._compiler.kernels import Kernel
 from tunebook._compiler.passes.calls import dtype_of
 from tunebook._compiler.passes.fuse import variables_of
+from tunebook._compiler.passes.handwritten import FLOPS
 from tunebook._core import __version__
 from tunebook._runtime.signature import FUNCTION, KernelInfo, Signature, Size, TensorInfo
 from tunebook._schedules.analysis import constant
 from tunebook._tvm import targets
 from tunebook._tvm.lock import tvm_lock
+from tunebook._tvm.lowering import is_handwritten
 
 
 def signature_of(
@@ -48,7 +50,10 @@ def signature_of(
         target=targets.as_json(target),
         features=targets.features(target),
         bounds=dict(model.bounds),
-        kernels=[_kernel(kernel, model, (sources or {})[kernel.name]) for kernel in kernels],
+        kernels=[
+            *(_kernel(kernel, model, (sources or {})[kernel.name]) for kernel in kernels),
+            *_handwritten(model),
+        ],
         model_sha256=model.sha256,
         tunebook=__version__,
         tvm=str(tvm.__version__),
@@ -110,9 +115,20 @@ def _kernel(kernel: Kernel, model: Model, source: str) -> KernelInfo:
     # A lone kernel is renamed when it is wrapped in a graph.
     functions = [name if name != "main" else "kernel" for name in kernel.functions[0]]
     flops = kernel.flops if kernel.is_tunable else None
+    return KernelInfo(kernel.name, functions, flops, source, _nodes(model, functions))
+
+
+def _handwritten(model: Model) -> Iterator[KernelInfo]:
+    """Yield the kernels that take no schedule, such as attention."""
+    for var, func in model.mod.functions_items():
+        if isinstance(func, tirx.PrimFunc) and is_handwritten(func):
+            name, flops = str(var.name_hint), func.attrs.get(FLOPS)
+            yield KernelInfo(name, [name], flops and int(flops), "built in", _nodes(model, [name]))
+
+
+def _nodes(model: Model, functions: Sequence[str]) -> list[str]:
     variables = (name for function in functions for name in variables_of(model.mod, function))
-    nodes = dict.fromkeys(filter(None, (_node_of(name, model.nodes) for name in variables)))
-    return KernelInfo(kernel.name, functions, flops, source, list(nodes))
+    return list(dict.fromkeys(filter(None, (_node_of(name, model.nodes) for name in variables))))
 
 
 def _node_of(variable: str, nodes: Mapping[str, str]) -> str | None:

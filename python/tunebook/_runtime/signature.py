@@ -29,7 +29,7 @@ class KernelInfo:
     functions: list[str]
     #: For one call, or None if that depends on a size that varies.
     flops: int | None
-    #: Where its schedule came from: exact, borrowed or default.
+    #: Where its schedule came from: exact, borrowed, default or built in.
     source: str
     #: The nodes of the model's graph that it computes.
     nodes: list[str]

@@ -65,13 +65,20 @@ class Backend:
 
     def default(self, mod: tvm.IRModule) -> Schedule:
         """Return the schedule that a kernel gets with no measuring."""
+        return self.explained_default(mod)[0]
+
+    def explained_default(self, mod: tvm.IRModule) -> tuple[Schedule, str]:
+        """Also say why the default is slow for this kind of kernel, if it is."""
+        refusal = ""
         for sketch in self.sketches(mod):
             try:
-                return sketch.apply(mod, self.target, sketch.guesses()[0])
+                schedule = sketch.apply(mod, self.target, sketch.guesses()[0])
+                return schedule, sketch.shortcoming and (refusal or sketch.shortcoming)
             except (*TVM_ERRORS, TunebookError) as error:
                 # TVM refused a step, and the next sketch asks less of it.
                 _log.debug("the sketch %s does not apply: %s", sketch.name, reason(error))
-        return self._last_resort(mod)
+                refusal = refusal or f"TVM refuses its sketch {sketch.name}: {reason(error)}"
+        return self._last_resort(mod), refusal
 
     def lowering(self) -> tvm.transform.Pass:
         """Return TVM's passes from a graph of scheduled kernels to one that its VM can run."""

@@ -19,6 +19,7 @@ class OuterLoops(Sketch):
     """For kernels of any other form: run each outermost loop in parallel, where TVM agrees."""
 
     name = family = "outer-loops"
+    shortcoming = "its loops are no plain nests, so they are not vectorised"
 
     def __init__(self) -> None:
         self.knobs = {"parallel": [0, 1]}

@@ -1,8 +1,10 @@
 """Builds kernels into machine code."""
 
+import math
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
 
@@ -11,6 +13,34 @@ HANDWRITTEN = "tunebook.handwritten"
 
 # Sharing storage would move a register tile into memory, and LLVM finds common terms sooner.
 _LEAVE_AS_WRITTEN = {"tirx.disable_storage_rewrite": True, "tirx.disable_cse_tir": True}
+_PIPELINE = "tunebook"
+# TVM keeps only a kilobyte on the stack, which is less than a register tile of AVX-512.
+_MOST_ON_STACK = 2**14  # elements
+
+
+def _on_stack(allocation: Any) -> Any:
+    """LLVM is sure that nothing else reads a buffer on the stack, so it may use registers."""
+    sizes = [getattr(size, "value", math.inf) for size in allocation.buffer.shape]
+    if not 0 < math.prod(sizes) * allocation.buffer.dtype.lanes <= _MOST_ON_STACK:
+        return allocation
+    notes = {**allocation.annotations, "disable_lower_builtin": tirx.const(True, "bool")}
+    return tirx.AllocBuffer(allocation.buffer, notes)
+
+
+def _pipeline() -> tuple[Any, ...]:
+    lower, *finishes = tirx.get_tir_pipeline("default")
+
+    def lower_to_stack(mod: tvm.IRModule) -> tvm.IRModule:
+        mod = lower(mod)
+        for var, func in mod.functions_items():
+            body = tvm_ffi.structural_map(func.body, (tirx.AllocBuffer, _on_stack))
+            mod[var] = func.with_body(body)
+        return mod
+
+    return lower_to_stack, *finishes
+
+
+tirx.register_tir_pipeline(_PIPELINE, _pipeline)
 
 
 def is_handwritten(func: tirx.PrimFunc) -> bool:
@@ -26,4 +56,4 @@ def build_kernels(mod: tvm.IRModule, target: Target) -> Any:
         else tvm.transform.PassContext.current()
     )
     with target, context:  # NVRTC takes the architecture from the current target
-        return tirx.build(mod, target)
+        return tirx.build(mod, target, _PIPELINE if target.kind.name == "llvm" else "default")

@@ -1,7 +1,6 @@
 """Writes the statements of a kernel by hand, inside ``writing()``."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,8 +14,6 @@ from tvm.script.ir_builder import tirx as T
 from tunebook._tvm.lock import tvm_lock
 
 Expr = Any
-
-_MOST_ON_STACK = 2**14  # elements
 
 
 def scalar(value: Any, dtype: str) -> Expr:
@@ -35,6 +32,7 @@ def new_buffer(shape: Sequence[Any], dtype: str, name: str) -> Any:
 
 
 def substituted(root: Any, values: Mapping[Any, Expr]) -> Any:
+    """No value may contain a variable that is replaced."""
     return tvm_ffi.structural_map(root, (tvm.ir.Var, lambda v: values.get(v, v)), order="pre")
 
 
@@ -81,16 +79,14 @@ def store(buffer: Any, index: Any, value: Any) -> None:
 
 
 def prefetch(load: Expr) -> None:
-    """Ask for the cache line of a load to be brought into the second level of cache."""
+    """Ask for the line of a load to be brought into the second cache. This never faults."""
     arguments = tirx.address_of(load), *(tirx.const(n, "int32") for n in (0, 2, 1))
     T.evaluate(tirx.call_intrin("void", "tirx.prefetch", *arguments))
 
 
 def scratch(shape: Sequence[int], dtype: str) -> Any:
     """Return a thread's own buffer. If its indices are constant, LLVM keeps it in registers."""
-    sizes = [as_expr(size) for size in shape]
-    on_stack = {"disable_lower_builtin": tirx.const(math.prod(shape) <= _MOST_ON_STACK, "bool")}
-    return T.alloc_buffer(sizes, dtype, layout=None, annotations=on_stack)
+    return T.alloc_buffer([as_expr(size) for size in shape], dtype, layout=None)
 
 
 def transpose(lanes: int, load: Callable[[Expr, Expr], Expr], put: Callable[..., None]) -> None:

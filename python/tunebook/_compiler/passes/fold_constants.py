@@ -13,7 +13,15 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tunebook._compiler.passes.calls import Array, array_of, dtype_of, op_name, rewrite, shape_of
+from tunebook._compiler.passes.calls import (
+    Array,
+    array_of,
+    calls,
+    dtype_of,
+    op_name,
+    rewrite,
+    shape_of,
+)
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -42,6 +50,20 @@ def fold_constants(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
         return known[var]
 
     return rewrite(mod, rule)
+
+
+def fold_the_rest(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
+    """Run TVM's folding, unless it has nothing to do. It lowers every operator to find that out."""
+
+    def is_constant(operand: Any) -> bool:
+        if isinstance(operand, relax.Tuple):
+            return all(map(is_constant, operand.fields))
+        return not isinstance(operand, tvm.ir.Var)
+
+    has_work = any(
+        op_name(call) != "null_value" and all(map(is_constant, call.args)) for call in calls(mod)
+    )
+    return relax.transform.FoldConstant()(mod) if has_work else mod
 
 
 def _widens_halves(call: Any, args: list[Any]) -> bool:

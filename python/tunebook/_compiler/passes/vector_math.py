@@ -90,6 +90,12 @@ _FORMULAS: dict[str, Callable[[Expr], Expr]] = {
 }
 
 
+def _without_division(x: Expr) -> Expr:
+    """Dividing is slow, and an argument's last bit matters no more than the formula's error."""
+    is_scaled = isinstance(x, tirx.Div) and isinstance(x.b, tirx.FloatImm) and abs(x.b.value) > 1e-9
+    return x.a * _number(1 / x.b.value) if is_scaled else x
+
+
 def _replace(call: Expr) -> Expr:
     name = call_name(call)
     if (name not in _FORMULAS and name != "pow") or str(call.ty.dtype) != "float32":
@@ -99,7 +105,7 @@ def _replace(call: Expr) -> Expr:
     if find(call.args, tirx.Let):
         return call
     if name != "pow":
-        return _FORMULAS[name](call.args[0])
+        return _FORMULAS[name](_without_division(call.args[0]))
     base, power = call.args
     is_cube = isinstance(power, tirx.FloatImm) and power.value == 3
     return _let(base, lambda v: v * v * v) if is_cube else call

@@ -9,6 +9,7 @@ from tvm.target import Target
 
 from tunebook._schedules.analysis import Stage
 from tunebook._schedules.cpu import written
+from tunebook._schedules.cpu.rows import untiled
 from tunebook._schedules.sketch import Point, Sketch
 
 
@@ -21,7 +22,7 @@ class Lines(Sketch):
     serves_any_size = True
 
     def __init__(self, stages: list[Stage]) -> None:
-        self._stages = stages
+        self._stages, self.shortcoming = stages, untiled(stages)
         self.knobs = {"vectors": [1, 2, 4], "parallel": [0, 1]}
 
     def guesses(self) -> list[Point]:

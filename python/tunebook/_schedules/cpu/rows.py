@@ -31,6 +31,17 @@ def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> l
     return [Rows(stages, cpu_of(target))] if stages else []
 
 
+def untiled(stages: list[Stage]) -> str:
+    """Say what is lost if these stages get no register tile, as a matmul or a convolution needs."""
+    is_product = any(
+        len({read.buffer for read in stage.reads}) > 1
+        and all(stage.size(list(read.strides)) < stage.size() for read in stage.reads)
+        for stage in stages
+        if stage.reduced
+    )
+    return "no axis of its result suits whole vectors, so it has no register tile" * is_product
+
+
 class Rows(Sketch):
     """Parallel, vectorised loops for any sequence of plain loop nests."""
 
@@ -38,6 +49,7 @@ class Rows(Sketch):
 
     def __init__(self, stages: list[Stage], cpu: Cpu) -> None:
         self._stages, self._cpu = stages, cpu
+        self.shortcoming = untiled(stages)
         self.steps = sum(stage.size() for stage in stages)
         self.family = "rows/reduction" if any(s.reduced for s in stages) else "rows/element-wise"
         self.knobs = {"vectors": [1, 2, 4, 8], "parallel": [0, 1]}

@@ -245,7 +245,7 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
 
 @converts("HardSwish")
 def hard_swish(x: Tensor) -> Tensor:
-    return x * (_between(x + 3, 0, 6) / 6)
+    return x * (_between(x + 3, 0, 6) * (1 / 6))
 
 
 @converts("Swish")
