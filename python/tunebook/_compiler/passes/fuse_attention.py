@@ -189,7 +189,8 @@ class _Kernel:
         heads = math.prod(self._heads)
         matrices = (
             self._matrices(query, query.scale * key.scale),
-            *map(self._matrices, (key, value)),
+            self._matrices(key),
+            self._matrices(value),
         )
         extents = heads, self._queries, self._keys, size, value_size
         with writing() as writer:

@@ -88,7 +88,7 @@ def convolve(
     lanes: int,
 ) -> Any:
     """Replace a channels-last convolution whose ``weights`` are ``[out, in, 3, 3]``."""
-    batch, height, width, filters = sizes_of(call) or ()
+    batch, height, width, filters = sizes_of(call) or []
     down, across, size = (height + tile - 1) // tile, (width + tile - 1) // tile, tile + 2
     # Patches of fixed sizes are one list. Dividing by a size that varies would be slow.
     is_listed = all(isinstance(n, int) for n in (batch, height, width))

@@ -162,8 +162,8 @@ class _Writer:
             within = step.get(shape.cut, index(0))
             if ahead:
                 column, offset = ahead
-                place = self.job | step | {shape.vector: column, shape.cut: offset + within}
-                prefetch(anchor.at(anchor.loads[shape.shared or 0], place))
+                later = self.job | step | {shape.vector: column, shape.cut: offset + within}
+                prefetch(anchor.at(anchor.loads[shape.shared or 0], later))
             step[shape.cut] = self.part * self.depth + within
             for row, place in enumerate(places):
                 with (
