@@ -217,6 +217,43 @@ def pad(g, x, r):
     return x.is_small and g.Pad(x.name, widths, mode=r.choice(["constant", "reflect", "edge"]))
 
 
+@layer
+def copies_before_a_convolution(g, x, r):
+    if x.rank != 4 or not x.is_small or not x.channels:
+        return None
+    wide = g.Conv(x.name, g.weights(32, x.channels, 1, 1))
+    joined = g.Concat(g.Slice(wide, [r.choice([0, 5, 16])], [99], [1]), g.Tanh(wide), axis=1)
+    joined = (
+        g.Slice(joined, [-48], [99], [1])
+        if r.random() < 0.5
+        else g.Concat(wide, g.Slice(wide, [16], [32], [1]), axis=1)
+    )
+    copied = r.choice(
+        [g.Pad(joined, [0, 0, 1, 2, 0, 0, 0, 1]), g.Resize(joined, "", [1.0, 1, 2, 2]), joined]
+    )
+    return g.Conv(
+        copied, g.weights(16, 48, 3, 3, scale=0.1), pads=[1] * 4, strides=[r.choice([1, 2])] * 2
+    )
+
+
+@layer
+def norm_as_a_chain(g, x, r):
+    centred = g.Sub(x.name, g.ReduceMean(x.name, [-1])) if r.random() < 0.5 else x.name
+    return g.Div(centred, g.Sqrt(g.Add(g.ReduceMean(g.Pow(centred, 2.0), [-1]), 0.01)))
+
+
+@layer
+def projected_heads(g, x, r):
+    if x.rank != 3 or not x.shape[-1]:
+        return None
+
+    def heads(*order):
+        projected = g.MatMul(x.name, g.weights(x.shape[-1], 12, scale=1 / math.sqrt(x.shape[-1])))
+        return g.Transpose(g.Reshape(projected, [0, 0, 2, 6]), perm=order)
+
+    return g.MatMul(g.Softmax(g.MatMul(heads(0, 2, 1, 3), heads(0, 2, 3, 1))), heads(0, 2, 1, 3))
+
+
 def build(sizes, channels, steps, ranges):
     """Return a graph that begins with a convolution, and its output."""
     g = Builder()

@@ -27,6 +27,7 @@ from tunebook._compiler.passes.fold_into_weights import fold_into_weights
 from tunebook._compiler.passes.fuse import fuse_operators
 from tunebook._compiler.passes.fuse_attention import fuse_attention
 from tunebook._compiler.passes.fuse_norms import fuse_norms
+from tunebook._compiler.passes.keep_views import keep_views
 from tunebook._compiler.passes.lower_take import lower_take
 from tunebook._compiler.passes.merge_kernels import merge_kernels
 from tunebook._compiler.passes.merge_projections import merge_projections
@@ -34,6 +35,7 @@ from tunebook._compiler.passes.narrow_indices import narrow_indices
 from tunebook._compiler.passes.order_bindings import order_bindings
 from tunebook._compiler.passes.pack_weights import pack_weights
 from tunebook._compiler.passes.restore_clips import restore_clips
+from tunebook._compiler.passes.turn_in_registers import turn_in_registers
 from tunebook._compiler.passes.vector_math import with_vector_math
 from tunebook._errors import TunebookError
 from tunebook._schedules.backends import backend_of
@@ -89,7 +91,9 @@ GRAPH_PASSES = (
     Pass("fuse_attention", (fuse_attention, *_TIDY)),
     Pass("channels_last", (channels_last, *_TIDY, *_FOLD)),
     Pass("pack_weights", (pack_weights, *_TIDY)),
+    Pass("turn_in_registers", (turn_in_registers,)),
     Pass("legalize", _LEGALIZE, is_required=True),
+    Pass("keep_views", (keep_views,)),
     Pass(
         "fuse",
         (fuse_operators, _stock(_tvm.FuseTIR), order_bindings, _DROP_UNUSED),

@@ -20,6 +20,7 @@ from tunebook._tvm.statements import (
     as_expr,
     coordinates,
     loop,
+    prefetch,
     scalar,
     scratch,
     store,
@@ -29,6 +30,7 @@ from tunebook._tvm.statements import (
 # A block's scores and values, the queries and the results should stay near the first cache.
 _KEYS_IN_BLOCK = 48
 _MOST_ROWS = 8
+_LINE = 16  # elements in a line of the cache
 # What a varying number of queries is taken to be. Tiles for it waste little on short inputs.
 _LIKELY_QUERIES = 32
 
@@ -228,7 +230,15 @@ class _Job:
         self.across(rescale)
         with loop(count) as key:
             self.across(lambda q: weigh(key, q))
+            self.fetch(tirx.min(start + key + _KEYS_IN_BLOCK, self.attention.keys - 1))
         self.across(lambda q: store(self.total, q, total[q]))
+
+    def fetch(self, key: Expr) -> None:
+        """Keys lie too far apart for the processor to fetch the next block's by itself."""
+        for entry in range(0, self.attention.size, _LINE):
+            prefetch(self.key(as_expr(entry), key))
+        for entry in range(0, self.attention.value_size, _LINE):
+            prefetch(self.value(key, as_expr(entry)))
 
     def write_results(self, start: Expr, count: Expr) -> None:
         size = self.attention.value_size

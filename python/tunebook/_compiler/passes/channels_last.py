@@ -15,7 +15,8 @@ from tvm.target import Target
 
 from tunebook._compiler.passes.calls import op_name, rewrite, with_attrs
 from tunebook._compiler.passes.pack_weights import is_packable
-from tunebook._schedules.analysis import describe
+from tunebook._schedules.analysis import describe, position
+from tunebook._tvm.messages import TVM_ERRORS
 
 #: For each axis of a tensor as it is stored, the axis that it is in the model.
 Order = list[int]
@@ -127,7 +128,8 @@ def _squeeze(site: _Site) -> tuple[Any, Order] | None:
 def _transpose(site: _Site) -> tuple[Any, Order]:
     axes, model_order = site.call.attrs.axes, sorted(site.order)
     moved = [site.axis(axis) for axis in (reversed(model_order) if axes is None else axes)]
-    return site.on_first(axes=moved), model_order
+    is_undone = moved == model_order
+    return site.move(site.call.args[0]) if is_undone else site.on_first(axes=moved), model_order
 
 
 _ELEMENTWISE = """
@@ -164,25 +166,30 @@ def channels_last(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
     # Only dataflow variables are listed. Their users are in their own block, and so see the twin.
     twins: dict[Any, Any] = {}
 
-    def around(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
-        """Put a kernel between transposes of its own. Fused with it, they change its layout."""
+    def relaid(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
+        """Give a kernel that only moves or blends elements the new layout."""
         kernel, operands = call.args
-        moved = [x for x in operands.fields if x in twins and _rank(x) == _rank(var)]
+        moved = [n for n, x in enumerate(operands.fields) if x in twins and _rank(x) == _rank(var)]
         if not moved or not isinstance(var, relax.DataflowVar):
             return None
         order = _channels_last(_rank(var))
-        back = [order.index(axis) for axis in sorted(order)]
-        own = {x: builder.emit(relax.op.permute_dims(twins[x], back)) for x in moved}
-        result = builder.emit(
-            relax.call_tir(kernel, [own.get(x, x) for x in operands.fields], var.ty)
+        if (func := _in_order(mod[kernel], moved, order)) is None:
+            return None
+        given = [twins[x] if n in moved else x for n, x in enumerate(operands.fields)]
+        kind = relax.TensorType([var.ty.shape.values[axis] for axis in order], var.ty.dtype)
+        twins[var] = builder.emit(
+            relax.call_tir(builder.add_func(func, kernel.name_hint), given, kind)
         )
-        twins[var] = builder.emit(relax.op.permute_dims(result, order))
-        return relax.op.permute_dims(twins[var], back)
+        return relax.op.permute_dims(twins[var], _inverse(order))
 
     def rule(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
         name = op_name(call)
         if name == "call_tir" and _moves_elements(mod, call):
-            return around(builder, var, call)
+            return relaid(builder, var, call)
+        if name == "permute_dims" and call.args[0] not in twins and _comes_from_channels_last(call):
+            if isinstance(var, relax.DataflowVar) and isinstance(call.args[0], relax.Var):
+                twins[var] = call.args[0]
+            return None
         lead = _leading_operand(call, twins) if name in _OPERATORS else None
         if lead is None or not (name in _SOURCES or lead in twins):
             return None
@@ -204,7 +211,7 @@ def channels_last(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
         twin = builder.emit(result)
         if isinstance(var, relax.DataflowVar) and result_order == _channels_last(_rank(var)):
             twins[var] = twin
-        return relax.op.permute_dims(twin, [result_order.index(a) for a in sorted(result_order)])
+        return relax.op.permute_dims(twin, _inverse(result_order))
 
     return rewrite(mod, rule)
 
@@ -212,6 +219,32 @@ def channels_last(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
 def _rank(expr: Any) -> int:
     """Return a tensor's rank, or -1 if that is unknown or it is no tensor."""
     return int(expr.ty.ndim) if isinstance(expr.ty, relax.TensorType) else -1
+
+
+def _inverse(order: Order) -> Order:
+    return [order.index(axis) for axis in sorted(order)]
+
+
+def _comes_from_channels_last(transpose: Any) -> bool:
+    """Some models keep images with channels last themselves, between their convolutions."""
+    axes = [int(axis) for axis in transpose.attrs.axes or ()]
+    return len(axes) == 4 and axes == _inverse(_channels_last(4))
+
+
+def _in_order(func: Any, operands: Sequence[int], order: Order) -> Any:
+    """Return a kernel of one stage with its loops, its result and these operands reordered."""
+    sch = tvm.s_tir.Schedule(func)
+    (block,) = sch.get_child_blocks(sch.get_sblock(func.body.block.name_hint))
+    layout = tvm.tirx.IndexMap.from_func(lambda *at: [at[axis] for axis in order], ndim=len(order))
+    reads = [region.source for region in sch.get(block).reads]
+    slots = [("read", position(reads, func.params[place])) for place in operands]
+    try:
+        for slot in (*slots, ("write", 0)):
+            sch.transform_layout(block, slot, layout, assume_injective_transform=True)
+        sch.transform_block_layout(block, layout)
+    except TVM_ERRORS:
+        return None
+    return tvm.s_tir.renew_defs(sch.mod["main"])
 
 
 def _moves_elements(mod: tvm.IRModule, call: Any) -> bool:

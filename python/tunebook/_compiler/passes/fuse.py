@@ -13,9 +13,9 @@ from tvm import relax
 from tvm.target import Target
 
 from tunebook._compiler.passes.calls import graphs, op_name
+from tunebook._compiler.passes.packing import ALONE
 
 _VARIABLES = "tunebook.variables"
-_OPAQUE = 8  # TVM's pattern for a kernel that is never fused
 
 
 def fuse_operators(mod: tvm.IRModule, _target: Target) -> tvm.IRModule:
@@ -24,7 +24,7 @@ def fuse_operators(mod: tvm.IRModule, _target: Target) -> tvm.IRModule:
     while apart := _unfusable(fused):
         mod = mod.clone()
         for name in apart:
-            mod[mod.get_global_var(name)] = mod[name].with_attr("op_pattern", _OPAQUE)
+            mod[mod.get_global_var(name)] = mod[name].with_attrs(ALONE)
         fused = relax.transform.FuseOps()(mod)
     computed: dict[str, dict[str, None]] = defaultdict(dict)  # each an ordered set
     for var, func in graphs(mod):

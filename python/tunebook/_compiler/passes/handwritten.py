@@ -6,16 +6,16 @@ from typing import Any
 import tvm
 from tvm import relax, s_tir, tirx
 
+from tunebook._compiler.passes.packing import ALONE
 from tunebook._schedules.analysis import find
 from tunebook._tvm.lowering import HANDWRITTEN
 
 #: The attribute with a handwritten kernel's count of floating-point operations.
 FLOPS = "tunebook.flops"
-_OPAQUE = 8  # TVM's pattern for a kernel that is never fused
 
 
 def handwritten(params: Sequence[Any], body: Any) -> tirx.PrimFunc:
-    attrs = {"op_pattern": _OPAQUE, "s_tir": True, "tirx.noalias": True, HANDWRITTEN: True}
+    attrs = {**ALONE, "s_tir": True, "tirx.noalias": True, HANDWRITTEN: True}
     return tirx.PrimFunc(list(params), body).with_attrs(attrs)
 
 

@@ -5,11 +5,12 @@ The layout depends on the vector width alone, so a tuner is still free to choose
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, te, topi
+from tvm import relax, te, tirx, topi
 from tvm.target import Target
 
 from tunebook._compiler.passes import winograd
@@ -22,11 +23,12 @@ from tunebook._compiler.passes.calls import (
     rewrite,
     shape_of,
 )
-from tunebook._compiler.passes.flow import likely_shape
+from tunebook._compiler.passes.flow import Flow, likely_shape, sizes_of
+from tunebook._compiler.passes.operands import Operand, as_it_is, operand_of
 from tunebook._compiler.passes.packing import ANCHOR, blocked, cropped
 from tunebook._schedules.sketch import divisors
-from tunebook._tvm.processor import cpu_of
-from tunebook._tvm.statements import as_expr
+from tunebook._tvm.processor import Cpu, cpu_of
+from tunebook._tvm.statements import as_expr, scalar
 
 #: For each convolution, the layouts of data, weights and result in which it can be packed.
 _LAYOUTS = {
@@ -47,7 +49,8 @@ def is_packable(call: Any) -> bool:
 
 
 def pack_weights(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    lanes = cpu_of(target).lanes(4)
+    cpu, flow = cpu_of(target), Flow(mod)
+    lanes = cpu.lanes(4)
     # The steps of an unrolled loop share their weights.
     pack_matrix = functools.cache(lambda matrix: relax.const(blocked(_array(matrix).T, lanes)))
 
@@ -55,7 +58,7 @@ def pack_weights(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         if not is_packable(call):
             return None
         if op_name(call) in _LAYOUTS:
-            return _convolution(builder, call, lanes, mod)
+            return _convolution(builder, call, cpu, mod, flow)
         data, weights = (shape_of(arg) or [] for arg in call.args)
         if len(weights) != 2 or data[-1] != weights[0]:
             return None
@@ -100,8 +103,31 @@ def _widened_groups(weights: Array, groups: int, lanes: int) -> tuple[Array, int
     return wide.reshape(filters, joined * depth, *window), groups // joined
 
 
-def _convolution(builder: relax.BlockBuilder, call: Any, lanes: int, mod: tvm.IRModule) -> Any:
-    attrs, weights = call.attrs, _array(call.args[1])
+def _read_through(
+    operand: Operand, held: Mapping[Any, te.Tensor], sizes: list[int], padding: list[int]
+) -> te.Tensor:
+    """Return a padded image whose pixels come straight from the tensors that hold them."""
+    rank = len(padding) // 2
+    before, after = [0, *padding[:rank], 0], [0, *padding[rank:], 0]
+
+    def element(*at: Any) -> Any:
+        moved = [i - width for i, width in zip(at, before, strict=True)]
+        tests = [tirx.all(moved[a] >= 0, moved[a] < sizes[a]) for a in range(1, rank + 1)]
+        value = operand.element(held, moved)
+        return (
+            tirx.if_then_else(tirx.all(*tests), value, scalar(0, "float32"))
+            if any(padding)
+            else value
+        )
+
+    shape = [as_expr(sum(parts)) for parts in zip(sizes, before, after, strict=True)]
+    return te.compute(shape, element, "padded")
+
+
+def _convolution(
+    builder: relax.BlockBuilder, call: Any, cpu: Cpu, mod: tvm.IRModule, flow: Flow
+) -> Any:
+    attrs, weights, lanes = call.attrs, _array(call.args[1]), cpu.lanes(4)
     layouts = str(attrs.data_layout), str(attrs.kernel_layout), str(attrs.out_layout)
     if layouts != _LAYOUTS[op_name(call)]:
         return None
@@ -115,12 +141,29 @@ def _convolution(builder: relax.BlockBuilder, call: Any, lanes: int, mod: tvm.IR
         weights, groups = _widened_groups(weights, groups, lanes)
         depth = weights.shape[1]
     if (window, groups, strides, dilation) == ([3, 3], 1, [1, 1], [1, 1]) and not is_depthwise:
-        tile = winograd.best_tile(likely_shape(mod, call), depth, lanes)
-        if tile:
+        shape = likely_shape(mod, call) or []
+        if shape and (tile := winograd.best_tile(shape, depth, lanes)):
+            if winograd.outgrows_cache(shape, depth, tile, cpu):
+                image = operand_of(flow, call.args[0], lanes, may_choose=True)
+                return winograd.in_one_kernel(builder, call, image, weights, padding[:2], tile, cpu)
             return winograd.convolve(builder, call, weights, padding[:2], tile, lanes)
 
-    def convolve(image: te.Tensor, packed: te.Tensor) -> te.Tensor:
-        if any(padding):
+    # A kernel that pads copies its input anyway. So it takes in the copies before it.
+    sizes_in = sizes_of(call.args[0]) or []
+    is_fixed = all(isinstance(size, int) for size in sizes_in)
+    copies = any(padding) or flow.maker(call.args[0], "nn.pad") is not None
+    operand = (
+        operand_of(flow, call.args[0], lanes, True)
+        if is_fixed and copies
+        else as_it_is(call.args[0])
+    )
+
+    def convolve(*tensors: te.Tensor) -> te.Tensor:
+        image, packed = tensors[0], tensors[-1]
+        held = dict(zip(operand.sources, tensors, strict=False))
+        if call.args[0] not in held:
+            image = _read_through(operand, held, sizes_in, padding)
+        elif any(padding):
             before, after = (0, *padding[:rank], 0), (0, *padding[rank:], 0)
             image = topi.nn.pad(image, before, after, name="padded")
         sizes = dict(zip(("rz", "ry", "rx")[-rank:], window, strict=True))
@@ -146,5 +189,9 @@ def _convolution(builder: relax.BlockBuilder, call: Any, lanes: int, mod: tvm.IR
         packed = blocked(np.moveaxis(weights, 1, -1), lanes)
     name = "depthwise_" * is_depthwise + op_name(call).removeprefix("nn.")
     return builder.call_te(
-        convolve, call.args[0], relax.const(packed), primfunc_name_hint=name, primfunc_attrs=ANCHOR
+        convolve,
+        *operand.sources,
+        relax.const(packed),
+        primfunc_name_hint=name,
+        primfunc_attrs=ANCHOR,
     )

@@ -11,11 +11,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import tvm
 from tvm import relax, te, tirx
 
 from tunebook._compiler.passes.calls import Array
+from tunebook._compiler.passes.check_indices import SAFE_INDICES
 from tunebook._compiler.passes.flow import sizes_of
+from tunebook._compiler.passes.handwritten import FLOPS, call_kernel, handwritten
+from tunebook._compiler.passes.operands import Operand
 from tunebook._compiler.passes.packing import ALONE, INJECTIVE, blocked
+from tunebook._compiler.passes.winograd_kernel import Convolution, write_winograd
+from tunebook._schedules.analysis import find
+from tunebook._tvm.processor import Cpu
+from tunebook._tvm.statements import as_expr, new_buffer, writing
 
 # Small points keep the rounding errors small. One more lies at infinity.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
@@ -48,19 +56,19 @@ def _evaluation(tile: int, terms: int) -> Array:
     return np.vstack([finite, np.eye(terms)[-1]])
 
 
+def _product(weights: Sequence[float], value: Callable[[int], Any]) -> Any:
+    """Return a weighted sum, spelt out so that its zeros cost nothing."""
+    rounded = [(j, round(float(weight), 9)) for j, weight in enumerate(weights)]
+    terms = [value(j) if w == 1 else value(j) * tirx.const(w, "float32") for j, w in rounded if w]
+    return functools.reduce(operator.add, terms)
+
+
 def _combine(matrix: Array, row: Any, value: Callable[[int], Any]) -> Any:
-    """Return row ``row`` of ``matrix @ value``, spelt out so that its zeros cost nothing."""
+    """Return row ``row`` of ``matrix @ value``."""
 
-    def line(weights: Sequence[float]) -> Any:
-        rounded = [(j, round(float(weight), 9)) for j, weight in enumerate(weights)]
-        terms = [
-            value(j) if w == 1 else value(j) * tirx.const(w, "float32") for j, w in rounded if w
-        ]
-        return functools.reduce(operator.add, terms)
-
-    result = line(matrix[-1])
+    result = _product(matrix[-1], value)
     for i in range(len(matrix) - 1):
-        result = tirx.Select(row == i, line(matrix[i]), result)
+        result = tirx.Select(row == i, _product(matrix[i], value), result)
     return result
 
 
@@ -132,6 +140,15 @@ def convolve(
 
         return te.compute((batch, height, width, filters), pixel, "untiled")
 
+    packed = relax.const(_transformed(weights, tile, lanes))
+
+    data = builder.emit_te(conv2d_winograd_in, call.args[0], primfunc_attrs=ALONE)
+    products = builder.emit_te(conv2d_winograd, data, packed, primfunc_attrs=ALONE)
+    tiles = builder.emit_te(conv2d_winograd_out, products, primfunc_attrs=ALONE)
+    return builder.call_te(conv2d_untile, tiles, primfunc_attrs=INJECTIVE)
+
+
+def _transformed(weights: Array, tile: int, lanes: int) -> Array:
     # [block, in, 3, 3, lane] to [size, size, block, in, lane]. The sums are written out, as a BLAS
     # call would leave threads spinning beside the first timings.
     taps, evaluate = np.moveaxis(blocked(weights, lanes), (2, 3), (0, 1)), _evaluation(tile, 3)
@@ -139,9 +156,54 @@ def convolve(
         taps = np.stack(
             [sum(float(w) * tap for w, tap in zip(row, taps, strict=True)) for row in evaluate], 1
         )
-    packed = relax.const(np.ascontiguousarray(taps, "float32"))
+    return np.ascontiguousarray(taps, "float32")
 
-    data = builder.emit_te(conv2d_winograd_in, call.args[0], primfunc_attrs=ALONE)
-    products = builder.emit_te(conv2d_winograd, data, packed, primfunc_attrs=ALONE)
-    tiles = builder.emit_te(conv2d_winograd_out, products, primfunc_attrs=ALONE)
-    return builder.call_te(conv2d_untile, tiles, primfunc_attrs=INJECTIVE)
+
+def outgrows_cache(shape: list[int], depth: int, tile: int, cpu: Cpu) -> bool:
+    """Tell whether the transformed patches are too large for the cache, and the weights are not."""
+    batch, height, width, filters = shape
+    patches, point_bytes = batch * -(-height // tile) * -(-width // tile), 4 * (tile + 2) ** 2
+    is_large = point_bytes * patches * (depth + filters) > cpu.cores * cpu.l2_bytes
+    return is_large and point_bytes * depth * filters <= 3 * cpu.l2_bytes
+
+
+def in_one_kernel(
+    builder: relax.BlockBuilder,
+    call: Any,
+    image: Operand,
+    weights: Array,
+    padding: Sequence[int],
+    tile: int,
+    cpu: Cpu,
+) -> Any:
+    """As ``convolve``, with the three steps taken together for a few patches at a time."""
+    taps = _transformed(weights, tile, cpu.lanes(4))
+    taps, sizes = taps.reshape(-1, *taps.shape[2:]), sizes_of(call) or []
+    held = {
+        x: new_buffer(sizes_of(x) or [], "float32", f"in{n}") for n, x in enumerate(image.sources)
+    }
+    packed, result = (
+        new_buffer(taps.shape, "float32", "weights"),
+        new_buffer(sizes, "float32", "result"),
+    )
+    matrices = np.linalg.inv(_evaluation(tile, tile + 2)).T, _evaluation(tile, tile).T
+    shape = [as_expr(size) for size in sizes_of(call.args[0]) or ()]
+    with writing() as writer:
+        convolution = Convolution(
+            lambda *at: image.element(held, list(at)),
+            shape,
+            packed,
+            result,
+            padding,
+            *matrices,
+            _product,
+        )
+        write_winograd(convolution, cpu)
+    func = handwritten([*held.values(), packed, result], writer.get()).with_attr(SAFE_INDICES, True)
+    if all(isinstance(size, int) for size in sizes):
+        patches = sizes[0] * -(-sizes[1] // tile) * -(-sizes[2] // tile)
+        func = func.with_attr(FLOPS, 2.0 * patches * taps.size)
+    variables = find([*shape, *(n for buffer in held.values() for n in buffer.shape)], tvm.ir.Var)
+    return call_kernel(
+        builder, func, [*held, relax.const(taps)], variables, "conv2d_winograd_whole"
+    )

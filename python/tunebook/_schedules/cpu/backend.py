@@ -23,6 +23,8 @@ class CpuBackend(Backend):
             "fuse_attention",
             "channels_last",
             "pack_weights",
+            "turn_in_registers",
+            "keep_views",
             "narrow_indices",
             "vector_math",
         }

@@ -225,13 +225,33 @@ class TileModel:
         if slices > 1 and written > room:
             far += 2 * written * slices
         near = broadcast + loaded * (tiles if loaded / slices > 0.75 * cpu.l1_bytes else 1)
-        memory = jobs * (far * _FAR_BYTE + near * _L2_BYTE) if shape.is_contraction else 0
+        memory = jobs * (far * _FAR_BYTE + near * _L2_BYTE)
+        memory = memory if shape.is_contraction else self._window_memory(point)
 
         # Each slice loads and stores the tile once more; a transposed tile is stored by element.
         scattered = 1 + 5 / point["rows"] if shape.is_transposed else 0
         stores = results * (scattered + 4 * slices / shape.lanes)
         total = self._arithmetic(point) + memory + stores + self._packing(point, chunks) + 50 * jobs
         return float(total * _ceil(jobs, cpu.cores) / jobs)
+
+    def _window_memory(self, point: Point) -> float:
+        """Return the cycles that a window over an image with channels last waits for its input."""
+        shape, cpu, anchor = self._shape, self._cpu, self._shape.anchor
+        image = anchor.reads[0]
+        if not shape.around or image.plain[-1] != shape.vector or shape.chunked is None:
+            return 0
+        tap, line = anchor.reduced[0], image.strides.get(shape.chunked) or 1
+        stride = max(1, line // (image.strides.get(tap) or line))
+        total = anchor.size(anchor.spatial) * stride**2 * self._item
+        # A chunk reads the lines at its edges too, and short runs of channels defeat prefetching.
+        overlap = 1 + max(0, anchor.size([tap]) - stride) / (point["chunk"] * stride)
+        channels = shape.lanes * point["vectors"] * point["group"]
+        is_scattered = channels < shape.columns and total > cpu.l2_bytes // 2
+        of_job = overlap * point["chunk"] * shape.rows * stride**2 * channels * self._item
+        slowdown = (
+            1 + is_scattered * 256 / (channels * self._item) + 2 * (of_job > cpu.l2_bytes / 4)
+        )
+        return float(total * overlap * slowdown * _FAR_BYTE)
 
     def features(self, point: Point) -> dict[str, float]:
         """Return sizes and ratios that mean the same for every shape."""

@@ -34,8 +34,8 @@ _LIKELY_ROWS = 240
 
 def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> list[Sketch]:
     cpu = cpu_of(target)
-    shape = panel_shape(stages or [], cpu)
-    return [Panels(stages, shape, cpu)] if stages and shape and written.varies(mod) else []
+    shape = panel_shape(stages or [], cpu) if written.varies(mod) else None
+    return [Panels(stages, shape, cpu)] if stages and shape else []
 
 
 class Panels(Sketch):

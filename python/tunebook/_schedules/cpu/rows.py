@@ -149,7 +149,9 @@ def vectorize_stage(
     if axis is None or max(stage.spatial, default=-1) > min(stage.reduced, default=len(loops)):
         return [Nest(block, loops[: min(stage.reduced, default=len(loops))])]
     lanes, size = cpu.lanes(stage.write.item_bytes), stage.extents[axis]
-    width = lanes * (partials if axis in stage.reduced else 1 if stage.selectors else vectors)
+    # A test along the axis may hold for one whole vector, and not for several.
+    is_narrow = bool(stage.selectors) or stage.is_guarded
+    width = lanes * (partials if axis in stage.reduced else 1 if is_narrow else vectors)
     while width > lanes and (size is None or size % width):
         width //= 2
     if size is not None and size > width and size % width and not stage.can_peel:

@@ -2,14 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 from tvm import relax
 
 from tunebook._compiler.frontend.builder import arrays
+from tunebook._compiler.frontend.builder.kernels import compute
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_same
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, choose, converts, one_of
@@ -105,23 +107,34 @@ def _targets(
     return [(graph.read_sizes((n * scale + 0.5).astype("int64"))[0], scale) for n in old]
 
 
-def _blend(x: Tensor, axis: int, places: Tensor, weights: Tensor) -> Tensor:
-    """Return weighted sums of entries. Both tables have a row for each result."""
-    count, taps = places.shape
-    if taps > _MOST_UNROLLED_TAPS:
-        spread = arrays.reshape(weights, [count, taps, *[1] * (x.rank - 1 - axis)])
-        return arrays.reduce("sum", arrays.take(x, places, axis) * spread, [axis + 1], keep=False)
-    terms = [
-        arrays.take(x, arrays.pick(places, 1, tap), axis)
-        * arrays.along(arrays.pick(weights, 1, tap), axis, x.rank)
-        for tap in range(taps)
-    ]
-    return sum(terms[1:], terms[0])
+def _blended(x: Tensor, tables: Mapping[int, tuple[Tensor, Tensor]]) -> Tensor:
+    """Return weighted sums of entries. Each axis has places and weights, a row for each result."""
+    if math.prod(places.shape[1] for places, _ in tables.values()) > _MOST_UNROLLED_TAPS:
+        for axis, (places, weights) in tables.items():
+            if places.shape[1] <= _MOST_UNROLLED_TAPS:
+                x = _blended(x, {axis: (places, weights)})
+                continue
+            spread = arrays.reshape(weights, [*weights.shape, *[1] * (x.rank - 1 - axis)])
+            x = arrays.reduce("sum", arrays.take(x, places, axis) * spread, [axis + 1], keep=False)
+        return x
+
+    def element(at: Sequence[Any], axes: Sequence[int]) -> Any:
+        if not axes:
+            return x[tuple(at)]
+        (places, weights), row = tables[axes[0]], at[axes[0]]
+        terms = [
+            weights[row, tap] * element(arrays.replaced(at, axes[0], places[row, tap]), axes[1:])
+            for tap in range(places.shape[1])
+        ]
+        return sum(terms[1:], terms[0])
+
+    shape = [tables[axis][0].shape[0] if axis in tables else n for axis, n in enumerate(x.shape)]
+    return compute(x.graph, shape, lambda *at: element(at, list(tables)), "resize") if tables else x
 
 
-def _interpolated(
+def _taps(
     node: Node, x: Tensor, axis: int, source: Tensor, scale: Tensor, mode: str
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     graph, length = x.graph, x.shape[axis]
     cubic = functools.partial(cubic_weight, a=node.attribute("cubic_coeff_a", -0.75))
     radius, weigh = (2, cubic) if mode == "cubic" else (1, linear_weight)
@@ -136,7 +149,7 @@ def _interpolated(
         weights = ((places >= 0) & (places < length)).where(weights, 0)
     if node.attribute("exclude_outside") or narrowing < 1:
         weights = weights / arrays.reduce("sum", weights, [1])
-    return _blend(x, axis, places.clip(0, length - 1), weights.astype(x.dtype))
+    return places.clip(0, length - 1), weights.astype(x.dtype)
 
 
 def _enlarged(x: Tensor, shape: Sequence[Size]) -> Tensor:
@@ -180,7 +193,7 @@ def resize(
     ends = roi if roi and is_cropped else graph.constant([0] * len(axes) + [1] * len(axes))
 
     y = x if is_nearest or x.is_float else x.astype("float32")
-    nearest, outside = {}, []
+    nearest, tables, outside = {}, {}, []
     for place, (axis, (size, scale)) in enumerate(zip(axes, targets, strict=True)):
         length = x.shape[axis]
         start, end = (arrays.pick(ends, 0, place + n).astype("float32") for n in (0, len(axes)))
@@ -195,7 +208,8 @@ def resize(
         if is_nearest:
             nearest[axis] = to_whole(source, geometry).astype("int64").clip(0, length - 1)
         else:
-            y = _interpolated(node, y, axis, source, scale, mode)
+            tables[axis] = _taps(node, y, axis, source, scale, mode)
+    y = _blended(y, tables)
 
     is_image = x.rank == 4 and nearest.keys() == {2, 3} and x.is_float
     if is_image and all(_is_repetition(places, x.shape[axis]) for axis, places in nearest.items()):
