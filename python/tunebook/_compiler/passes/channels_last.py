@@ -138,6 +138,10 @@ _ELEMENTWISE = """
     multiply negative not_equal power round rsqrt sigmoid sign sin sqrt square subtract tanh where
     nn.gelu nn.gelu_tanh nn.leakyrelu nn.relu nn.silu nn.softplus
 """
+_POOLS = [
+    "nn.adaptive_avg_pool2d",
+    *(f"nn.{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3)),
+]
 #: The operators that bring the layout in.
 _SOURCES: dict[str, _Entry] = {f"nn.conv{rank}d": _convolution for rank in (1, 2, 3)}
 #: The operators that are known to be right in it.
@@ -147,12 +151,7 @@ _OPERATORS: dict[str, _Entry] = {
     **dict.fromkeys(("max", "mean", "min", "prod", "sum"), _reduction),
     "concat": _concat,
     "image.resize2d": _with_layouts("layout"),
-    "nn.adaptive_avg_pool2d": _with_layouts("layout", "out_layout"),
-    **{
-        f"nn.{kind}_pool{rank}d": _with_layouts("layout", "out_layout")
-        for kind in ("avg", "max")
-        for rank in (1, 2, 3)
-    },
+    **dict.fromkeys(_POOLS, _with_layouts("layout", "out_layout")),
     "nn.pad": _pad,
     "nn.prelu": _along_axis,
     "nn.softmax": _along_axis,
