@@ -104,18 +104,36 @@ def per_column(setting: Tensor | None) -> Tensor | None:
     return arrays.reshape(setting, []) if setting and _is_single(setting) else setting
 
 
+def _exact_type(weights: Tensor, summed: tuple[int, ...]) -> str:
+    """Return float32, whose kernels are faster, if it holds every sum with 8-bit values."""
+    if not weights.is_constant:
+        return "int32"
+    largest = 255 * np.abs(weights.array).sum(summed, dtype="int64").max(initial=0)
+    return "float32" if largest <= 2**24 else "int32"
+
+
 @converts("MatMulInteger")
 def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
-    return arrays.matmul(centred(a, per_row(a_zero, a)), centred(b, per_column(b_zero)))
+    left, right = centred(a, per_row(a_zero, a)), centred(b, per_column(b_zero))
+    dtype = _exact_type(right, (-2,)) if right.rank > 1 else "int32"
+    return arrays.matmul(left.astype(dtype), right.astype(dtype)).astype("int32")
 
 
 @converts("ConvInteger")
 def integer_conv(
     node: Node, x: Tensor, weights: Tensor, zero: Tensor | None, weight_zero: Tensor | None
 ) -> Tensor:
-    window, groups = Window.of(node, weights.shape[2:]), node.attribute("group", 1)
     filters = centred(weights, weight_zero and spread(weight_zero, weights, 0))
-    return convolve(centred(x, zero and spread(zero, x, 1)), filters, window, groups)
+    # Winograd's method, which a float 3x3 convolution may get, is not exact.
+    dtype = "int32" if filters.shape[2:] == [3, 3] else _exact_type(filters, (*range(1, x.rank),))
+    return centred_conv(node, x, zero, filters.astype(dtype)).astype("int32")
+
+
+def centred_conv(node: Node, x: Tensor, zero: Tensor | None, filters: Tensor) -> Tensor:
+    """Convolve a quantised image, less its zero point, in the type of the filters."""
+    window, groups = Window.of(node, filters.shape[2:]), node.attribute("group", 1)
+    image = centred(x, zero and spread(zero, x, 1)).astype(filters.dtype)
+    return convolve(image, filters, window, groups)
 
 
 def _unpacked(packed: Tensor, bits: int, count: int) -> Tensor:
