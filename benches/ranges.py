@@ -7,10 +7,12 @@ ResNet-18, with its batch and its image's size left open. "generation" runs exam
 """
 
 import itertools
+import multiprocessing
 import runpy
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import models
@@ -54,11 +56,11 @@ def model_path(zoo, name):
 
 
 def compiled(path, dims, library):
-    """Return the loaded library, its size in bytes, and the seconds that compiling took."""
-    start = time.perf_counter()
+    """Return the library, its size in bytes, and the processor time that compiling took."""
+    start = time.process_time()
     request = Request(Dispatch(None, (), True), targets.resolve(), dims=dims)
     write_library(path, request, library, None, check=False)
-    return tunebook.load(library), library.stat().st_size, time.perf_counter() - start
+    return library, library.stat().st_size, time.process_time() - start
 
 
 def reference(path):
@@ -81,11 +83,15 @@ def made_up(model, sizes):
 
 def compare(zoo, name):
     (ranges, points), path = CASES[name], model_path(zoo, name)
-    ranged, ranged_bytes, ranged_s = compiled(path, ranges, WORK / f"{name}_range.so")
+    all_sizes = [dict(zip(ranges, point, strict=True)) for point in points]
+    names = [WORK / f"{name}_{kind}.so" for kind in ("range", *range(len(points)))]
+    with ProcessPoolExecutor(THREADS, multiprocessing.get_context("spawn")) as pool:
+        whole, *each = pool.map(compiled, itertools.repeat(path), [ranges, *all_sizes], names)
+    ranged, (_, ranged_bytes, ranged_s) = tunebook.load(whole[0]), whole
     session, speeds, costs = reference(path), [], []
-    for point in points:
-        sizes = dict(zip(ranges, point, strict=True))
-        fixed, *cost = compiled(path, sizes, WORK / "fixed.so")
+    for point, sizes, (library, *cost) in zip(points, all_sizes, each, strict=True):
+        fixed = tunebook.load(library)
+        library.unlink()
         inputs = made_up(ranged, sizes)
         for ours, theirs in zip(ranged(inputs).values(), session.run(None, inputs), strict=True):
             assert np.abs(ours - theirs).max() <= 1e-3 * np.abs(theirs).max(), (name, sizes)
@@ -116,11 +122,9 @@ def generation(zoo):
     ours, theirs = [], []
     for name in ("gpt2_prefill", "gpt2_decode"):
         path, library = zoo / f"{name}.onnx", WORK / f"{name}_range.so"
-        ours.append(
-            tunebook.load(library)
-            if library.exists()
-            else compiled(path, CASES[name][0], library)[0]
-        )
+        if not library.exists():
+            compiled(path, CASES[name][0], library)
+        ours.append(tunebook.load(library))
 
         def run(*arrays, session=reference(path)):  # noqa: B008 (one session for each model)
             feeds = {entry.name: a for entry, a in zip(session.get_inputs(), arrays, strict=True)}
