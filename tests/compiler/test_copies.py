@@ -39,3 +39,17 @@ def test_a_model_that_keeps_channels_last_itself_gets_no_transposes_inside():
     y = g.Transpose(g.MatMul(y, g.weights(16, 16)), perm=[0, 3, 1, 2])
     y = g.Transpose(g.Add(x, g.Mul(y, g.weights(16, 1, 1))), perm=[0, 2, 3, 1])
     assert "transpose" not in kernel_names(assert_agrees(g, y))
+
+
+@pytest.mark.filterwarnings("error:.*will be slow")
+def test_a_convolution_keeps_its_tiles_when_its_shortcut_is_fused_before_it():
+    g = Builder()
+    x = g.Relu(g.Conv(g.input(1, 3, 28, 28), g.weights(128, 3, 1, 1)))
+    other = g.Conv(
+        g.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]),
+        g.weights(256, 128, 3, 3),
+        g.weights(256),
+        pads=[1] * 4,
+    )
+    y = g.Add(other, g.Conv(x, g.weights(256, 128, 1, 1), g.weights(256), strides=[2, 2]))
+    assert "fused_add_conv2d" in kernel_names(assert_agrees(g, y))

@@ -30,7 +30,7 @@ from tunebook._tvm import machine, targets
 from tunebook._tvm.workloads import normalize
 
 # A kernel with this much work is worth a warning if its schedule is poor.
-_HEAVY_STEPS, _HEAVY_SHARE = 10**7, 0.01
+_HEAVY_STEPS, _HEAVY_SHARE = 5 * 10**6, 0.003
 
 NOT_CHECKED = Check("skipped", reason="it was turned off")
 
@@ -180,7 +180,7 @@ def _slow_kernels(kernels: list[Kernel], choices: list[Choice]) -> list[str]:
         return []
     work = [kernel.weight * kernel.steps for kernel in kernels]
     return [
-        f"the kernel {choice.name} has {own / sum(work):.0%} of the work and will be slow: "
+        f"the kernel {choice.name} has {own / sum(work):.1%} of the work and will be slow: "
         f"{choice.slow}"
         for choice, own in zip(choices, work, strict=True)
         if choice.slow and own >= max(_HEAVY_STEPS, _HEAVY_SHARE * sum(work))

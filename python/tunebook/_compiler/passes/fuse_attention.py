@@ -201,14 +201,10 @@ class _Kernel:
         func = func.with_attr(SAFE_INDICES, True)
         if all(isinstance(extent, int) for extent in extents):
             func = func.with_attr(FLOPS, float(2 * math.prod(extents[:3]) * (size + value_size)))
-        flat = [self._flat(tensor, param) for tensor, param in self._params.items()]
         shapes = [as_expr(n) for t in (*self._params, match.result) for n in sizes_of(t) or ()]
-        return call_kernel(self._builder, func, flat, find(shapes, tvm.ir.Var), "attention")
-
-    def _flat(self, tensor: Any, param: Any) -> Any:
-        if (array := array_of(tensor)) is not None:
-            return relax.const(array.reshape(-1))
-        return self._builder.emit(relax.op.reshape(tensor, list(param.shape)))
+        return call_kernel(
+            self._builder, func, list(self._params), find(shapes, tvm.ir.Var), "attention"
+        )
 
     def _view(self, operand: Any, result: Any) -> View:
         sizes = [*(sizes_of(result) or [])[:-2], *(sizes_of(operand) or [])[-2:]]
@@ -216,13 +212,19 @@ class _Kernel:
 
     def _matrices(self, view: View, scale: float = 1) -> Callable[[Expr], Callable[..., Expr]]:
         if view.base not in self._params:
-            count = math.prod(sizes_of(view.base) or [])
-            self._params[view.base] = new_buffer([count], "float32", f"in{len(self._params)}")
+            sizes = sizes_of(view.base) or []
+            self._params[view.base] = new_buffer(sizes, "float32", f"in{len(self._params)}")
         buffer = self._params[view.base]
 
         def of_head(head: Expr) -> Callable[..., Expr]:
             start = Variable(view.start(head)).value
-            return lambda i, j: _times(buffer[start + view.step(-2, i) + view.step(-1, j)], scale)
+
+            def element(i: Expr, j: Expr) -> Expr:
+                # Buffers are contiguous, so the last index alone reaches every element.
+                place = start + view.step(-2, i) + view.step(-1, j)
+                return _times(buffer[*[as_expr(0)] * (len(buffer.shape) - 1), place], scale)
+
+            return element
 
         return of_head
 

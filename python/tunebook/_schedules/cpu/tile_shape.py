@@ -220,4 +220,10 @@ def _epilogue(stages: list[Stage], anchor: Stage) -> tuple[Stage | None, set[int
             return None, set()
     if later[-1].write.buffer not in fed:
         return None, set()
-    return later[-1], {stage.index for stage in later[:-1]}
+    # TVM moves an epilogue only if nothing but the anchor is left to feed it.
+    inlined = {stage.index for stage in later[:-1]}
+    for stage in reversed(stages[: anchor.index]):
+        users = {user.index for user in _users(stages, stage)} - {later[-1].index}
+        if not stage.reduced and not stage.is_output and users <= inlined:
+            inlined.add(stage.index)
+    return later[-1], inlined
