@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUST := Cargo.toml Cargo.lock $(shell find rust/core rust/runtime rust/bindings -name '*.rs' -o -name Cargo.toml)
 
+NO_ZOO := "Skipped: set ZOO to a folder that benches/zoo.py has filled."
+
 .PHONY: demo test lint bench dist
 
 demo: .venv/base.stamp
@@ -26,6 +28,8 @@ bench: .venv/bench.stamp
 	$(BIN)/python benches/kernel_speed.py
 	$(BIN)/python benches/trial_rate.py
 	$(BIN)/python benches/model_speed.py
+	$(if $(ZOO),$(BIN)/python benches/zoo_speed.py $(ZOO) --one-thread,@echo $(NO_ZOO))
+	$(if $(ZOO),$(BIN)/python benches/ranges.py $(ZOO),@echo $(NO_ZOO))
 	$(BIN)/python benches/serving.py
 	$(BIN)/python benches/compile_memory.py
 	$(BIN)/python benches/tuner_regret.py

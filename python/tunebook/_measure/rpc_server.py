@@ -64,7 +64,7 @@ def _surviving_server(threads: int, on_failure: Callable[[str], None]) -> Any:
     def serve_and_survive(connection: socket.socket, *arguments: Any) -> None:
         try:
             serve_session(connection, *arguments)
-        except Exception as error:  # whatever it was, only this session is lost
+        except Exception as error:  # whatever it was, only one client is affected
             on_failure(str(error))
         finally:
             for session in multiprocessing.active_children():
