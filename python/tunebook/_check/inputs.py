@@ -10,7 +10,7 @@ import numpy as np
 from tunebook._check.traits import Traits
 from tunebook._runtime.arguments import Array
 from tunebook._runtime.dtypes import numpy_dtype
-from tunebook._runtime.formulas import is_formula, terms_of, value_of
+from tunebook._runtime.formulas import with_formulas
 from tunebook._runtime.inputs import arranged, read_arrays
 from tunebook._runtime.signature import Signature, TensorInfo
 
@@ -36,10 +36,7 @@ def sizes_to_check(bounds: Mapping[str, tuple[int, int]]) -> list[dict[str, int]
     """Return sizes for the varying dimensions: awkward ones, then the lowest, then the highest."""
     points: list[dict[str, int]] = []
     for pick in (_awkward, min, max):
-        sizes = {name: pick(*ends) for name, ends in bounds.items()}
-        for name in filter(is_formula, bounds):
-            if all(term in sizes for term in terms_of(name)):
-                sizes[name] = value_of(name, sizes.__getitem__)
+        sizes = with_formulas({name: pick(*ends) for name, ends in bounds.items()})
         points += [sizes] * (sizes not in points)
     return points
 

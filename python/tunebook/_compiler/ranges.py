@@ -12,7 +12,7 @@ from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.passes.calls import op_name, rewrite
 from tunebook._compiler.passes.flow import likely_size
 from tunebook._errors import TunebookError
-from tunebook._runtime.formulas import is_formula, terms_of, value_of
+from tunebook._runtime.formulas import with_formulas
 from tunebook._schedules.analysis import constant
 from tunebook._schedules.cpu.written import SAMPLE
 from tunebook._tvm.statements import scalar
@@ -46,10 +46,7 @@ def sample_sizes(bounds: Bounds, wanted: Wanted | None = None) -> list[dict[str,
             raise TunebookError(f"the size {name}={outside[0]} is outside its range, {low}..{high}")
     points: list[dict[str, int]] = []
     for place in range(max(map(len, lists.values()))):
-        point = {name: sizes[min(place, len(sizes) - 1)] for name, sizes in lists.items()}
-        for name in filter(is_formula, bounds):
-            if all(term in point for term in terms_of(name)):
-                point[name] = value_of(name, point.__getitem__)
+        point = with_formulas({name: own[min(place, len(own) - 1)] for name, own in lists.items()})
         points += [point] * (point not in points)
     return points
 

@@ -46,3 +46,9 @@ def value_of(name: str, size_of: Callable[[str], Any]) -> Any:
         return size_of(tree.id) if isinstance(tree, ast.Name) else tree.value
 
     return value(_parsed(name))
+
+
+def with_formulas(sizes: dict[str, int]) -> dict[str, int]:
+    """Return these sizes, with each formula worked out from its terms where all are among them."""
+    derived = (n for n in filter(is_formula, sizes) if all(term in sizes for term in terms_of(n)))
+    return sizes | {name: value_of(name, sizes.__getitem__) for name in derived}
