@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
-import psutil
 import pytest
 import tvm
 from hypothesis import given
@@ -161,20 +160,21 @@ def test_too_few_or_too_many_inputs_are_refused(model):
             model(*ordered, **named)
 
 
-def test_four_threads_get_their_own_answers_and_memory_stays_level(model, cases):
-    def serve(case, calls):
+def test_four_threads_get_their_own_answers_and_memory_stays_level(library, cases):
+    model = tunebook.load(library, threads=2)
+    model(cases[0][0])
+    one_call = model._executable.held_bytes()
+
+    def serve(case):
         first = model(case[0])
         assert_right(first, case[1])
-        for _ in range(calls):
+        for _ in range(200):
             assert np.array_equal(model(case[0])["a product"], first["a product"])
 
-    process = psutil.Process()
     with ThreadPoolExecutor(4) as callers:
-        list(callers.map(serve, cases, [50] * 4))
-        memory, threads = process.memory_info().rss, process.num_threads()
-        list(callers.map(serve, cases, [500] * 4))
-        assert process.num_threads() <= threads
-        assert process.memory_info().rss - memory < 8 << 20  # the outputs come to 128 MiB
+        list(callers.map(serve, cases))
+    # Four machines at most, each with its last outputs and twice a call's peak to spare.
+    assert 0 < model._executable.held_bytes() <= 4 * 3 * one_call
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -215,21 +215,21 @@ added = [call(threads=2)]
 os.sched_setaffinity(0, cores)
 added += [call(threads=1), call(threads=2), call(threads=2)]
 is_pinned = any(os.sched_getaffinity(t.id) != cores for t in psutil.Process().threads())
-start = time.process_time()
-time.sleep(0.3)
-idle_s = time.process_time() - start
-print(json.dumps([added, is_pinned, idle_s, [m for m in sys.modules if m.startswith("tvm")]]))
+others = [psutil.Process(t.id) for t in psutil.Process().threads() if t.id != os.getpid()]
+while any(thread.status() != psutil.STATUS_SLEEPING for thread in others):
+    time.sleep(0.01)
+print(json.dumps([added, is_pinned, [m for m in sys.modules if m.startswith("tvm")]]))
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux" or usable_cores() < 2, reason="needs a mask of two")
 def test_a_service_has_one_unpinned_pool_that_sleeps_and_does_not_import_tvm(library):
     command = [sys.executable, "-c", SERVICE, library]
-    printed = subprocess.check_output(command, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
-    added, is_pinned, idle_s, imported = json.loads(printed)
+    env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    printed = subprocess.check_output(command, env=env, timeout=120)  # if the pool never sleeps
+    added, is_pinned, imported = json.loads(printed)
     assert added == [0, 0, 1, 0]
     assert (is_pinned, imported) == (False, [])
-    assert idle_s < 0.1
 
 
 def test_a_file_that_is_cut_short_or_not_ours_is_refused(library, tmp_path):

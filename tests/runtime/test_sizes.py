@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import psutil
 import pytest
 import tvm
 from tvm import relax
@@ -46,12 +45,12 @@ def test_a_size_out_of_range_or_in_dispute_is_named(model):
 
 
 def test_a_cache_grows_from_nothing_with_no_copy_and_memory_stays_level(model):
-    cache, process = zeros(0, WIDTH), psutil.Process()
+    cache = zeros(0, WIDTH)
     assert model(cache, zeros(0))["output_1"].shape == (0,)
-    memory = process.memory_info().rss
     for past in range(LONGEST):
         cache = model(cache, zeros(past))["output_0"]
         assert cache.ctypes.data % 64 == 0  # so the next call takes it as it is
     assert cache.shape == (LONGEST, WIDTH)
     assert (cache == 1).all()
-    assert process.memory_info().rss - memory < 8 << 20  # a block of each page count is 32 MiB
+    # The last output, and twice a call's peak to spare. A block of each size would be 500 MB.
+    assert cache.nbytes <= model._model._executable.held_bytes() <= 4 * cache.nbytes

@@ -161,6 +161,10 @@ impl Executable {
         returned(py, with_inputs(py, arrays, dtypes, run)?)
     }
 
+    fn held_bytes(&self, py: Python<'_>) -> usize {
+        py.detach(|| self.model.held_bytes())
+    }
+
     fn trace(
         &self,
         py: Python<'_>,

@@ -61,7 +61,10 @@ struct Blocks {
     spare_bytes: usize,
     /// The start and size of each block that the latest call took.
     taken: Vec<(usize, usize)>,
-    held_bytes: usize,
+    /// Of every block in use, the outputs of earlier calls included.
+    lent_bytes: usize,
+    /// Of the blocks that the latest call has in use.
+    call_bytes: usize,
     /// The most that one call has held at once. Twice this is kept spare, at most.
     peak_bytes: usize,
 }
@@ -88,19 +91,27 @@ impl Arena {
             None => Block::new(bytes)?,
         };
         blocks.taken.push((block.start() as usize, block.bytes()));
-        blocks.held_bytes += block.bytes();
-        blocks.peak_bytes = blocks.peak_bytes.max(blocks.held_bytes);
+        blocks.lent_bytes += block.bytes();
+        blocks.call_bytes += block.bytes();
+        blocks.peak_bytes = blocks.peak_bytes.max(blocks.call_bytes);
         Ok(Loan(Some(block), Arc::downgrade(self)))
     }
 
     fn give_back(&self, block: Block) {
         let mut blocks = self.blocks();
-        blocks.held_bytes = blocks.held_bytes.saturating_sub(block.bytes());
+        blocks.lent_bytes -= block.bytes();
+        blocks.call_bytes = blocks.call_bytes.saturating_sub(block.bytes());
         blocks.spare_bytes += block.bytes();
         blocks.spare.push_back(block);
         while blocks.spare_bytes > 2 * blocks.peak_bytes || blocks.spare.len() > MOST_SPARE_BLOCKS {
             blocks.spare_bytes -= blocks.spare.pop_front().map_or(0, |block| block.bytes());
         }
+    }
+
+    /// Counts every block that has been taken and not freed, whether it is in use or spare.
+    pub fn held_bytes(&self) -> usize {
+        let blocks = self.blocks();
+        blocks.lent_bytes + blocks.spare_bytes
     }
 
     /// Returns the size of the block that holds this address, if the latest call took that block.
@@ -129,7 +140,7 @@ thread_local! {
 pub fn with_arena<T>(arena: &Arc<Arena>, call: impl FnOnce() -> T) -> T {
     let mut blocks = arena.blocks();
     blocks.taken.clear();
-    blocks.held_bytes = 0;
+    blocks.call_bytes = 0;
     drop(blocks);
     let before = ARENA.replace(Some(arena.clone()));
     let result = call();
@@ -217,6 +228,6 @@ mod tests {
         for bytes in (0..1 << 20).step_by(97) {
             call(bytes);
         }
-        assert!(arena.blocks().spare_bytes <= 10 << 20);
+        assert!(arena.held_bytes() <= 10 << 20);
     }
 }

@@ -89,6 +89,13 @@ impl Model {
         outputs
     }
 
+    /// Counts the memory for results, outputs included, of the machines that are not in a call.
+    pub fn held_bytes(&self) -> usize {
+        let _call = gate::enter();
+        let idle = self.idle.lock().expect("nothing panics under this lock");
+        idle.iter().map(|machine| machine.arena.held_bytes()).sum()
+    }
+
     /// Runs the model once, and returns the time of each function that it called.
     pub fn trace(&self, inputs: Vec<Input>, settings: &Settings) -> Result<Trace> {
         let _call = gate::enter();
