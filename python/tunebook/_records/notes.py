@@ -1,6 +1,8 @@
 """The notes file of a database: what MetaSchedule's two files have no field for.
 
 A note names its record by content, so it survives renumbering, re-timing and other tools' appends.
+A line of version 1 is about one trial. Those of version 2 say what a run's finals found: each
+kernel's winner, and the whole model's times. Readers of version 1 pass them on unread.
 """
 
 import hashlib
@@ -8,14 +10,20 @@ import json
 import re
 import typing
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from tunebook import _core
 from tunebook._records.loading import column
 from tunebook._records.sources import Source
 
-VERSION = 1
+VERSION, FINALS_VERSION = 1, 2
+
+#: How a kernel was timed: alone with all its data in the caches, alone with its weights as far out
+#: of them as its model leaves them, or inside that model. Times of two kinds do not compare.
+WARM, COLD, IN_MODEL = "warm", "cold", "model"
+#: Of times that were multiplied, so that whoever takes the lowest gets the winner of the finals.
+SCALED = "scaled"
 
 # Lines that start as ours do are indexed without being parsed.
 _START = re.compile(rb'\{"version":1,"workload":"(\w{32})","trial":"(\w{32})","recorded":(t|f)')
@@ -53,6 +61,10 @@ class TrialNotes:
     #: Its mean time with the machine's drift taken out, or else why it failed.
     steady_s: float | None = None
     reason: str | None = None
+    #: How the trial, and so ``steady_s``, was timed: WARM or COLD. Without it, WARM.
+    timing: str | None = None
+    #: How its record's times were taken, if they have since been replaced by another kind.
+    retimed: str | None = None
     #: From the tuner ``round``: its place in the rank model's order, and its group.
     rank: int | None = None
     group: str | None = None
@@ -60,15 +72,17 @@ class TrialNotes:
     replayed: str | None = None
     translated: bool | None = None
 
+    @property
+    def trial_timing(self) -> str:
+        return self.timing or WARM
+
+    @property
+    def record_timing(self) -> str:
+        return self.retimed or self.trial_timing
+
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        """Read stored notes. Anyone can edit the file, so a value of the wrong kind is dropped."""
-        fields = {
-            key: value
-            for key, value in stored.items()
-            if (kind := type(value)) in _TYPES.get(key, ())
-            and (kind not in _NUMBERS or 0 <= value < 1e30)
-        }
+        fields = _sound(stored, _TYPES)
         return cls(source=fields.pop("from", None), **fields)
 
     def updated(self, other: "TrialNotes") -> Self:
@@ -81,9 +95,50 @@ class TrialNotes:
         return {key: value for key, value in values.items() if value is not None}
 
 
+@dataclass(frozen=True)
+class KernelInModel:
+    """One kernel's part in a run of its model. Each time is that of one call."""
+
+    name: str
+    calls: int
+    #: With the schedule that ``compile`` picks, and with the default.
+    tuned_s: float
+    default_s: float
+    #: The least that this machine's arithmetic and memory allow, if that is known.
+    limit_s: float | None = None
+    #: Its workload key, or None for a kernel that is not in the database.
+    workload: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelTimes:
+    """One run of a whole model with its winners and with its defaults, timed in alternation."""
+
+    name: str
+    tuned_s: float
+    default_s: float
+    #: The median, over ``runs`` pairs of runs, of the default's time over the tuned one's.
+    speedup: float
+    runs: int
+    #: Every kernel that ran, the largest share first.
+    kernels: tuple[KernelInModel, ...] = ()
+    threads: int | None = None
+    date: str | None = None
+
+
 def _json_types(annotation: Any) -> tuple[type, ...]:
-    kind = typing.get_args(annotation)[0]
+    kind = (typing.get_args(annotation) or [annotation])[0]
     return _NUMBERS if kind is float else (typing.get_origin(kind) or kind,)
+
+
+def _sound(stored: dict[str, Any], types: dict[str, tuple[type, ...]]) -> dict[str, Any]:
+    """Anyone can edit the file, so a value of the wrong kind is dropped."""
+    return {
+        key: value
+        for key, value in stored.items()
+        if (kind := type(value)) in types.get(key, ())
+        and (kind not in _NUMBERS or 0 <= value < 1e30)
+    }
 
 
 _NUMBERS = (float, int)
@@ -156,9 +211,49 @@ def parse(content: bytes) -> Iterator[Note]:
 
 
 def later_versions(content: bytes) -> list[bytes]:
-    """Return the lines that a later release wrote, which a rewrite must pass on unread."""
+    """Return the lines that are not about one trial, which a rewrite must pass on unread."""
     unknown = (line for line in content.splitlines() if not _START.match(line))
     return [line for line in unknown if _parse_line(line).get("version", VERSION) != VERSION]
+
+
+def encode_finals(**fields: object) -> bytes:
+    return json.dumps({"version": FINALS_VERSION, **fields}, separators=(",", ":")).encode()
+
+
+def encode_model(times: ModelTimes) -> bytes:
+    return encode_finals(model=asdict(times))
+
+
+def _finals(content: bytes) -> Iterator[dict[str, Any]]:
+    found = map(_parse_line, later_versions(content))
+    return (fields for fields in found if fields["version"] == FINALS_VERSION)
+
+
+def winners(content: bytes) -> Iterator[tuple[str, str]]:
+    """Yield the workload's identity and the trial's name for each winner, the oldest first."""
+    for fields in _finals(content):
+        if "winner" in fields:
+            yield str(fields.get("workload")), str(fields["winner"])
+
+
+def read_model_times(sources: Iterable[Source]) -> list[ModelTimes]:
+    """Return the latest times of each model, for each number of threads that it was tuned on."""
+    stored = (fields.get("model") for content in contents(sources) for fields in _finals(content))
+    found = sorted(filter(None, map(_model_times, stored)), key=lambda times: times.date or "")
+    return list({(times.name, times.threads): times for times in found}.values())
+
+
+def _model_times(stored: Any) -> ModelTimes | None:
+    """Return None unless it is whole."""
+
+    def sound(kind: type, fields: dict[str, Any]) -> dict[str, Any]:
+        return _sound(fields, {name: _json_types(a) for name, a in kind.__annotations__.items()})
+
+    try:
+        kernels = tuple(KernelInModel(**sound(KernelInModel, one)) for one in stored["kernels"])
+        return ModelTimes(**sound(ModelTimes, stored), kernels=kernels)
+    except (TypeError, KeyError, AttributeError):
+        return None
 
 
 def _parse_line(line: bytes) -> dict[str, Any]:
