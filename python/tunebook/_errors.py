@@ -37,7 +37,10 @@ class NotALogError(TunebookError):
 
     def __str__(self) -> str:
         where = "" if self.is_read_whole else " at its start, and was read no further"
-        return f"{self.file} holds no tuning record{where}. It looks like {self.appearance}."
+        return (
+            f"{self.file} holds no tuning record{where}. It looks like {self.appearance}. "
+            "Give a log of AutoTVM, Ansor or MetaSchedule, or a database folder."
+        )
 
 
 #: Each extra, and the module that it brings.

@@ -26,7 +26,10 @@ def dask_cluster(address: str) -> Iterator[Executor]:
     try:
         client = distributed.Client(address, timeout=_CONNECT_S, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
-        raise TunebookError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+        raise TunebookError(
+            f"cannot reach a Dask scheduler at {address}: {error}. "
+            "Start one with `dask scheduler`, or leave out --cluster."
+        ) from None
     with client:
         yield client.get_executor(pure=False)
 

@@ -40,6 +40,17 @@ def test_compile_checks_and_check_compares_values_and_speeds(tmp_path):
     assert (answer["ok"], answer["error"] > 0.1) == (False, True)
 
 
+def test_a_formula_that_falls_is_worked_out_and_the_timed_size_is_named(tmp_path):
+    g, model, library = Builder(), tmp_path / "m.onnx", tmp_path / "m.so"
+    whole = g.Concat(g.input("past"), g.input("12 - past"), axis=0)
+    onnx.save(g.model(g.Add(whole, g.weights(12))), model)
+    invoke("compile", model, "--dim", "past=1..9", "-o", library, "--no-check")
+    assert "Median" in invoke("run", library, "--repeat", 1).stdout
+    shown = invoke("check", model, library, "--dim", "past=4").stdout
+    assert "At past=4, 12 - past=8, a run takes" in shown
+    assert "is a library, not a model" in invoke("check", library, model, status=1).stderr
+
+
 def test_a_mismatch_names_the_first_wrong_node_and_keeps_the_old_library(tmp_path, monkeypatch):
     monkeypatch.setitem(CONVERTERS, ("", "Tanh"), lambda x: x.apply("tanh") * 1.01)
     model, library = text_model(tmp_path / "m.onnx"), tmp_path / "m.so"

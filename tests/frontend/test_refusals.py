@@ -29,6 +29,7 @@ def test_one_error_lists_every_unsupported_node():
         "  Neg (domain ai.onnx, opset 17), node 'Neg4': its input 2 is not supported",
         "  Relu (domain ai.onnx, opset 17), node 'Relu3': its attribute slope is not supported",
         "  Relu (domain other, opset 1), node 'Relu2': the operator is not supported",
+        "Change what is named in the model's source, or cut the model there, and export again.",
     ]
 
 

@@ -34,11 +34,12 @@ def check_file(
     model: Path, library: Path, inputs: GivenInputs, dims: Dims, threads: int | None
 ) -> Check:
     """Check and time a library that exists already. ``dims`` narrows the sizes that are tried."""
-    _, signature = open_ours(library)
     if (origin := origin_of(read(model))) is None:
         raise TunebookError(
-            f"{model} is neither ONNX nor a PyTorch program, so it has no reference"
+            f"{model} is neither ONNX nor a PyTorch program, so it has no reference. "
+            "Give the file that the library was compiled from."
         )
+    _, signature = open_ours(library)
     for name, extent in dims.items():
         low, high = limits(extent, f"the dimension {name}")
         if name not in signature.bounds and low == high:

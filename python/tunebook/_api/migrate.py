@@ -86,7 +86,10 @@ def migrate(
             if progress:
                 progress(done, len(log) - len(rows[None]))
     if not any(report.rebuilt for report in reports):
-        raise TunebookError(f"no workload could be migrated: {next(iter(reports[0].reasons))}")
+        raise TunebookError(
+            f"no workload could be migrated: {next(iter(reports[0].reasons))}. "
+            "Tune the model again, into a new database."
+        )
     if migration.has_intrinsics:
         warnings.append(
             "some traces use tensor intrinsics, so import tvm.s_tir.tensor_intrin before stock "

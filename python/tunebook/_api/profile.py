@@ -49,7 +49,9 @@ class Profile:
 def profile(library: Path, inputs: Path | None, repeat: int | None, threads: int | None) -> Profile:
     executable, signature = open_ours(library)
     if processor.device_of(signature) != processor.CPU:
-        raise TunebookError("only a library for a CPU can be profiled")
+        raise TunebookError(
+            "only a library for a CPU can be profiled. `tunebook run` times any library as a whole."
+        )
     model = Model(executable, signature, threads)
     arrays = choose_inputs(library, signature, None if inputs is None else read_arrays(inputs))
     known = {function: kernel for kernel in signature.kernels for function in kernel.functions}

@@ -101,7 +101,11 @@ def replay(
         plan = ReplayPlan(loaded, top, list(models), settings, measurer.target)
         if not plan.kernels:
             causes = "; ".join(f"{count} {cause}" for cause, count in plan.skipped.items())
-            raise TunebookError(f"no record can be replayed here: {causes or 'there are none'}")
+            raise TunebookError(
+                f"no record can be replayed here: {causes or 'there are none'}. "
+                "`tunebook stats` shows what the logs hold; Ansor and AutoTVM records need "
+                "--model."
+            )
         work = Replay(plan, settings, measurer, progress)
         kernels = [_report(name, results) for name, results in work.run()]
     if not any(kernel.new_best_s for kernel in kernels):

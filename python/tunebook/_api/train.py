@@ -1,5 +1,6 @@
 """Fits the rank model of the ``round`` tuner to logs."""
 
+import logging
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from tunebook._tvm import targets
 from tunebook.search import RankModel
 from tunebook.search._boosted import import_xgboost
 from tunebook.search._rank_model import Quality
+
+_progress = logging.getLogger("tunebook.progress")
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,8 @@ def train(*paths: PathLike, output: PathLike, seed: int = 0, strict: bool = Fals
             skipped[f"{stored.format} records"] += 1
 
     workloads, families, steady = [], Counter[str](), _steady_times(loaded)
-    for (module, _), own in rows.items():
+    for number, ((module, _), own) in enumerate(rows.items(), 1):
+        _progress.info("decoding the records of workload %d of %d", number, len(rows))
         mod = stored_module(log.module_line(module).decode())
         target = targets.from_record(trial_of(log, own[0]).target)
         if mod is None or target is None:
@@ -72,8 +76,12 @@ def train(*paths: PathLike, output: PathLike, seed: int = 0, strict: bool = Fals
             workloads.append(points)
     if not workloads:
         causes = ", ".join(f"{cause}: {count}" for cause, count in (+skipped).items())
-        raise TunebookError(f"no record can train a model ({causes or 'the logs are empty'})")
+        raise TunebookError(
+            f"no record can train a model ({causes or 'the logs are empty'}). "
+            "Give databases that `tunebook tune` wrote."
+        )
 
+    _progress.info("fitting the model to %d records", families.total())
     model = RankModel.fit(workloads, seed=seed)
     with files.Replacement() as replacement:
         replacement.write(Path(output), [model.to_json().encode()])

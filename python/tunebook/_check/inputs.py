@@ -24,6 +24,16 @@ def from_file(path: str | None, signature: Signature) -> Inputs | None:
     return {entry.name: array for entry, array in zip(signature.inputs, arrays, strict=True)}
 
 
+def sizes_of(inputs: Inputs, signature: Signature) -> dict[str, int]:
+    """Return the size that these inputs give each varying dimension."""
+    return {
+        name: size
+        for entry in signature.inputs
+        for name, size in zip(entry.shape or (), inputs[entry.name].shape, strict=False)
+        if isinstance(name, str)
+    }
+
+
 def _awkward(low: int, high: int) -> int:
     """Return a prime inside a range, since no tile divides one, or else its middle."""
     for size in range(max(low + 1 + (high - low) // 5, 3), high):
@@ -37,7 +47,8 @@ def sizes_to_check(bounds: Mapping[str, tuple[int, int]]) -> list[dict[str, int]
     points: list[dict[str, int]] = []
     for pick in (_awkward, min, max):
         sizes = with_formulas({name: pick(*ends) for name, ends in bounds.items()})
-        points += [sizes] * (sizes not in points)
+        if sizes not in points:
+            points.append(sizes)
     return points
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -35,6 +35,8 @@ class Check:
     reference: str = ""
     median_s: float | None = None
     reference_s: float | None = None
+    #: The size of each varying dimension, in the runs that were timed.
+    timed_at: dict[str, int] = field(default_factory=dict)
 
 
 def error_of(got: Array, wanted: Array, tolerance: float) -> float:
@@ -148,7 +150,8 @@ def judge(
     names, checks = [output.name for output in signature.outputs], list[tuple[Check, Inputs]]()
     for sizes in [{}] if given is not None else sizes_to_check(signature.bounds):
         offered = [given] if given is not None else candidates(signature, sizes, traits)
-        where = "at " * bool(sizes) + ", ".join(f"{name}={size}" for name, size in sizes.items())
+        spelled = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        where = f"at {spelled}" if sizes else ""
         try:
             for inputs, wanted in _accepted(reference, offered):
                 check = _judge(library, reference, names, inputs, wanted, traits.tolerance)

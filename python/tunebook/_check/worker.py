@@ -8,7 +8,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from tunebook._check.inputs import Inputs, from_file
+from tunebook._check.inputs import Inputs, from_file, sizes_of
 from tunebook._check.job import Job
 from tunebook._check.reference import makes_nan, onnx_runtime, without_weights
 from tunebook._check.traits import traits_of
@@ -79,7 +79,9 @@ def work(job: Job) -> Check:
     if inputs is not None and job.is_timed and check.error is not None:
         fastest = onnx_runtime(job.model, loaded.threads, job.values, is_exact=False)
         ours, theirs = _speeds([library, fastest], inputs)
-        check = dataclasses.replace(check, median_s=ours, reference_s=theirs)
+        check = dataclasses.replace(
+            check, median_s=ours, reference_s=theirs, timed_at=sizes_of(inputs, signature)
+        )
     return check
 
 

@@ -7,7 +7,7 @@ import click
 
 from tunebook._cli import options
 from tunebook._cli.output import json_option, plain, print_json, print_table
-from tunebook._units import duration
+from tunebook._units import counted, duration
 
 _NODES_SHOWN = 2
 
@@ -43,11 +43,11 @@ def run(
     run_timeout_s: float,
     as_json: bool,
 ) -> None:
-    """Run and time a compiled model.
+    """Run and time a library.
 
     \b
     Example:
-      tunebook run net.so --inputs in.npz --outputs out.npz
+      tunebook run model.so --inputs in.npz --outputs out.npz
     """
     import statistics  # slow to import, and every command loads this module
 
@@ -79,7 +79,7 @@ def run(
     else:
         click.echo(
             f"Median {duration(median)}; 80% of {len(times)} runs took {duration(low)} to "
-            f"{duration(high)}, with {done.threads} threads."
+            f"{duration(high)}, with {counted(done.threads, 'thread')}."
         )
 
 
@@ -91,7 +91,7 @@ def info(library: Path, as_json: bool) -> None:
 
     \b
     Example:
-      tunebook info net.so
+      tunebook info model.so
     """
     from tunebook._runtime.library import open_ours
     from tunebook._runtime.signature import shape_text
@@ -137,7 +137,7 @@ def profile(
 
     \b
     Example:
-      tunebook profile net.so --inputs in.npz
+      tunebook profile model.so
     """
     from tunebook._api.profile import profile as profile_library
 
@@ -161,7 +161,7 @@ def profile(
     print_table(header, rows, "<>>>><<")
     click.echo(
         f"\nA run takes {duration(done.total_s)}, with {duration(done.overhead_s)} of that between "
-        f"kernels. Medians of {done.runs} runs, with {done.threads} threads."
+        f"kernels. Medians of {counted(done.runs, 'run')}, with {counted(done.threads, 'thread')}."
     )
 
 

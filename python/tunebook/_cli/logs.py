@@ -52,7 +52,7 @@ def stats(paths: Paths, show_all: bool, executor: Any, strict: bool, as_json: bo
 
     \b
     Example:
-      tunebook stats db old-logs/
+      tunebook stats db logs/
     """
     from tunebook._records import counting
 
@@ -90,7 +90,7 @@ def best(
 
     \b
     Example:
-      tunebook best logs/ --workload matmul --target 'llvm -mcpu=skylake'
+      tunebook best logs/ --workload matmul --target llvm
     """
     from tunebook._records.excerpts import load_on
     from tunebook._records.records import Records
@@ -129,7 +129,7 @@ def distill(
 
     \b
     Example:
-      tunebook distill old-logs/ -o best.json
+      tunebook distill logs/ -o best.json
     """
     from tunebook._records import rewriting
 
@@ -148,7 +148,7 @@ def merge(paths: Paths, output: str, strict: bool, as_json: bool) -> None:
 
     \b
     Example:
-      tunebook merge db-a db-b -o db
+      tunebook merge db other-db -o all-db
     """
     from tunebook._records import rewriting
 
@@ -174,7 +174,7 @@ def split(
 
     \b
     Example:
-      tunebook split all.json -o by-target --by target
+      tunebook split logs/ -o by-target --by target
     """
     from tunebook._records import rewriting
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tunebook._check.verdict import Check
 
 
-@click.command()
+@click.command(epilog=options.MODEL_HELP)
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=options.MODEL)
 @options.model
 @options.selection
@@ -32,14 +32,11 @@ def tasks(
     skip: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """List a model's kernels.
-
-    MODEL is an ONNX or .pt2 file, a saved or TVMScript module, or a kernel such as
-    matmul:128x768x768.
+    """List a model's kernels, the functions that it compiles to.
 
     \b
     Example:
-      tunebook tasks resnet18.onnx --shape input=1x3x224x224
+      tunebook tasks model.onnx
     """
     from tunebook._compiler.kernels import select
     from tunebook._compiler.prepared import prepare_all
@@ -65,13 +62,13 @@ def tasks(
     print_table(("kernel", "calls", "MFLOP", "share", "result"), rows, "<>>><")
 
 
-@click.command("compile")
+@click.command("compile", epilog=options.MODEL_HELP)
 @click.argument("model", type=options.MODEL)
 @click.option(
     "--db",
     type=click.Path(),
     metavar="DIR",
-    help="The database.  [default: none, so default schedules]",
+    help="The database that `tune` wrote.  [default: none]",
 )
 @options.sources
 @click.option(
@@ -106,11 +103,11 @@ def compile_command(
 ) -> None:
     """Compile a model into a library, and check it.
 
-    Kernels get their best records, if there are any. Nothing is tuned.
+    Nothing is tuned here. With --db, each kernel gets the best schedule that `tune` found.
 
     \b
     Example:
-      tunebook compile resnet18.onnx --shape input=1x3x224x224 --db db -o net.so
+      tunebook compile model.onnx -o model.so
     """
     from tunebook._api.compile import Request, write_library
     from tunebook._compiler.frontend.models import files_of
@@ -136,11 +133,13 @@ def compile_command(
             }
         )
     else:
-        rows = ((k.name, k.source, duration(k.cost_s), k.note) for k in compiled.kernels)
-        print_table(("kernel", "source", "time", ""), rows, "<<><")
+        if db or sources:  # with no records, every row would say the same
+            rows = ((k.name, k.source, duration(k.cost_s), k.note) for k in compiled.kernels)
+            print_table(("kernel", "source", "time", ""), rows, "<<><")
+            click.echo()
         counts = Counter(kernel.source for kernel in compiled.kernels)
         parts = (f"{counts[source]} {source}" for source in ("exact", "borrowed", "default"))
-        click.echo(f"\nWrote {output}. Its kernels' schedules: {', '.join(parts)}.")
+        click.echo(plain(f"Wrote {output}. Its kernels' schedules: {', '.join(parts)}."))
         click.echo(_verdict(compiled.check))
     for message in compiled.warnings:
         warn(message)
@@ -150,7 +149,10 @@ def _verdict(check: "Check") -> str:
     if check.status == "skipped":
         return plain(f"The check was skipped: {check.reason.rstrip('.')}.")
     if check.status == "failed":
-        return plain(f"It does not match {check.reference}: {check.reason}.")
+        return plain(
+            f"It does not match {check.reference}: {check.reason}. Compile the model again: "
+            "if that fails too, it names the first node that differs."
+        )
     limit = f"{check.error:.1e} of an output's largest value, where {check.tolerance:g} is allowed"
     return f"It matches {check.reference}: the largest error is {limit}."
 
@@ -176,7 +178,7 @@ def check_command(
 
     \b
     Example:
-      tunebook check resnet18.onnx net.so
+      tunebook check model.onnx model.so
     """
     from tunebook._api.check import check_file
 
@@ -188,8 +190,10 @@ def check_command(
     else:
         click.echo(_verdict(check))
         if check.median_s and check.reference_s:
+            sizes = ", ".join(f"{name}={size}" for name, size in check.timed_at.items())
+            subject = plain(f"At {sizes}, a run" if sizes else "A run")
             click.echo(
-                f"A run takes {duration(check.median_s)}, and {duration(check.reference_s)} in "
+                f"{subject} takes {duration(check.median_s)}, and {duration(check.reference_s)} in "
                 f"{check.reference}: {check.reference_s / check.median_s:.2f} times the speed."
             )
     if check.status == "failed":

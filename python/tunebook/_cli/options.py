@@ -18,6 +18,10 @@ PATH_HELP = (
     "PATH is an AutoTVM, Ansor or MetaSchedule log, a database folder, a folder tree of them, "
     "or - for standard input. It may be compressed with gzip, xz or zstd."
 )
+MODEL_HELP = (
+    "MODEL is an ONNX or .pt2 file, a saved or TVMScript module, or a kernel such as "
+    "matmul:128x768x768. If its sizes vary, give each with --dim, as in --dim length=1..512."
+)
 #: A file, or else a name. As a path, the shell completes it.
 MODEL = click.Path()
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -26,7 +30,10 @@ NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 def require_folder(path: Path) -> None:
     if not path.parent.is_dir():
-        raise click.ClickException(f"cannot write {path}: there is no folder {path.parent}")
+        raise click.ClickException(
+            f"cannot write {path}: there is no folder {path.parent}. "
+            "Make it, or choose another path."
+        )
 
 
 class Seconds(click.ParamType):  # type: ignore[type-arg, unused-ignore]

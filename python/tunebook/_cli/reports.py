@@ -20,7 +20,7 @@ from tunebook._units import counted, duration
 @options.strict
 @json_option
 def report(paths: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
-    """Write a web page about logs, in one file.
+    """Write a web page on what tuning gained, from any log.
 
     \b
     Example:
@@ -57,7 +57,7 @@ def diff(check: bool, show_all: bool, as_json: bool, **chosen: Any) -> None:
 
     \b
     Example:
-      tunebook diff last-week/ db --check --threshold 10%
+      tunebook diff other-db db --check --threshold 10%
     """
     from tunebook._report import comparing
 
@@ -89,9 +89,12 @@ def diff(check: bool, show_all: bool, as_json: bool, **chosen: Any) -> None:
         )
         click.echo(f"{parts or 'No records'}.{mean}")
     if check and result.regressions:
-        raise click.ClickException(f"{counted(result.regressions, 'kernel')} regressed.")
+        raise click.ClickException(
+            f"{counted(result.regressions, 'kernel')} regressed. "
+            "If that is only noise, raise --threshold."
+        )
     if check and result.ratio is None:
-        raise click.ClickException("no kernel has a time in both logs, so nothing was checked.")
-
-
-COMMANDS: list[click.Command] = [report, diff]
+        raise click.ClickException(
+            "no kernel has a time in both logs, so nothing was checked. "
+            "--all lists the kernels of each."
+        )

@@ -78,7 +78,7 @@ def migrate(paths: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
 
     \b
     Example:
-      tunebook migrate old-db -o db
+      tunebook migrate old-db -o new-db
     """
     from tunebook._api import migrate as migrating
     from tunebook._cli.progress import counting

@@ -73,11 +73,11 @@ def _scheduler(chosen: dict[str, Any]) -> "Scheduler":
 @options.scheduler
 @json_option
 def tune(models: tuple[str, ...], rank_model: str | None, as_json: bool, **chosen: Any) -> None:
-    """Search for fast schedules, and log them.
+    """Search for faster kernels, which `compile --db` then uses.
 
     \b
     Example:
-      tunebook tune resnet18.onnx --shape input=1x3x224x224 --db db --time 2m
+      tunebook tune model.onnx --db db --time 2m
     """
     started = time.monotonic() - time.process_time()  # starting Python counts too
     if (chosen["tuner"] == "round") != (rank_model is not None):
@@ -124,7 +124,7 @@ def train(paths: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
 
     \b
     Example:
-      tunebook train db1 db2 -o rank.json
+      tunebook train db other-db -o rank.json
     """
     from tunebook._api import train as training
 
@@ -167,7 +167,7 @@ def plan(paths: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
 
     \b
     Example:
-      tunebook plan db --model resnet18.onnx --shape input=1x3x224x224
+      tunebook plan db --model model.onnx
     """
     from tunebook._api import plan as planning
 

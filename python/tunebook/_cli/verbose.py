@@ -19,19 +19,23 @@ class _Everything(logging.Handler):
 
 
 class _Progress(logging.Handler):
-    """Prints a line now and then, so a command that ends soon prints none."""
+    """Prints each step as it begins, but a step that counts its parts only now and then.
+
+    A command that ends soon prints none.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._shown_at: float | None = None
+        self._started = self._shown_at = time.monotonic()
+        self._step: object = None
 
     def emit(self, record: logging.LogRecord) -> None:
         now = time.monotonic()
-        if self._shown_at is None:
-            self._shown_at = now
-        elif now - self._shown_at >= _PROGRESS_EVERY_S and not _is_verbose():
-            self._shown_at = now
-            click.echo(click.style(plain(record.getMessage()), dim=True), err=True)
+        since = self._shown_at if record.msg == self._step else self._started
+        if now - since >= _PROGRESS_EVERY_S and not _is_verbose():
+            self._shown_at, self._step = now, record.msg
+            line = f"{now - self._started:3.0f} s  {record.getMessage()}"
+            click.echo(click.style(plain(line), dim=True), err=True)
 
 
 def _is_verbose() -> bool:

@@ -44,7 +44,10 @@ def build(mod: tvm.IRModule, target: Target) -> Any:
         constants = attrs.get("const_name_to_constant", {})
         return relax.VMExecutable(relax._ffi_api.VMLink(graph, target, code, external, constants))
     except TVM_ERRORS as error:
-        raise TunebookError(f"TVM cannot build the model: {reason(error)}") from error
+        raise TunebookError(
+            f"TVM cannot build the model: {reason(error)}. "
+            "Try --no-rewrite, which keeps the graph as it is."
+        ) from error
 
 
 def _with_root_block(func: tirx.PrimFunc) -> tirx.PrimFunc:

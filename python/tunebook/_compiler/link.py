@@ -67,7 +67,9 @@ def _command(value: str, complaint: str) -> list[str]:
         raise TunebookError(f"{complaint} is no command: {error}") from None
     if path := shutil.which(program):
         return [path, *arguments]
-    raise TunebookError(f"{complaint} names {program}, which is not a program")
+    raise TunebookError(
+        f"{complaint} names {program}, which is not a program. Correct that variable, or unset it."
+    )
 
 
 def library_suffix(target: Target) -> str:

@@ -136,7 +136,10 @@ def prepare(mod: tvm.IRModule, target: Target, rewrite: bool) -> tvm.IRModule:
                     mod = step(mod, target)
         except TVM_ERRORS as error:
             cause = f"{reason(error)} (in the pass {current.name})"
-            raise TunebookError(f"TVM cannot lower the model: {cause}") from error
+            raise TunebookError(
+                f"TVM cannot lower the model: {cause}. "
+                "Try --no-rewrite, which keeps the graph as it is."
+            ) from error
         release_freed_memory()
         _log.debug("%s took %.2f s", current.name, time.perf_counter() - start)
         _dump(mod, current.name)

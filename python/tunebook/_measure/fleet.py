@@ -67,7 +67,10 @@ class Fleet:
         """Return the threads that a device runs kernels on, unless it is told otherwise."""
         outcome = self._do(CountThreads(self.tracker), 10.0, deadline)
         if outcome is None:
-            raise TunebookError(f"the time ran out while waiting for a device of {self.tracker}")
+            raise TunebookError(
+                f"the time ran out while waiting for a device of {self.tracker}. "
+                "Give more --time, or add a device."
+            )
         if isinstance(outcome.value, Failure):
             raise TunebookError(f"a device of {self.tracker} fails: {outcome.value.detail}")
         return int(outcome.value)

@@ -83,4 +83,7 @@ def _listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=family)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise TunebookError(f"cannot listen at {host}:{port}: {cause}") from None
+        raise TunebookError(
+            f"cannot listen at {host}:{port}: {cause}. "
+            "Give an address of this machine with --host, and a free --port or none."
+        ) from None

@@ -50,7 +50,8 @@ class Copier:
         needed = list(dict.fromkeys([*modules, *(self._module_of[row] for row in paired)]))
         if needed and not to.is_folder and to.path.exists():
             raise TunebookError(
-                f"MetaSchedule records go in a database folder, but {to.path} is a single log."
+                f"MetaSchedule records go in a database folder, but {to.path} is a single log. "
+                "Choose another output."
             )
         lone = self._placeable(lone, to, has_workloads=bool(needed) or to.workloads.exists())
         if not needed and not to.is_folder:

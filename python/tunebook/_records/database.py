@@ -227,11 +227,17 @@ class Database:
         """Raise if records cannot be added to this folder."""
         nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
         if not nearest.is_dir():
-            raise TunebookError(f"A database is a folder, but {nearest} is a file.")
+            raise TunebookError(
+                f"A database is a folder, but {nearest} is a file. "
+                "Name a folder; --from takes schedules from a log."
+            )
         self._refresh()
         for path in (nearest, *self._paths, self._notes.path):
             if path.exists() and not os.access(path, os.W_OK):
-                raise TunebookError(f"Cannot write to the database: {path} is read-only.")
+                raise TunebookError(
+                    f"Cannot write to the database: {path} is read-only. "
+                    "Change its permissions, or use a new folder and name this one with --from."
+                )
         for follower in (self._workloads, self._records):
             if not follower.is_plain and files.compression(follower.path):
                 raise TunebookError(

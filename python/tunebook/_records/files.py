@@ -158,9 +158,14 @@ class Replacement:
     def draft(self, path: Path) -> Path:
         """Return an empty file in which to write the new version of ``path``."""
         if path.exists() and not path.is_file():
-            raise TunebookError(f"Cannot write {path}: it is not a regular file.")
+            raise TunebookError(
+                f"Cannot write {path}: it is not a regular file. Choose another output."
+            )
         if path.exists() and not os.access(path, os.W_OK):
-            raise TunebookError(f"Cannot write {path}: it is read-only.")
+            raise TunebookError(
+                f"Cannot write {path}: it is read-only. "
+                "Change its permissions, or choose another output."
+            )
         draft = path.resolve().with_name(f".tunebook-{os.urandom(8).hex()}.tmp")
         with naming(path):
             draft.parent.mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,7 @@ write. So a sound log is never touched, and memory does not grow with the record
 """
 
 import contextlib
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from tunebook._records.locks import locked_log
 from tunebook._records.rejects import Rejects, original_name
 from tunebook._records.sources import PathLike, Source, find_sources
 from tunebook._rows import BadLine
+
+_progress = logging.getLogger("tunebook.progress")
 
 _WORKLOAD_NUMBER = re.compile(rb"\s*\[\s*(\d+)")
 
@@ -207,7 +210,11 @@ def repair(*paths: PathLike, dry_run: bool = False) -> list[Repair]:
     done = []
     for source in find_sources(paths):
         if str(source.path) == "-" or not source.path.is_file():
-            raise TunebookError(f"Only files can be repaired in place, and {source.path} is none.")
+            raise TunebookError(
+                f"Only files can be repaired in place, and {source.path} is none. "
+                "Save it as a file first."
+            )
+        _progress.info("examining %s", source.path)
         if source.workloads:
             with contextlib.nullcontext() if dry_run else files.locked(source.path.parent):
                 done.append(repair_database(source.workloads, source.path, dry_run))

@@ -74,7 +74,9 @@ def _databases(path: Path) -> Iterator[tuple[Path, Path]]:
         path = path.parent
     folders = {file.parent for file in path.rglob(f"{files.WORKLOAD_FILE}*")}
     if not folders:
-        raise TunebookError(f"there is no MetaSchedule database in {path}")
+        raise TunebookError(
+            f"there is no MetaSchedule database in {path}. `tunebook tune` makes one."
+        )
     for folder in sorted(folders, key=_naturally):
         yield (folder if folder == path else folder.parent), folder
 

@@ -115,4 +115,6 @@ def require_apart(output: PathLike, sources: Sequence[Source]) -> None:
     for path in (path.resolve() for source in sources for path in source.files):
         is_database = path.name.startswith((files.WORKLOAD_FILE, files.RECORD_FILE))
         if path == folder or (is_database and path.parent == folder):
-            raise TunebookError(f"{output} is among the inputs, which are never written to")
+            raise TunebookError(
+                f"{output} is among the inputs, which are never written to. Choose another output."
+            )

@@ -1,5 +1,6 @@
 """Compares the best times of two logs, kernel by kernel."""
 
+import logging
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from tunebook._records.sources import PathLike, damage, find_sources
 from tunebook._report.annotations import read_annotations
 
 _VERDICTS = ("broken", "slower", "faster", "fixed", "same", "removed", "added")
+_progress = logging.getLogger("tunebook.progress")
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,10 @@ def diff(
     """
     if not threshold >= 0:
         raise TunebookError(f"threshold must not be negative: {threshold}")
-    logs = [load(find_sources([path]), top=0, strict=strict) for path in (before, after)]
+    logs = []
+    for path in (before, after):
+        _progress.info("reading %s", path)
+        logs.append(load(find_sources([path]), top=0, strict=strict))
     names = {
         key: label.name
         for loaded in logs

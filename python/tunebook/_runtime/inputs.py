@@ -10,6 +10,7 @@ import numpy as np
 from tunebook._errors import TunebookError
 from tunebook._runtime.arguments import Array, Parameters
 from tunebook._runtime.dtypes import numpy_dtype
+from tunebook._runtime.formulas import with_formulas
 from tunebook._runtime.signature import Signature, TensorInfo
 
 
@@ -25,9 +26,11 @@ def choose_inputs(
 
 
 def random_inputs(signature: Signature) -> list[Array]:
-    """A dimension that varies gets its largest size."""
+    """A dimension that varies gets its largest size, unless a formula gives it another."""
     rng, arrays = np.random.default_rng(0), []
-    largest: dict[Any, int] = {name: high for name, (_, high) in signature.bounds.items()}
+    largest: dict[Any, int] = with_formulas(
+        {name: high for name, (_, high) in signature.bounds.items()}
+    )
     for entry in signature.inputs:
         shape: list[Any] = [largest.get(size, size) for size in entry.shape or ()]
         if entry.shape is None or entry.dtype is None or not all(type(n) is int for n in shape):
@@ -60,7 +63,10 @@ def arranged(given: dict[str, Array], signature: Signature) -> list[Array]:
     if list(given) == [f"arr_{number}" for number in range(len(names))]:
         given = dict(zip(names, given.values(), strict=True))  # saved without names
     if given.keys() != set(names):
-        raise TunebookError(f"the model takes {', '.join(names)}; the file has {', '.join(given)}")
+        raise TunebookError(
+            f"the model takes {', '.join(names)}; the file has {', '.join(given)}. "
+            "Save each array under its input's name."
+        )
     arrays = [_converted(given[entry.name], entry) for entry in signature.inputs]
     return Parameters(signature).bind(arrays, {})
 
@@ -83,7 +89,10 @@ def read_arrays(path: Path) -> dict[str, Array]:
         with loaded:
             return dict(loaded)
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise TunebookError(f"{path} is not an .npz file of plain arrays") from error
+        raise TunebookError(
+            f"{path} is not an .npz file of plain arrays. "
+            "Write one with numpy.savez(path, NAME=array)."
+        ) from error
 
 
 def write_arrays(path: Path, arrays: dict[str, Array]) -> None:

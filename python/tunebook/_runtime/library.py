@@ -55,7 +55,10 @@ def with_signature(executable: _core.Executable) -> tuple[_core.Executable, Sign
 def open_ours(path: Path) -> tuple[_core.Executable, Signature]:
     executable, signature = open_library(path)
     if signature is None:
-        raise TunebookError(f"tunebook did not compile {path}, so its inputs are not known")
+        raise TunebookError(
+            f"tunebook did not compile {path}, so its inputs are not known. "
+            "Compile its model with tunebook, or time it with `tunebook run --inputs`."
+        )
     return executable, signature
 
 
@@ -105,15 +108,15 @@ def _require_whole(path: Path) -> None:
     if sys.platform == "darwin":
         return
     if not header.startswith(_ELF):
-        raise not_a_model(path, "it is not a shared library")
+        raise not_a_model(path, "it is not a shared library. `tunebook compile` makes one")
     if len(header) < 64:
-        raise not_a_model(path, f"it is cut short, at {size} bytes")
+        raise not_a_model(path, f"it is cut short, at {size} bytes. Copy it again")
     with _shared_library("tvm_ffi", "tvm_ffi").open("rb") as file:
         theirs, ours = (struct.unpack_from("<H", text, 18)[0] for text in (header, file.read(64)))
     if theirs != ours:
         kind = _PROCESSORS.get(theirs, "another kind of")
-        raise not_a_model(path, f"it is for {kind} processors")
+        raise not_a_model(path, f"it is for {kind} processors. Compile the model here")
     # A linker puts the table of sections last.
     table, entry_bytes, entries = struct.unpack_from("<Q10xHH", header, 40)
     if size < (whole := table + entry_bytes * entries):
-        raise not_a_model(path, f"it is cut short, at {size} of {whole} bytes")
+        raise not_a_model(path, f"it is cut short, at {size} of {whole} bytes. Copy it again")

@@ -32,7 +32,9 @@ def device_of(signature: Signature) -> int:
         )
     kind = signature.target["kind"]
     if kind not in _DEVICES:
-        raise TunebookError(f"this machine has no {kind} device")
+        raise TunebookError(
+            f"this machine has no {kind} device. Compile the model here, with no --target."
+        )
     return _DEVICES[kind]
 
 

@@ -59,7 +59,10 @@ def resolve(
     load_runtime(resolved)
     cpu = config.get("mcpu")
     if is_cpu(resolved) and cpu and not codegen.llvm_is_valid_cpu(cpu, triple(resolved)):
-        raise TunebookError(f"LLVM knows no processor {cpu!r} for {triple(resolved)}")
+        raise TunebookError(
+            f"LLVM knows no processor {cpu!r} for {triple(resolved)}. "
+            "Use a name that clang's -mcpu takes, or leave out the target for this machine."
+        )
     return resolved
 
 

@@ -156,7 +156,9 @@ class RankModel:
             validity = fields["validity"] and Trees.from_json(fields["validity"], len(columns))
             quality = fields["quality"] and Quality(**fields["quality"])
         except (ValueError, TypeError, KeyError, OverflowError) as error:
-            raise TunebookError(f"the rank model {path} is damaged: {error}") from error
+            raise TunebookError(
+                f"the rank model {path} is damaged: {error}. `tunebook train` writes a new one."
+            ) from error
         return cls(columns, constant, ranker, validity or None, quality or None)
 
 

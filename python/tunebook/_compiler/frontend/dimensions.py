@@ -132,4 +132,8 @@ def check_shape(name: str, declared: Declared, given: Sequence[Extent]) -> None:
         return  # Some exporters write an unknown rank as that of a scalar.
     fits = all(isinstance(n, str) or n == size for n, size in zip(declared, given, strict=False))
     if len(given) != len(declared) or not fits:
-        raise TunebookError(f"input {name!r} is {spell(declared)}, which {spell(given)} is not")
+        raise TunebookError(
+            f"input {name!r} is {spell(declared)}, which {spell(given)} is not. "
+            "Keep its rank and its fixed sizes, or export the model with those dimensions "
+            "dynamic."
+        )

@@ -26,6 +26,7 @@ ModelLike = Any
 _SCRIPT = re.compile(r"^\s*@\w+\.(ir_module|prim_func|function)\b", re.MULTILINE)
 # Every ONNX writer begins with the IR version, and a PyTorch program is a zip archive.
 _ONNX, _ZIP = b"\x08", b"PK\x03\x04"
+_ELF = b"\x7fELF"
 
 
 def load_all(
@@ -105,12 +106,20 @@ def _start_of(path: Path) -> bytes:
 def read(path: Path) -> Any:
     """Open a file of any of the kinds we know, told apart by content."""
     if not path.is_file():
-        raise TunebookError(f"{path} is {'a folder' if path.is_dir() else 'not there'}")
+        raise TunebookError(
+            f"{path} is {'a folder' if path.is_dir() else 'not there'}. "
+            "Give the path of an ONNX or .pt2 file."
+        )
     start = _start_of(path)
     if start.startswith(_ONNX):
         return Origin(path)
     if start == _ZIP:
         return pytorch.read(path)
+    if start == _ELF:
+        raise TunebookError(
+            f"{path} is a library, not a model. Give the file that it was compiled from, or try "
+            "`tunebook run`, `info` or `profile` on it."
+        )
     text, _ = webencodings.decode(path.read_bytes(), "utf-8")
     try:
         if text.lstrip().startswith("{"):
@@ -122,7 +131,10 @@ def read(path: Path) -> Any:
     if text.startswith("version https://git-lfs"):
         raise TunebookError(f"cannot read {path}: it is a Git LFS pointer. Run: git lfs pull")
     kinds = "ONNX, a saved TVM module or TVMScript, nor a PyTorch program"
-    raise TunebookError(f"cannot read {path}: it is not {kinds}")
+    raise TunebookError(
+        f"cannot read {path}: it is not {kinds}. "
+        "Export the model to ONNX, or save it with torch.export.save."
+    )
 
 
 def _definition(script: str) -> str:

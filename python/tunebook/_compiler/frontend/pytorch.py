@@ -33,7 +33,9 @@ def read(path: Path) -> Any:
         with zipfile.ZipFile(path) as archive:
             names = {Path(name).name for name in archive.namelist()}
     except zipfile.BadZipFile as error:
-        raise TunebookError(f"cannot read {path}: {error}; it may be cut short") from error
+        raise TunebookError(
+            f"cannot read {path}: {error}; it may be cut short. Download or export it again."
+        ) from error
     if names.isdisjoint({"archive_format", "serialized_exported_program.json"}):
         raise TunebookError(
             f"{path} is an archive, but no exported PyTorch program. Save one with "

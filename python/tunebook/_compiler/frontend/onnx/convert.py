@@ -41,7 +41,10 @@ def from_onnx(source: Path | Any, given: GivenSizes, outputs: Sequence[str] | No
     proto, folder = files.open_model(source)
     if not proto.graph.output or not proto.opset_import:
         missing = "opset" if proto.graph.output else "outputs"
-        raise TunebookError(f"the ONNX model has no {missing}; the file may be cut short")
+        raise TunebookError(
+            f"the ONNX model has no {missing}; the file may be cut short. "
+            "Download or export it again."
+        )
     proto, graph = _upgraded(proto), Graph()
     inputs = inputs_of(proto.graph)
     dtypes = [_input_dtype(value) for value in inputs]
@@ -147,4 +150,5 @@ def _refusal_text(refusals: Sequence[Refusal]) -> str:
         lines.append(f"  {operator} (domain {domain}, opset {opset}), {nodes}: {cause}")
     count = len(refusals)
     subject = "1 node of the model is" if count == 1 else f"{count} nodes of the model are"
-    return "\n".join([f"{subject} not supported:", *lines])
+    remedy = "Change what is named in the model's source, or cut the model there, and export again."
+    return "\n".join([f"{subject} not supported:", *lines, remedy])

@@ -22,7 +22,9 @@ def open_model(source: Path | Any) -> tuple[Any, Path | None]:
     try:
         return onnx.load(source, format="protobuf", load_external_data=False), source.parent
     except DecodeError as error:
-        raise TunebookError(f"cannot read {source}: it is damaged or cut short") from error
+        raise TunebookError(
+            f"cannot read {source}: it is damaged or cut short. Download or export it again."
+        ) from error
 
 
 def dtype_of(code: int) -> str:
@@ -67,11 +69,16 @@ def weights_path(tensor: Any, folder: Path | None) -> Path:
     subject = f"the weights {tensor.name!r} are in {location!r}"
     relative = Path(os.path.normpath(location))
     if relative.is_absolute() or relative.parts[:1] == ("..",):
-        raise TunebookError(f"{subject}, which is outside the model's folder")
+        raise TunebookError(
+            f"{subject}, which is outside the model's folder. "
+            "Save the model again, with its weights beside it."
+        )
     if folder is None:
         raise TunebookError(f"{subject} and were not loaded: give the model's path instead")
     if not (folder / relative).is_file():
-        raise TunebookError(f"{subject}, which is not in {folder.absolute()}")
+        raise TunebookError(
+            f"{subject}, which is not in {folder.absolute()}. Put that file beside the model."
+        )
     return folder / relative
 
 
@@ -84,7 +91,10 @@ def read_tensor(tensor: Any, folder: Path | None) -> Array:
         count = math.prod(tensor.dims)
         length = (count + 1) // 2 if is_packed else count * np.dtype(dtype).itemsize
         if not 0 <= offset <= path.stat().st_size - length:
-            raise TunebookError(f"{path} is cut short: it ends before the weights {tensor.name!r}")
+            raise TunebookError(
+                f"{path} is cut short: it ends before the weights {tensor.name!r}. "
+                "Download or export it again."
+            )
         data = np.fromfile(path, np.uint8, length, offset=offset)
         if not is_packed:
             return data.view(dtype).reshape(tuple(tensor.dims))
@@ -94,7 +104,9 @@ def read_tensor(tensor: Any, folder: Path | None) -> Array:
     try:
         return np.asarray(onnx.numpy_helper.to_array(tensor))
     except ValueError as error:
-        raise TunebookError(f"the weights {tensor.name!r} are damaged: {error}") from error
+        raise TunebookError(
+            f"the weights {tensor.name!r} are damaged: {error}. Download or export the model again."
+        ) from error
 
 
 def read_sparse_tensor(sparse: Any, folder: Path | None) -> Array:
