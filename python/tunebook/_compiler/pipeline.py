@@ -17,6 +17,7 @@ import tvm
 from tvm import relax, tirx
 from tvm.target import Target
 
+from tunebook._compiler.choices import Answers, Asked, Question, answering, by_rule
 from tunebook._compiler.memory import release_freed_memory
 from tunebook._compiler.passes.calls import graphs
 from tunebook._compiler.passes.channels_last import channels_last
@@ -119,19 +120,31 @@ def has_main(mod: tvm.IRModule) -> bool:
     return any(var.name_hint == "main" for var, _ in graphs(mod))
 
 
-def prepare(mod: tvm.IRModule, target: Target, rewrite: bool) -> tvm.IRModule:
-    """Lower a graph to fused kernels. Lone kernels, and graphs that are fused, stay as they are."""
+def prepare(
+    mod: tvm.IRModule,
+    target: Target,
+    rewrite: bool,
+    answers: Answers = by_rule,
+    asked: list[Asked] | None = None,
+    first_pass: str = GRAPH_PASSES[0].name,
+) -> tvm.IRModule:
+    """Lower a graph to fused kernels. Lone kernels, and graphs that are fused, stay as they are.
+
+    The passes' questions go to ``answers``, and are added to ``asked``. A graph from there goes on
+    with its own pass as ``first_pass``.
+    """
     # Fusing a second time would change the kernels, and their records would miss.
     is_fused = any(var.name_hint.startswith("fused_") for var in mod.get_global_vars())
     if not is_graph(mod) or is_fused or mod.get_attr(_PREPARED):
         return mod
     _dump(mod, "input")
     passes = _chosen(GRAPH_PASSES, target, rewrite)
-    for number, current in enumerate(passes, 1):
+    first = [entry.name for entry in passes].index(first_pass)
+    for number, current in enumerate(passes[first:], first + 1):
         _progress.info("pass %d of %d: %s", number, len(passes), current.name.replace("_", " "))
         start = time.perf_counter()
         try:
-            with target:
+            with target, answering(_noting(answers, asked, current.name, mod)):
                 for step in current.steps:
                     mod = step(mod, target)
         except TVM_ERRORS as error:
@@ -144,6 +157,17 @@ def prepare(mod: tvm.IRModule, target: Target, rewrite: bool) -> tvm.IRModule:
         _log.debug("%s took %.2f s", current.name, time.perf_counter() - start)
         _dump(mod, current.name)
     return mod.with_attr(_PREPARED, True)
+
+
+def _noting(answers: Answers, asked: list[Asked] | None, name: str, mod: tvm.IRModule) -> Answers:
+    if asked is None:
+        return answers
+
+    def answer(question: Question) -> str:
+        asked.append(Asked(question, answers(question), name, mod))
+        return asked[-1].answer
+
+    return answer
 
 
 def finish_kernel(

@@ -7,6 +7,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from tunebook._compiler.choices import Site
 from tunebook._compiler.passes.calls import array_of, graphs, op_name
 from tunebook._schedules.analysis import constant, find
 from tunebook._tvm.statements import as_expr, substituted
@@ -70,6 +71,16 @@ def number_of(expr: Any) -> float | None:
 def likely_size(low: int, high: int) -> int:
     """Return the middle of a range by ratio, since sizes matter by their order of magnitude."""
     return max(low, round(math.sqrt(max(low, 1) * high)))
+
+
+def site_at(mod: tvm.IRModule, kind: str, form: str, tensor: Any) -> Site | None:
+    """Return the site of a choice about a tensor, or None if its sizes depend on the data.
+
+    Kernels for a range of sizes are written differently, so a range is a form of its own.
+    """
+    shape = likely_shape(mod, tensor)
+    is_fixed = all(isinstance(size, int) for size in sizes_of(tensor) or ())
+    return Site(kind, form if is_fixed else f"{form}, ranged", tuple(shape)) if shape else None
 
 
 def likely_shape(mod: tvm.IRModule, tensor: Any) -> list[int] | None:

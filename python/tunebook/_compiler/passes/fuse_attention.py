@@ -16,11 +16,12 @@ import tvm
 from tvm import relax, te, tirx
 from tvm.target import Target
 
+from tunebook._compiler.choices import ask, numbers_at
 from tunebook._compiler.passes import views
-from tunebook._compiler.passes.attention_kernel import Attention, tile_of, write_attention
+from tunebook._compiler.passes.attention_kernel import Attention, Tiling, tiling_of, write_attention
 from tunebook._compiler.passes.calls import array_of, dtype_of, op_name, rewrite
 from tunebook._compiler.passes.check_indices import SAFE_INDICES
-from tunebook._compiler.passes.flow import Flow, number_of, sizes_of
+from tunebook._compiler.passes.flow import Flow, number_of, site_at, sizes_of
 from tunebook._compiler.passes.handwritten import FLOPS, call_kernel, handwritten
 from tunebook._compiler.passes.vector_math import with_vector_math
 from tunebook._compiler.passes.views import View, is_equal
@@ -50,11 +51,15 @@ _STEPS: dict[str, Callable[..., Expr]] = {
 _RESHAPES = ("reshape", "expand_dims", "squeeze")
 # A job keeps a head's queries and results on its stack.
 _LARGEST_HEAD = 512
+# What a score's share of the softmax costs, in multiply-adds.
+_SOFTMAX = 32
 
 
 @dataclass(frozen=True)
 class _Match:
+    #: The first matmul, and its variable.
     first: Any
+    scores: Any
     #: The element-wise calls on the scores, in order, each with the place of the scores in it.
     steps: list[tuple[Any, int]]
     gives_zeros: bool
@@ -72,9 +77,26 @@ def fuse_attention(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         if op_name(call) == "nn.softmax" and (found := _match(flow, var, call)):
             matches[found.result] = found
         match = matches.get(var)
-        return match and _Kernel(builder, flow, match, cpu, transposed).call()
+        tiling = match and _chosen_tiling(mod, flow, match, cpu)
+        return match and tiling and _Kernel(builder, flow, match, tiling, cpu, transposed).call()
 
     return rewrite(mod, rule)
+
+
+def _chosen_tiling(mod: tvm.IRModule, flow: Flow, match: _Match, cpu: Cpu) -> Tiling | None:
+    """Return None if the steps are to stay apart."""
+    *_, queries, keys = sizes_of(match.first) or []
+    size, value_size = ((sizes_of(t) or [])[-1] for t in (match.first.args[0], match.second))
+    form = ", ".join([f"heads of {size} and {value_size}", *(op_name(c) for c, _ in match.steps)])
+    site = site_at(mod, "attention", form, match.first)
+    if site is None:
+        return tiling_of(queries, keys, cpu, lambda _name, _options, default: default)
+    # With few queries, the time goes into reading the keys and values.
+    scores = math.prod(site.sizes[:-2]) * max(site.sizes[-2], cpu.lanes(4)) * site.sizes[-1]
+    cost, variables = scores * (size + value_size + _SOFTMAX), [match.scores, match.result]
+    if ask(site, {"fused": cost, "apart": cost}, "fused", variables) == "apart":
+        return None
+    return tiling_of(queries, keys, cpu, numbers_at(site, cost, variables))
 
 
 def _keeps_matrices(a: Any, b: Any) -> bool:
@@ -98,12 +120,12 @@ def _after_reshapes(flow: Flow, var: Any) -> Any:
 def _steps_before(
     flow: Flow, scores: Any, depth: int = 0
 ) -> tuple[Any, list[tuple[Any, int]]] | None:
-    """Return the matmul that the scores come from, and the steps since."""
+    """Return the variable of the matmul that the scores come from, and the steps since."""
     call = flow.maker(scores, "matmul", *_STEPS, *_RESHAPES)
     if call is None or len(flow.users(scores)) != 1 or depth > 12:
         return None
     if op_name(call) == "matmul":
-        return call, []
+        return scores, []
     for place, operand in enumerate(call.args):
         is_scores = dtype_of(operand) == "float32" and _keeps_matrices(operand, scores)
         is_once = sum(operand.same_as(other) for other in call.args) == 1
@@ -134,7 +156,8 @@ def _match(flow: Flow, var: Any, softmax: Any) -> _Match | None:
     product = flow.sole_user(weights, "matmul")
     if before is None or product is None or not isinstance(var, relax.DataflowVar):
         return None
-    (first, steps), second = before, flow.value(product)
+    scores, steps = before
+    first, second = flow.value(scores), flow.value(product)
     operands = [*first.args, second.args[1]]
     shapes = [sizes_of(operand) or [] for operand in (*operands, product)]
     if min(map(len, shapes)) < 2 or second.args[1].same_as(weights):
@@ -151,17 +174,23 @@ def _match(flow: Flow, var: Any, softmax: Any) -> _Match | None:
     merged = flow.sole_user(result, "permute_dims")
     if merged is not None and flow.value(merged).attrs.axes is not None:
         result, order = merged, [int(axis) % len(order) for axis in flow.value(merged).attrs.axes]
-    return _Match(first, steps, cleaned is not None, second, result, order)
+    return _Match(first, scores, steps, cleaned is not None, second, result, order)
 
 
 class _Kernel:
     """Builds the kernel of one match, and gathers its operands."""
 
     def __init__(
-        self, builder: Any, flow: Flow, match: _Match, cpu: Cpu, transposed: dict[Any, Any]
+        self,
+        builder: Any,
+        flow: Flow,
+        match: _Match,
+        tiling: Tiling,
+        cpu: Cpu,
+        transposed: dict[Any, Any],
     ) -> None:
         self._builder, self._flow, self._match, self._cpu = builder, flow, match, cpu
-        self._transposed, self._params = transposed, dict[Any, Any]()
+        self._tiling, self._transposed, self._params = tiling, transposed, dict[Any, Any]()
         *self._heads, self._queries, self._keys = sizes_of(match.first) or []
 
     def call(self) -> Any:
@@ -195,7 +224,9 @@ class _Kernel:
         extents = heads, self._queries, self._keys, size, value_size
         with writing() as writer:
             write_attention(
-                Attention(*extents, *matrices, adjust, put, match.gives_zeros), self._cpu
+                Attention(*extents, *matrices, adjust, put, match.gives_zeros),
+                self._tiling,
+                self._cpu,
             )
         func = with_vector_math(handwritten([*self._params.values(), output], writer.get()))
         func = func.with_attr(SAFE_INDICES, True)
@@ -252,9 +283,10 @@ class _Kernel:
             return lambda _: lambda *_: scalar(number, "float32")
         # Any other variable may be read in a later block, which cannot see what this one makes.
         is_shared = isinstance(operand, tvm.ir.GenericConst | relax.DataflowVar)
-        turned = self._transposed.get(operand) if is_shared else None
+        key = operand, self._tiling.vectors
+        turned = self._transposed.get(key) if is_shared else None
         if turned is None:
-            turned = self._transposed[operand] = self._turned(operand)
+            turned = self._transposed[key] = self._turned(operand)
         view = views.broadcast(views.whole(turned), [*leading, *(sizes_of(turned) or [])[-2:]])
         return self._matrices(view)
 
@@ -262,7 +294,7 @@ class _Kernel:
         """Return a tensor as float32, with its queries last and padded to whole tiles."""
         sizes = [1, 1, *(sizes_of(operand) or [])][-max(2, operand.ty.ndim) :]
         *leading, queries, keys = sizes
-        width = tile_of(self._queries, self._cpu)[1] * self._cpu.lanes(4)
+        width = self._tiling.vectors * self._cpu.lanes(4)
         padded = 1 if is_equal(queries, 1) else (queries + width - 1) // width * width
         if (array := array_of(operand)) is not None:
             result = np.zeros([*leading, keys, padded], "float32")

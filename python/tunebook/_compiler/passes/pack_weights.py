@@ -13,7 +13,6 @@ import tvm
 from tvm import relax, te, tirx, topi
 from tvm.target import Target
 
-from tunebook._compiler.passes import winograd
 from tunebook._compiler.passes.calls import (
     Array,
     array_of,
@@ -23,9 +22,10 @@ from tunebook._compiler.passes.calls import (
     rewrite,
     shape_of,
 )
-from tunebook._compiler.passes.flow import Flow, likely_shape, sizes_of
+from tunebook._compiler.passes.flow import Flow, sizes_of
 from tunebook._compiler.passes.operands import Operand, as_it_is, operand_of
 from tunebook._compiler.passes.packing import ANCHOR, blocked, cropped
+from tunebook._compiler.passes.winograd import by_winograd
 from tunebook._schedules.sketch import divisors
 from tunebook._tvm.processor import Cpu, cpu_of
 from tunebook._tvm.statements import as_expr, scalar
@@ -54,11 +54,11 @@ def pack_weights(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     # The steps of an unrolled loop share their weights.
     pack_matrix = functools.cache(lambda matrix: relax.const(blocked(_array(matrix).T, lanes)))
 
-    def rule(builder: relax.BlockBuilder, _: Any, call: Any) -> Any:
+    def rule(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
         if not is_packable(call):
             return None
         if op_name(call) in _LAYOUTS:
-            return _convolution(builder, call, cpu, mod, flow)
+            return _convolution(builder, var, call, cpu, mod, flow)
         data, weights = (shape_of(arg) or [] for arg in call.args)
         if len(weights) != 2 or data[-1] != weights[0]:
             return None
@@ -125,7 +125,7 @@ def _read_through(
 
 
 def _convolution(
-    builder: relax.BlockBuilder, call: Any, cpu: Cpu, mod: tvm.IRModule, flow: Flow
+    builder: relax.BlockBuilder, var: Any, call: Any, cpu: Cpu, mod: tvm.IRModule, flow: Flow
 ) -> Any:
     attrs, weights, lanes = call.attrs, _array(call.args[1]), cpu.lanes(4)
     layouts = str(attrs.data_layout), str(attrs.kernel_layout), str(attrs.out_layout)
@@ -141,12 +141,9 @@ def _convolution(
         weights, groups = _widened_groups(weights, groups, lanes)
         depth = weights.shape[1]
     if (window, groups, strides, dilation) == ([3, 3], 1, [1, 1], [1, 1]) and not is_depthwise:
-        shape = likely_shape(mod, call) or []
-        if shape and (tile := winograd.best_tile(shape, depth, lanes)):
-            if winograd.outgrows_cache(shape, depth, tile, cpu):
-                image = operand_of(flow, call.args[0], lanes, may_choose=True)
-                return winograd.in_one_kernel(builder, call, image, weights, padding[:2], tile, cpu)
-            return winograd.convolve(builder, call, weights, padding[:2], tile, lanes)
+        replacement = by_winograd(builder, mod, flow, var, call, weights, cpu)
+        if replacement is not None:
+            return replacement
 
     # A kernel that pads copies its input anyway. So it takes in the copies before it.
     sizes_in = sizes_of(call.args[0]) or []

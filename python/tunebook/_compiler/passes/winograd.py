@@ -14,13 +14,14 @@ import numpy as np
 import tvm
 from tvm import relax, te, tirx
 
+from tunebook._compiler.choices import ask, numbers_at
 from tunebook._compiler.passes.calls import Array
 from tunebook._compiler.passes.check_indices import SAFE_INDICES
-from tunebook._compiler.passes.flow import sizes_of
+from tunebook._compiler.passes.flow import Flow, site_at, sizes_of
 from tunebook._compiler.passes.handwritten import FLOPS, call_kernel, handwritten
-from tunebook._compiler.passes.operands import Operand
+from tunebook._compiler.passes.operands import Operand, operand_of
 from tunebook._compiler.passes.packing import ALONE, INJECTIVE, blocked
-from tunebook._compiler.passes.winograd_kernel import Convolution, write_winograd
+from tunebook._compiler.passes.winograd_kernel import Convolution, Job, job_of, write_winograd
 from tunebook._schedules.analysis import find
 from tunebook._tvm.processor import Cpu
 from tunebook._tvm.statements import as_expr, new_buffer, writing
@@ -30,24 +31,52 @@ _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
 # Rough costs in multiply-adds of one vector, measured on whole models.
 _WEIGHT_VECTOR_FROM_MEMORY = 8
 _TRANSFORM_VECTOR = 24
+_DIRECT = "direct"
 
 
-def best_tile(shape: list[int] | None, depth: int, lanes: int) -> int | None:
-    """Return the tile size that pays for a result of this shape, or None if none clearly does."""
-    if shape is None:
+def by_winograd(
+    builder: relax.BlockBuilder,
+    mod: tvm.IRModule,
+    flow: Flow,
+    var: Any,
+    call: Any,
+    weights: Array,
+    cpu: Cpu,
+) -> Any:
+    """Replace a channels-last convolution, or return None if the direct method is chosen.
+
+    Its ``weights`` are ``[out, in, 3, 3]``, and it has one group, no strides and no dilation.
+    """
+    (filters, depth), lanes = weights.shape[:2], cpu.lanes(4)
+    site = site_at(mod, "convolution", f"3x3, {depth} to {filters}", call)
+    if site is None or depth % lanes or filters % lanes:
         return None
-    batch, height, width, filters = shape
-    if depth % lanes or filters % lanes:
-        return None
+    batch, height, width, _ = site.sizes
+    patches = {tile: batch * -(-height // tile) * -(-width // tile) for tile in _POINTS}
 
     def cost(tile: int) -> float:
-        patches, points = batch * -(-height // tile) * -(-width // tile), (tile + 2) ** 2
-        transforms = _TRANSFORM_VECTOR * patches * (depth + filters)
-        return points * (depth * filters * (patches + _WEIGHT_VECTOR_FROM_MEMORY) + transforms)
+        products = depth * filters * (patches[tile] + _WEIGHT_VECTOR_FROM_MEMORY)
+        return (tile + 2) ** 2 * (products + _TRANSFORM_VECTOR * patches[tile] * (depth + filters))
 
-    direct = 9 * depth * filters * (batch * height * width + _WEIGHT_VECTOR_FROM_MEMORY)
+    ways = {_name(tile, whole): (tile, whole) for tile in _POINTS for whole in (False, True)}
+    costs = {name: cost(tile) for name, (tile, _) in ways.items()}
+    costs[_DIRECT] = 9 * depth * filters * (batch * height * width + _WEIGHT_VECTOR_FROM_MEMORY)
     tile = min(_POINTS, key=cost)
-    return tile if cost(tile) < 0.85 * direct else None
+    usual = _name(tile, _outgrows_cache(patches[tile], depth, filters, tile, cpu))
+    way = ask(site, costs, usual if cost(tile) < 0.85 * costs[_DIRECT] else _DIRECT, [var])
+    if way == _DIRECT:
+        return None
+    (tile, is_whole), padding = ways[way], [int(n) for n in call.attrs.padding][:2]
+    if not is_whole:
+        return _in_three_kernels(builder, call, weights, padding, tile, lanes)
+    choose = numbers_at(site._replace(kind=f"winograd {tile}"), cost(tile), [var])
+    image = operand_of(flow, call.args[0], lanes, may_choose=True)
+    job = job_of(depth, filters, tile, cpu, choose)
+    return _in_one_kernel(builder, call, image, weights, padding, tile, job, cpu)
+
+
+def _name(tile: int, is_whole: bool) -> str:
+    return f"winograd {tile} in {'one kernel' if is_whole else 'three kernels'}"
 
 
 def _evaluation(tile: int, terms: int) -> Array:
@@ -87,7 +116,7 @@ def _sandwich(matrix: Array, patches: te.Tensor, name: str) -> te.Tensor:
     )
 
 
-def convolve(
+def _in_three_kernels(
     builder: relax.BlockBuilder,
     call: Any,
     weights: Array,
@@ -95,7 +124,6 @@ def convolve(
     tile: int,
     lanes: int,
 ) -> Any:
-    """Replace a channels-last convolution whose ``weights`` are ``[out, in, 3, 3]``."""
     batch, height, width, filters = sizes_of(call) or []
     down, across, size = (height + tile - 1) // tile, (width + tile - 1) // tile, tile + 2
     # Patches of fixed sizes are one list. Dividing by a size that varies would be slow.
@@ -159,24 +187,24 @@ def _transformed(weights: Array, tile: int, lanes: int) -> Array:
     return np.ascontiguousarray(taps, "float32")
 
 
-def outgrows_cache(shape: list[int], depth: int, tile: int, cpu: Cpu) -> bool:
+def _outgrows_cache(patches: int, depth: int, filters: int, tile: int, cpu: Cpu) -> bool:
     """Tell whether the transformed patches are too large for the cache, and the weights are not."""
-    batch, height, width, filters = shape
-    patches, point_bytes = batch * -(-height // tile) * -(-width // tile), 4 * (tile + 2) ** 2
+    point_bytes = 4 * (tile + 2) ** 2
     is_large = point_bytes * patches * (depth + filters) > cpu.cores * cpu.l2_bytes
     return is_large and point_bytes * depth * filters <= 3 * cpu.l2_bytes
 
 
-def in_one_kernel(
+def _in_one_kernel(
     builder: relax.BlockBuilder,
     call: Any,
     image: Operand,
     weights: Array,
     padding: Sequence[int],
     tile: int,
+    job: Job,
     cpu: Cpu,
 ) -> Any:
-    """As ``convolve``, with the three steps taken together for a few patches at a time."""
+    """Take the three steps together, for a few patches at a time."""
     taps = _transformed(weights, tile, cpu.lanes(4))
     taps, sizes = taps.reshape(-1, *taps.shape[2:]), sizes_of(call) or []
     held = {
@@ -198,7 +226,7 @@ def in_one_kernel(
             *matrices,
             _product,
         )
-        write_winograd(convolution, cpu)
+        write_winograd(convolution, job, cpu)
     func = handwritten([*held.values(), packed, result], writer.get()).with_attr(SAFE_INDICES, True)
     if all(isinstance(size, int) for size in sizes):
         patches = sizes[0] * -(-sizes[1] // tile) * -(-sizes[2] // tile)

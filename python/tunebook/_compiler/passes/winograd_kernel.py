@@ -6,10 +6,11 @@ their larger transforms, pass through memory.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm import tirx
 
+from tunebook._compiler.choices import Choose
 from tunebook._compiler.passes.calls import Array
 from tunebook._tvm.processor import Cpu
 from tunebook._tvm.statements import (
@@ -44,15 +45,31 @@ class Convolution:
     product: Product
 
 
-def write_winograd(conv: Convolution, cpu: Cpu) -> None:
+class Job(NamedTuple):
+    """The register tile of the products, and the patches that a job takes."""
+
+    rows: int
+    vectors: int
+    patches: int
+
+
+def job_of(depth: int, filters: int, tile: int, cpu: Cpu, choose: Choose) -> Job:
+    blocks = filters // cpu.lanes(4)
+    widths = [n for n in (4, 3, 2, 1) if blocks % n == 0 and 5 * n + 1 <= cpu.registers]
+    vectors = choose("vectors", widths[:2], widths[0])
+    rows = min(12, (cpu.registers - 1) // vectors - 1)
+    # The transforms of a job's patches share the second cache with the weights.
+    room = cpu.l2_bytes // 2 // (4 * (tile + 2) ** 2 * (depth + filters))
+    usual = max(-(-12 // rows), min(room, 48) // rows)
+    counts = sorted({rows * n for n in (-(-usual // 3), usual - 1 or 1, usual, 2 * usual)})
+    return Job(rows, vectors, choose("patches", counts, rows * usual))
+
+
+def write_winograd(conv: Convolution, shape: Job, cpu: Cpu) -> None:
     (tile, size), lanes = conv.backward.shape, cpu.lanes(4)
     batch, height, width = list(conv.result.shape)[:3]
     depth, blocks = int(conv.image_shape[3]), int(conv.result.shape[3]) // lanes
-    vectors = next(n for n in (4, 3, 2, 1) if blocks % n == 0 and 5 * n + 1 <= cpu.registers)
-    rows = min(12, (cpu.registers - 1) // vectors - 1)
-    # The transforms of a job's patches share the second cache with the weights.
-    room = cpu.l2_bytes // 2 // (4 * size * size * (depth + blocks * lanes))
-    count = rows * max(-(-12 // rows), min(room, 48) // rows)
+    rows, vectors, count = shape
     grid = [batch, *(tirx.truncdiv(length + tile - 1, tile) for length in (height, width))]
     patches = grid[0] * grid[1] * grid[2]
 
