@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import tunebook
 from tunebook._cli import main
+from tunebook._records import notes as notes_file
 from tunebook._records.loading import load
 from tunebook._records.sources import find_sources
 from tunebook._report import summary
@@ -91,6 +92,61 @@ def test_our_own_database_shows_every_part(tmp_path):
     assert matmul.flops == 2 * 32 * 48 * 64
     assert matmul.best_s == tunebook.read(STORED).best(matmul.key).cost_s
     assert re.search(r"split\(l\d+, None, \d+\)", matmul.schedule)
+
+
+def with_model_times(tmp_path, name, kernels):
+    db = shutil.copytree(STORED, tmp_path / "db")
+    times = notes_file.ModelTimes(name, 0.02, 0.03, 1.5, 9, kernels, 2, "2026-02-01T10:00:00")
+    with (db / "tunebook_notes.jsonl").open("ab") as file:
+        file.write(notes_file.encode_model(times) + b"\n")
+    return db
+
+
+def test_the_models_speed_and_where_its_time_goes_come_first(tmp_path):
+    small = [notes_file.KernelInModel(f"small{n}", 1, 1e-4, 2e-4) for n in range(20)]
+    kernels = (*small, notes_file.KernelInModel("dense", 6, 3e-3, 4e-3))
+    text = " ".join(page_of(tmp_path, with_model_times(tmp_path, "net", kernels)).text.split())
+    in_order = [
+        "20 ms for a run, now 30 ms with default schedules 1.50\u00d7",
+        "dense 6 90.0% 18 ms 24 ms",
+        "13 other kernels 13 6.5% 1.3 ms 2.6 ms",
+        "against trials",
+    ]
+    places = [text.index(part) for part in in_order]
+    assert places == sorted(places)
+    assert "no timing of a whole model" not in text
+    assert "sum of best times" not in text
+
+
+def test_a_models_names_stay_text_and_times_of_zero_do_no_harm(tmp_path):
+    for seconds in (1, 0):
+        kernels = (notes_file.KernelInModel(f'">{HOSTILE}', 1, seconds, seconds),)
+        page = page_of(tmp_path, with_model_times(tmp_path / str(seconds), HOSTILE, kernels))
+        assert not {"script", "img"} & set(page.tags)
+        assert page.text.count("<script>") == 1 + seconds
+
+
+def test_with_no_timing_of_a_model_the_page_says_so_and_shows_the_kernels_shares(tmp_path):
+    text = page_of(tmp_path, STORED).text
+    assert text.index("no timing of a whole model") < text.index("Where the kernels' time goes")
+    assert "for a run, now" not in text
+    assert "timed in several ways" not in text
+
+
+def test_a_default_that_was_timed_another_way_is_not_compared_with(tmp_path):
+    db = shutil.copytree(STORED, tmp_path / "db")
+    notes = [json.loads(line) for line in (db / "tunebook_notes.jsonl").read_text().splitlines()]
+    for note in notes:
+        if note["notes"]["origin"] != "default":
+            note["notes"]["timing"] = "cold"
+    (db / "tunebook_notes.jsonl").write_text("\n".join(map(json.dumps, notes)))
+
+    def gains(path):
+        return [k.gain for k in summary_of(path).sections[0].kernels if k.origin != "default"]
+
+    assert any(gains(STORED))
+    assert not any(gains(db))
+    assert "timed in several ways" in page_of(tmp_path, db).text
 
 
 def test_origins_count_the_kernels_that_are_not_listed_too(monkeypatch):

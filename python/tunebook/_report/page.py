@@ -1,34 +1,25 @@
-"""Lays a summary out as one page, with no script and nothing to fetch.
+"""Lays a summary out as one page, with no script and nothing to fetch."""
 
-Text from a log enters through ``_text`` alone.
-"""
-
-import html
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any, NamedTuple
 
 from tunebook._core import __version__
 from tunebook._report.charts import chart, sparkline
+from tunebook._report.markup import bar, bars, cards, facts, text
 from tunebook._report.summary import PAUSE_S, KernelRow, Section, Summary
+from tunebook._report.whole_model import render_model
 from tunebook._units import counted, duration
 
-_LONGEST_TEXT, _MOST_BARS = 2000, 8
-_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-
-
-def _text(value: object, longest: int = _LONGEST_TEXT) -> str:
-    text = str(value)
-    text = text if len(text) <= longest else f"{text[:longest]}..."
-    return html.escape(_UNPRINTABLE.sub("\ufffd", text))
 
 
 def render(summary: Summary, paths: Sequence[str]) -> str:
     stats, sections = summary.stats, summary.sections
-    names = _text(", ".join(paths), 200)
+    names = text(", ".join(paths), 200)
     style = resources.files(__package__).joinpath("style.css").read_text()
     notices = []
     if stats.bad_lines:
@@ -39,8 +30,8 @@ def render(summary: Summary, paths: Sequence[str]) -> str:
     for reason, count in stats.unrecorded.items():
         failures[reason] = failures.get(reason, 0) + count
     overview = [
-        _bars("Where the workers' time went", summary.seconds, _long_duration),
-        _bars("Failures by reason", failures, "{:,}".format, "bad"),
+        bars("Where the workers' time went", summary.seconds, _long_duration),
+        bars("Failures by reason", failures, "{:,}".format, "bad"),
     ]
     is_single = len(sections) == 1
     links = (f'<a href="#target-{at}">{_title(own)}</a>' for at, own in enumerate(sections))
@@ -54,8 +45,10 @@ def render(summary: Summary, paths: Sequence[str]) -> str:
             f"<style>{style}</style>",
             f"<h1>Tuning report</h1><p>{names} &middot; tunebook {__version__}</p>",
             *(f"<p>{notice}</p>" for notice in notices),
-            _facts(summary),
-            _cards([*overview, targets] if len(sections) > 1 else []),
+            _opening(summary),
+            facts(_totals(summary)),
+            _shares(summary),
+            cards([*overview, targets] if len(sections) > 1 else []),
             *(_section(at, own, overview if is_single else []) for at, own in enumerate(sections)),
             "</html>\n",
         ]
@@ -67,50 +60,47 @@ def _long_duration(seconds: float) -> str:
     return f"{seconds / size:,.1f} {unit}"
 
 
-def _facts(summary: Summary) -> str:
-    stats, sections = summary.stats, summary.sections
-    facts = {"trials": f"{stats.records:,}", "failed": f"{stats.failed:,}"}
-    facts["kernel" if stats.workloads == 1 else "kernels"] = f"{stats.workloads:,}"
-    if len(stats.by_target) > 1:
-        facts["targets"] = f"{len(stats.by_target):,}"
-    elif sections:
-        (section,) = sections
-        if section.by_time:
-            facts["of tuning"] = _long_duration(section.by_time[-1][0])
-        if section.by_trial:
-            facts["sum of best times"] = duration(section.by_trial[-1][1])
-        if compared := [(k.share, k.gain) for k in section.kernels if k.share and k.gain]:
-            gain = sum(share * gain for share, gain in compared) / sum(s for s, _ in compared)
-            facts["the defaults' speed"] = f"{gain:.2f}&times;"
-    cells = (f"<div><b>{value}</b><span>{name}</span></div>" for name, value in facts.items())
-    return f'<div class="cards facts">{"".join(cells)}</div>'
-
-
-def _cards(figures: Sequence[str]) -> str:
-    return f'<div class="cards">{"".join(figures)}</div>' if any(figures) else ""
-
-
-def _bar(share: float, full: str = "100%") -> str:
-    return f'<span class="bar" style="width:calc({full}*{share:.3f})"></span>'
-
-
-def _bars(title: str, values: Mapping[str, Any], show: Callable[[Any], str], kind: str = "") -> str:
-    if not values:
-        return ""
-    entries = sorted(values.items(), key=lambda entry: -entry[1])
-    if len(entries) > _MOST_BARS:
-        entries[_MOST_BARS - 1 :] = [("others", sum(v for _, v in entries[_MOST_BARS - 1 :]))]
-    largest = max(value for _, value in entries)
-    rows = (
-        f"<tr><th>{_text(name, 60)}<td>{_bar(value / largest)}<td>{show(value)}"
-        for name, value in entries
+def _opening(summary: Summary) -> str:
+    """Say how fast the models are, or else that these logs cannot tell."""
+    if summary.models:
+        return "".join(map(render_model, summary.models)) + "<h2>The search</h2>"
+    return (
+        "<p>These logs hold no timing of a whole model, so the times here are of single kernels "
+        "and need not add up to a model's. <code>tunebook profile</code> times a library's.</p>"
     )
-    table = f'<table class="bars {kind}">{"".join(rows)}</table>'
-    return f"<figure><figcaption>{title}</figcaption>{table}</figure>"
+
+
+def _totals(summary: Summary) -> dict[str, str]:
+    stats, sections = summary.stats, summary.sections
+    totals = {}
+    if len(sections) == 1 and not summary.models:
+        if sections[0].by_trial:
+            totals["sum of best times"] = duration(sections[0].by_trial[-1][1])
+        if compared := [(k.share, k.gain) for k in sections[0].kernels if k.share and k.gain]:
+            gain = sum(share * gain for share, gain in compared) / sum(s for s, _ in compared)
+            totals["the defaults' speed"] = f"{gain:.2f}&times;"
+    totals |= {"trials": f"{stats.records:,}", "failed": f"{stats.failed:,}"}
+    totals["kernel" if stats.workloads == 1 else "kernels"] = f"{stats.workloads:,}"
+    if len(stats.by_target) > 1:
+        totals["targets"] = f"{len(stats.by_target):,}"
+    elif sections and sections[0].by_time:
+        totals["of tuning"] = _long_duration(sections[0].by_time[-1][0])
+    return totals
+
+
+def _shares(summary: Summary) -> str:
+    """Stand in for a model's own breakdown, where the kernels' calls are known."""
+    if summary.models or len(summary.sections) != 1:
+        return ""
+    shares: dict[str, float] = defaultdict(float)
+    for kernel in summary.sections[0].kernels:
+        if kernel.weight and kernel.share:
+            shares[kernel.name] += kernel.share
+    return cards([bars("Where the kernels' time goes", shares, "{:.1%}".format, "named")])
 
 
 def _title(section: Section) -> str:
-    return _text(section.target or "No target", 160)
+    return text(section.target or "No target", 160)
 
 
 def _section(number: int, section: Section, overview: list[str]) -> str:
@@ -119,6 +109,8 @@ def _section(number: int, section: Section, overview: list[str]) -> str:
     if section.by_trial and section.kernel_count > 1:
         how = "for every call" if is_weighted else "once"
         notes.append(f"Curves add up each kernel's best so far, or its first time, {how}.")
+    if section.mixes_timings:
+        notes.append("Its records were timed in several ways, whose times do not compare exactly.")
     if section.by_time:
         notes.append(f"Pauses of over {PAUSE_S / 60:g} minutes are left out.")
     charts = [
@@ -126,14 +118,14 @@ def _section(number: int, section: Section, overview: list[str]) -> str:
         for curve, axis in ((section.by_trial, "trials"), (section.by_time, "wall time"))
         if curve
     ]
-    origins = _bars("Where the best schedules came from", section.origins, "{:,}".format)
+    origins = bars("Where the best schedules came from", section.origins, "{:,}".format)
     hidden = section.kernel_count - len(section.kernels)
     rest = (
         f"<p>And {counted(hidden, 'more kernel')}; <code>tunebook stats --all</code> lists all.</p>"
     )
     return (
         f'<h2 id="target-{number}">{_title(section)}</h2><p>{" ".join(notes)}</p>'
-        f"{_cards(charts)}{_cards([*overview, origins])}{_kernels(section.kernels)}"
+        f"{cards(charts)}{cards([*overview, origins])}{_kernels(section.kernels)}"
         f"{rest if hidden else ''}"
     )
 
@@ -149,10 +141,10 @@ def _kernels(kernels: list[KernelRow]) -> str:
     largest = max((kernel.share or 0 for kernel in kernels), default=0)
 
     def share(k: KernelRow) -> object:
-        return k.share and f"{_bar(k.share / largest, '64px')}<span>{k.share:.1%}</span>"
+        return k.share and f"{bar(k.share / largest, '64px')}<span>{k.share:.1%}</span>"
 
     columns = [
-        _Column("Kernel", "name", lambda k: _text(_short(k.name), 200)),
+        _Column("Kernel", "name", lambda k: text(_short(k.name), 200)),
         _Column("Calls", "", lambda k: k.weight and f"{k.weight:g}"),
         _Column("Best", "wide", lambda k: duration(k.best_s) if k.best_s else "failed"),
         _Column("Share", "share", share),
@@ -163,7 +155,7 @@ def _kernels(kernels: list[KernelRow]) -> str:
         _Column("Trials", "", lambda k: f"{k.trials:,}"),
         _Column("Failed", "", lambda k: k.failed and f"{k.failed:,}"),
         _Column("Progress", "wide", lambda k: sparkline(k.curve)),
-        _Column("Found by", "wide", lambda k: k.origin and _text(k.origin, 11)),
+        _Column("Found by", "wide", lambda k: k.origin and text(k.origin, 11)),
     ]
     cells = [[column.cell(kernel) or "" for column in columns] for kernel in kernels]
     used = [at for at in range(len(columns)) if any(row[at] for row in cells)]
@@ -203,6 +195,6 @@ def _details(kernel: KernelRow) -> str:
         "Taken from": kernel.donor,
         "Decisions": kernel.decisions,
     }
-    terms = "".join(f"<dt>{name}<dd>{_text(value)}" for name, value in facts.items() if value)
-    schedule = f"<pre>{_text(kernel.schedule, 40_000)}</pre>" if kernel.schedule else ""
+    terms = "".join(f"<dt>{name}<dd>{text(value)}" for name, value in facts.items() if value)
+    schedule = f"<pre>{text(kernel.schedule, 40_000)}</pre>" if kernel.schedule else ""
     return f"<dl>{terms}</dl>{schedule}"

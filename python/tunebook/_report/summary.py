@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tunebook import _core
 from tunebook._records.counting import Stats, stats_of
 from tunebook._records.loading import Loaded, array_column
-from tunebook._records.notes import TrialNotes
+from tunebook._records.notes import ModelTimes, TrialNotes, read_model_times
 from tunebook._records.old_tiles import read_old_record
 from tunebook._report.annotations import Annotations, Label, date_of
 from tunebook._report.schedules import readable
@@ -60,6 +60,8 @@ class Section:
     by_trial: Curve
     by_time: Curve
     origins: dict[str, int]
+    #: Whether some records were timed otherwise than the rest, as with cold weights or in a model.
+    mixes_timings: bool
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Summary:
     stats: Stats
     sections: list[Section]
     seconds: dict[str, float]
+    models: list[ModelTimes]
 
 
 def summarize(loaded: Loaded, annotations: Annotations) -> Summary:
@@ -78,7 +81,7 @@ def summarize(loaded: Loaded, annotations: Annotations) -> Summary:
         sections.insert(0, table.section(int(target), room // (len(shown) - len(sections))))
         room -= len(sections[0].kernels)
     seconds = {phase: total for phase, total in annotations.seconds.items() if total}
-    return Summary(stats_of(loaded), sections, seconds)
+    return Summary(stats_of(loaded), sections, seconds, read_model_times(loaded.sources))
 
 
 def _best_so_far(kernel: Array, cost: Array) -> Array:
@@ -124,11 +127,13 @@ class _Table:
         self.target, self._workload = stored("target"), stored("workload")
         self._cost = np.where(stored("status"), np.inf, stored("mean_s"))
         self._date = stored("timestamp")
-        self._default_s = np.full(len(log), np.inf)
+        self._is_default = np.zeros(len(log), bool)
+        self._timing = np.zeros(len(log), int)
+        timings = {TrialNotes().record_timing: 0}
         for row, noted in annotations.by_row.items():
+            self._timing[row] = timings.setdefault(noted.record_timing, len(timings))
             self._date[row] = date_of(noted)
-            if noted.origin == "default":
-                self._default_s[row] = noted.steady_s or np.inf
+            self._is_default[row] = noted.origin == "default"
 
     def section(self, target: int, room: int) -> Section:
         rows = np.flatnonzero(self.target == target)
@@ -155,6 +160,7 @@ class _Table:
             by_trial=_thinned(trials, _total_so_far(kernel, cost, weights), _STEPS),
             by_time=self._by_time(self._date[rows], kernel, cost, weights),
             origins=self._origins(rows, kernel, cost, best),
+            mixes_timings=len(np.unique(self._timing[rows[np.isfinite(cost)]])) > 1,
         )
 
     def _origins(self, rows: Array, kernel: Array, cost: Array, best: Array) -> dict[str, int]:
@@ -185,11 +191,13 @@ class _Table:
         row = int(rows[cost.argmin()])
         text, noted = self._log.text(row), self._annotations.by_row.get(row, TrialNotes())
         stored = self._log.row(row)
-        default_s, steady_s = float(self._default_s[rows].min()), noted.steady_s
+        defaults = (self._annotations.by_row[at] for at in rows[self._is_default[rows]].tolist())
+        alike = (one.steady_s for one in defaults if one.trial_timing == noted.trial_timing)
+        default_s, steady_s = min(filter(None, alike), default=None), noted.steady_s
         return KernelRow(
             *common,
             best_s=best_s,
-            gain=default_s / steady_s if steady_s and default_s < math.inf else None,
+            gain=default_s / steady_s if steady_s and default_s else None,
             share=best_s * (label.weight if label else 1) / total_s,
             flops=label.flops if label else _flops(stored.format, text),
             origin=noted.origin,
