@@ -11,7 +11,7 @@ from tunebook._runtime import processor
 from tunebook._runtime.inputs import choose_inputs, read_arrays
 from tunebook._runtime.library import open_ours
 from tunebook._runtime.model import Model, trace
-from tunebook._runtime.signature import KernelInfo
+from tunebook._runtime.signature import WEIGHT_FUNCTION, KernelInfo
 from tunebook._runtime.timing import timed
 
 # The virtual machine's own functions, which allocate memory and check shapes.
@@ -57,7 +57,7 @@ def profile(library: Path, inputs: Path | None, repeat: int | None, threads: int
     known = {function: kernel for kernel in signature.kernels for function in kernel.functions}
 
     def name_of(function: str) -> str:
-        if function.startswith(_BUILTIN):
+        if function.startswith(_BUILTIN) or function == WEIGHT_FUNCTION:
             return _BUILTIN
         return known[function].name if function in known else function
 

@@ -1,6 +1,7 @@
 """Hands a module that TVM has built or linked in this process to our runtime."""
 
 import functools
+import os
 import tarfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import relax
 
 from tunebook import _core
-from tunebook._compiler.build import as_graph, build
+from tunebook._compiler import link
+from tunebook._compiler.build import Built, as_graph, build
 from tunebook._compiler.passes.check_indices import check_indices
 from tunebook._compiler.pipeline import has_main, is_graph
 from tunebook._compiler.prepared import Prepared
@@ -25,11 +26,11 @@ from tunebook._tvm import targets
 from tunebook._tvm.messages import reason
 
 
-class CompiledModel(relax.VMExecutable):  # type: ignore[misc]
+class CompiledModel(Built):
     """An executable for ``relax.VirtualMachine``, which can also be called as a loaded model is."""
 
-    def __init__(self, built: Any, signature: Signature) -> None:
-        super().__init__(built.mod)
+    def __init__(self, built: Built, signature: Signature) -> None:
+        vars(self).update(vars(built))  # making the program again would hash every weight
         self.signature = signature
         start_runtime()  # before anything makes TVM link the kernels to its own thread pool
 
@@ -43,6 +44,12 @@ class CompiledModel(relax.VMExecutable):  # type: ignore[misc]
 
     def __call__(self, /, *ordered: Any, **named: Any) -> dict[str, Array]:
         return self._model(*ordered, **named)
+
+    def export_library(self, file_name: str | os.PathLike[str], **options: Any) -> Any:
+        """Write a library as ``tunebook compile`` does. With any of TVM's options, TVM does it."""
+        if options:
+            return super().export_library(os.fspath(file_name), **options)
+        return link.export(self, self.target, Path(file_name))
 
     @functools.cached_property
     def _model(self) -> Model:

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -17,7 +18,8 @@ import numpy as np
 import tvm
 from tvm.target import Target
 
-from tunebook._compiler import cubins
+from tunebook._compiler import cubins, weights
+from tunebook._compiler.build import Built
 from tunebook._compiler.memory import release_freed_memory
 from tunebook._errors import TunebookError
 from tunebook._runtime.threads import usable_cores
@@ -29,6 +31,8 @@ from tunebook._tvm.messages import reason
 _UNLINKED = ".tar"
 # Code on x86-64 reaches 2 GB, so more data than this must lie in a section after all the rest.
 _LARGE_BYTES = 2**30
+# The processors that read a weight's bytes in the order in which we write them.
+_LITTLE_ENDIAN = re.compile(r"(x86_64|i.86|aarch64|arm(v.*)?(?<!eb)|riscv\d+|\w+le)-")
 
 _progress = logging.getLogger("tunebook.progress")
 
@@ -109,19 +113,24 @@ def export(built: Any, target: Target, path: Path) -> None:
 
 
 def _export(built: Any, target: Target, path: Path) -> None:
-    module = built.mod if isinstance(built, tvm.runtime.Executable) else built
+    module = _module_of(built)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
         draft = Path(folder, f"model{path.suffix or '.so'}")
         try:
             if path.suffix == _UNLINKED:
                 module.export_library(str(draft))
             elif _is_plain_elf(module, target):
-                _link(target, str(draft), list(_write_parts(module, target, Path(folder))))
+                code = list(_write_code(module, Path(folder)))
+                _link(target, str(draft), [*code, *_write_data(built, target, Path(folder))])
             else:
                 module.export_library(str(draft), fcompile=functools.partial(_link, target))
         except RuntimeError as error:
             raise TunebookError(f"cannot link {path}: {reason(error)}") from error
         draft.replace(path)
+
+
+def _module_of(built: Any) -> Any:
+    return built.mod if isinstance(built, tvm.runtime.Executable) else built
 
 
 def _is_apple(target: Target) -> bool:
@@ -133,12 +142,8 @@ def _is_plain_elf(module: Any, target: Target) -> bool:
     return is_llvm and "linux" in targets.triple(target)
 
 
-def _write_parts(module: Any, target: Target, folder: Path) -> Iterator[str]:
-    """Yield the files to link.
-
-    TVM's own export writes machine code on one core, and passes the weights through LLVM, which
-    holds several more copies of them. Here the assembler includes them from a file.
-    """
+def _write_code(module: Any, folder: Path) -> Iterator[str]:
+    """Yield the object files of the kernels. TVM's own export writes them on one core."""
     codes = module._collect_dso_modules()
 
     def write(number: int) -> str:
@@ -150,28 +155,57 @@ def _write_parts(module: Any, target: Target, folder: Path) -> Iterator[str]:
         for number, path in enumerate(pool.map(write, range(len(codes))), 1):
             _progress.info("wrote part %d of %d of the machine code", number, len(codes))
             yield path
+
+
+def _write_data(built: Any, target: Target, folder: Path) -> Iterator[str]:
+    """Yield the sources of all that is not a kernel's machine code.
+
+    TVM's own export passes the weights through LLVM, which holds several more copies of them. Here
+    the assembler includes them from a file.
+    """
+    module, files = _module_of(built), {}
     if not module._collect_from_import_tree(lambda part: not part.is_compilation_exportable()):
         return
     _progress.info("writing the weights")
-    data, source = folder / "data.bin", folder / "data.s"
-    with data.open("wb") as file:
+    if isinstance(built, Built) and _can_map_weights(target):
+        lowered, tensors = weights.take_out(built.lowered)
+        if tensors:
+            module, files[weights.SYMBOL] = built.program(lowered), folder / "weights.bin"
+            with files[weights.SYMBOL].open("wb") as file:
+                (folder / "weights.c").write_text(weights.write(tensors, file))
+            yield str(folder / "weights.c")
+    program = str(tvm.get_global_func("runtime.ModuleImportsBlobName")())
+    files[program] = folder / "program.bin"
+    with files[program].open("wb") as file:
         file.writelines(cubins.with_cubins(_serialized(module), module, target))
-    is_far = data.stat().st_size > _LARGE_BYTES and targets.triple(target).startswith("x86_64")
-    symbol = tvm.get_global_func("runtime.ModuleImportsBlobName")()
-    escaped = "".join(f"\\{byte:03o}" for byte in os.fsencode(data))
+    (folder / "data.s").write_text(_assembly(files, target))
+    yield str(folder / "data.s")
+
+
+def _can_map_weights(target: Target) -> bool:
+    """A device needs its own copy of each weight, which TVM makes of the program's constants."""
+    return backend_of(target).runs_on_host and bool(_LITTLE_ENDIAN.match(targets.triple(target)))
+
+
+def _assembly(files: dict[str, Path], target: Target) -> str:
+    """Return the source that defines each symbol as the content of its file."""
+    size = sum(path.stat().st_size for path in files.values())
+    is_far = size > _LARGE_BYTES and targets.triple(target).startswith("x86_64")
     lines = [
         '.section .note.GNU-stack,"",%progbits',  # or else the library asks for an executable stack
         '.section .lrodata,"al"' if is_far else ".section .rodata",
-        f".globl {symbol}",
-        f".type {symbol},%object",
-        f'{symbol}: .incbin "{escaped}"',
     ]
-    source.write_text("\n".join([*lines, ""]))
-    yield str(source)
+    for symbol, path in files.items():
+        escaped = "".join(f"\\{byte:03o}" for byte in os.fsencode(path))
+        lines += [f".globl {symbol}", f".type {symbol},%object", f".balign {weights.ALIGNMENT}"]
+        if symbol == weights.SYMBOL:  # or else another library's weights could take their place
+            lines.append(f".hidden {symbol}")
+        lines.append(f'{symbol}: .incbin "{escaped}"')
+    return "\n".join([*lines, ""])
 
 
 def _serialized(module: Any) -> memoryview:
-    """Return all that is not machine code: the graph, the weights and a GPU's kernels."""
+    """Return the program, its constants and a GPU's kernels, as TVM loads them."""
     pack = tvm.get_global_func("runtime.ModulePackImportsToTensor")
     release_freed_memory()
     # A new thread has a heap of its own. In this one's, the passing copies would fill the gaps

@@ -8,6 +8,8 @@ from tunebook._errors import TunebookError
 
 FUNCTION = "tunebook_signature"
 VERSION = 2
+#: The function of a library that its program calls for each weight.
+WEIGHT_FUNCTION = "tunebook_weight"
 
 #: A fixed size, the name of a dimension that varies, or None for a size that is not known.
 Size = int | str | None
