@@ -1,78 +1,70 @@
-"""Tunes, compiles and runs a small image classifier, and shows its time before and after."""
+"""Compiles, checks, tunes and calls a small image classifier: demo.py [FOLDER]
 
-import os
-import statistics
+It shows each command before it runs it, and leaves its files in FOLDER, or else in demo/.
+"""
+
+import contextlib
+import subprocess
 import sys
-import tempfile
-import time
-
-os.environ.setdefault("TVM_NUM_THREADS", str(os.cpu_count()))  # TVM would take half the cores
+from pathlib import Path
 
 import numpy as np
-import tvm
-from tvm import relax
+import onnx
+from onnx import helper, numpy_helper
 
 import tunebook
 
-TUNING_S = 40
+IMAGE = (1, 3, 96, 96)
+#: Each convolution's channels in and out, and its stride.
+LAYERS = ((3, 32, 1), (32, 64, 2), (64, 64, 1), (64, 128, 2))
 
 
-def classifier() -> tvm.IRModule:
-    rng = np.random.default_rng(0)
+def classifier() -> onnx.ModelProto:
+    rng, nodes, constants = np.random.default_rng(0), [], []
 
-    def weights(*shape: int) -> relax.Expr:
-        return relax.const(rng.normal(0, np.prod(shape[1:]) ** -0.5, shape).astype("float32"))
+    def weights(*shape: int) -> str:
+        values = rng.normal(0, np.prod(shape[1:]) ** -0.5, shape).astype("float32")
+        constants.append(numpy_helper.from_array(values, f"weights{len(constants)}"))
+        return constants[-1].name
 
-    image = relax.Var("image", relax.TensorType((1, 3, 96, 96), "float32"))
-    builder, op = relax.BlockBuilder(), relax.op
-    with builder.function("main", [image]):
-        with builder.dataflow():
-            x = image
-            for before, after, stride in ((3, 32, 1), (32, 64, 2), (64, 64, 1), (64, 128, 2)):
-                x = op.nn.conv2d(x, weights(after, before, 3, 3), strides=stride, padding=1)
-                x = builder.emit(op.nn.relu(x + weights(1, after, 1, 1)))
-            scores = op.matmul(op.mean(x, axis=[2, 3]), weights(128, 10))
-            result = builder.emit_output(op.nn.softmax(scores))
-        builder.emit_func_output(result)
-    return builder.get()
+    def node(operator: str, *inputs: str, output: str = "", **attributes: object) -> str:
+        name = output or f"{operator.lower()}{len(nodes)}"
+        nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
+        return name
+
+    x = "image"
+    for before, after, stride in LAYERS:
+        x = node("Conv", x, weights(after, before, 3, 3), strides=[stride] * 2, pads=[1] * 4)
+        x = node("Relu", x)
+    features = node("Flatten", node("GlobalAveragePool", x))
+    node("Softmax", node("Gemm", features, weights(10, LAYERS[-1][1]), transB=1), output="scores")
+    image = helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, IMAGE)
+    scores = helper.make_tensor_value_info("scores", onnx.TensorProto.FLOAT, (1, 10))
+    graph = helper.make_graph(nodes, "classifier", [image], [scores], constants)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def show(progress: tunebook.TuneResult) -> None:
-    if sys.stderr.isatty():
-        print(f"\r{progress.wall_s:3.0f} s, {progress.trials} trials", end="", file=sys.stderr)
+def command(line: str) -> None:
+    print(f"\n$ {line}", flush=True)
+    if status := subprocess.call([sys.executable, "-m", *line.split()]):
+        sys.exit(status)
 
 
-def main() -> None:
-    model = classifier()
-    print(f"Tuning a small classifier for {TUNING_S} s...", flush=True)
-    with tempfile.TemporaryDirectory() as db:
-        result = tunebook.tune(model, db=db, time_s=TUNING_S, progress=show)
-        print(f"\r{result.trials} trials on {len(result.kernels)} kernels. Compiling...")
-        host = {"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()}
-        builds = {
-            "Before: TVM, untuned": tvm.compile(model, tvm.target.Target(host)),
-            "tunebook, no tuning": tunebook.compile(model),
-            "After: tunebook, tuned": tunebook.compile(model, db=db),
-        }
-    runs = {name: relax.VirtualMachine(built, tvm.cpu())["main"] for name, built in builds.items()}
-    image = tvm.runtime.tensor(np.random.default_rng(1).random((1, 3, 96, 96), "float32"))
-    outputs = [run(image).numpy() for run in runs.values()]
-    for output in outputs[1:]:
-        np.testing.assert_allclose(output, outputs[0], atol=1e-4)
+def main(folder: Path, run=command) -> None:
+    folder.mkdir(exist_ok=True)
+    with contextlib.chdir(folder):
+        onnx.save(classifier(), "net.onnx")
+        run("tunebook compile net.onnx -o net.so")
+        run("tunebook tune net.onnx --db db --time 40s")
+        run("tunebook compile net.onnx --db db -o net.so")
+        run("tunebook check net.onnx net.so")
+        run("tunebook report db -o report.html")
 
-    samples: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(7):  # in turns, as a machine's speed drifts
-        for name, run in runs.items():
-            for _ in range(3):
-                start = time.perf_counter()
-                run(image)
-                samples[name].append(time.perf_counter() - start)
-    before = statistics.median(next(iter(samples.values())))
-    for name, times in samples.items():
-        median = statistics.median(times)
-        print(f"{name:24}{median * 1e3:8.2f} ms {before / median:6.1f}x")
-    print("All three give the same scores.")
+        model = tunebook.load("net.so")
+        scores = model(image=np.random.default_rng(1).random(IMAGE, "float32"))["scores"][0]
+    print(f"\nFrom Python, a random image is of class {scores.argmax()} ({scores.max():.0%}).")
+    print(f"Open {folder / 'report.html'} to see what tuning gained.")
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1] if len(sys.argv) > 1 else "demo"))

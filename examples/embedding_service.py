@@ -1,7 +1,6 @@
 """Serves sentence embeddings from one loaded model, with a thread for each request.
 
-    tunebook compile minilm.onnx --shape input_ids=1x128 --shape attention_mask=1x128 \\
-        --shape token_type_ids=1x128 -o minilm.so
+    tunebook compile minilm.onnx --dim batch_size=1 --dim sequence_length=1..512 -o minilm.so
     python examples/embedding_service.py minilm.so 8000
     curl 127.0.0.1:8000 -d '[101, 7592, 2088, 102]'
 

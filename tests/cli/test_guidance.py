@@ -1,5 +1,6 @@
 """What the command line tells a user who does not know it yet."""
 
+import fnmatch
 import json
 import logging
 import re
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
-from tunebook._cli import example_of, main, verbose
+from tunebook._cli import example_of, libraries, main, verbose
 
 
 def answer(*words, status=2):
@@ -74,6 +75,13 @@ def test_an_error_says_what_to_do_next(tmp_path):
     assert "Check the path" in answer("stats", str(log), status=1).stderr
     log.write_text(json.dumps({"i": [['["f"]', "llvm"], [[], []]], "r": [[1], 0, 1, 1]}) + "\n{\n")
     assert "`tunebook repair`" in answer("stats", str(log), "--strict", status=1).stderr
+
+
+@pytest.mark.parametrize("length", [1, 40, 41, 200])
+def test_a_shortened_name_still_selects_its_kernel(length):
+    name = ("fused_matmul_add" * 20)[:length]
+    assert len(libraries._as_glob(name)) == min(length, 40)
+    assert fnmatch.fnmatchcase(name, libraries._as_glob(name))
 
 
 def test_progress_names_every_late_step_and_thins_out_a_count(monkeypatch, capsys):

@@ -18,16 +18,29 @@ import numpy as np
 import onnx
 import psutil
 import pytest
+from onnx import TensorProto, helper
 from tvm_support import Net, invoke
 
 import tunebook
-from tunebook._cli import main
+from tunebook._cli import example_of, main
 from tunebook._measure.tracker import Tracker
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = re.compile(r"^```(console|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-MATMUL = ["matmul", 1024, 1024, 1024, "float32"]
+#: The pages whose printed sentences do not depend on what a search happens to find.
+STEADY = {"README.md", "models.md", "sizes.md", "serving.md", "troubleshooting.md"}
+MATMUL = ["matmul_add", 1024, 1024, 1024, "float32"]
+
+
+def stand_in_for_minilm():
+    """Has MiniLM's inputs and output, and next to no work."""
+    net = Net()
+    names = "input_ids", "attention_mask", "token_type_ids"
+    shape = ["batch_size", "sequence_length"]
+    net.inputs = [helper.make_tensor_value_info(name, TensorProto.INT64, shape) for name in names]
+    words = net.op("Gather", net.weights(8000, 384), "input_ids")
+    return net.model(net.op("Tanh", words, name="last_hidden_state"))
 
 
 @pytest.fixture(scope="module")
@@ -40,12 +53,16 @@ def belongings(tmp_path_factory):
         onnx.save(net.model("logits"), folder / name)
     net = Net(states=["batch", "length", 8])
     onnx.save(net.model(net.op("Tanh", "states")), folder / "encoder.onnx")
+    onnx.save(stand_in_for_minilm(), folder / "minilm.onnx")
+    sizes = "--dim", "batch_size=1", "--dim", "sequence_length=1..512"
+    invoke("compile", folder / "minilm.onnx", *sizes, "--no-check", "-o", folder / "minilm.so")
     np.savez(folder / "in.npz", input=np.ones((1, 3, 224, 224), "float32"))
     (folder / "logs").mkdir()
     ansor = {"i": [[json.dumps(MATMUL), "llvm"], [[], []]], "r": [[0.1], 0, 1, 1]}
     config = {"index": 1, "code_hash": None, "entity": [["tile_x", "sp", [-1, 4]]]}
     autotvm = {"input": ["llvm", "dense", [8], {}], "config": config, "result": [[0.1], 0, 1, 1]}
     (folder / "logs/ansor.json").write_text(json.dumps(ansor) + "\n")
+    (folder / "cut.json").write_text(f"{json.dumps(ansor)}\n{json.dumps(ansor)[:30]}")
     (folder / "logs/autotvm.log").write_text(json.dumps(autotvm | {"version": 0.2}) + "\n")
     shutil.copytree(ROOT / "tests/api/data/tvm-0.26", folder / "old-db")
     shutil.copytree(ROOT / "tests/release/stored/0.1/db", folder / "other-db")
@@ -90,36 +107,70 @@ def wait_for_devices(words):
     raise AssertionError("the documented commands started no device")
 
 
+def wording(line):
+    """Return a printed line without its numbers and units, which differ from run to run."""
+    return re.sub(r"\d([\d.,e+-]*\d)?( [um]?s\b)?|(?<=thread)s|(?<=run)s", "", line)
+
+
 def run_command(line, servers):
+    """Return what a command of ours printed."""
     program, *words = shlex.split(line, comments=True)
     path = Path(sys.executable).with_name(program)
     if program == "tunebook" and words[-1] != "&":
         if "--rpc" in words:
             wait_for_devices(words)
-        invoke(*words)
-    elif words[-1] == "&":
+        return invoke(*words).stdout
+    if words[-1] == "&":
         assert "--host 127.0.0.1" in line
         environment = os.environ | {"TMPDIR": str(Path.cwd())}
         servers.callback(stop, server := subprocess.Popen([path, *words[:-1]], env=environment))
         if "--port" in words:
             wait_for_port(server, int(words[words.index("--port") + 1]))
-    elif program not in ("pip", "make"):  # `make dist` tests installing, and this is `make test`
+    elif program not in ("pip", "curl", "make"):  # .ci/try-package installs and downloads
         subprocess.run([path, *words], check=True)
+    return ""
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCKS.search(page.read_text())], ids=lambda page: page.name
 )
-def test_the_examples_of_a_page_run_in_order(page, belongings, tmp_path, monkeypatch):
+def test_the_examples_of_a_page_run_in_order(
+    page, belongings, tmp_path, monkeypatch, capsys, request
+):
+    if page.name in STEADY:
+        request.getfixturevalue("shared_forkserver")
     monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "work"))
     names = {}
     with contextlib.ExitStack() as servers:
         for language, block in BLOCKS.findall(adapted(page.read_text())):
             if language == "python":
                 exec(compile(block, page.name, "exec"), names)
-            for line in re.findall(r"^\$ (.*)", block, re.MULTILINE):
-                run_command(line, servers)
+                said = re.findall(r"^print\(.*\)  # (.*)", block, re.MULTILINE)
+                assert set(said) <= set(capsys.readouterr().out.splitlines())
+            for line, shown in re.findall(r"^\$ (.*)\n((?:[^$\n].*\n|\n)*)", block, re.MULTILINE):
+                printed = run_command(line, servers).splitlines()
+                if page.name in STEADY and not line.startswith("tunebook tune"):
+                    sentences = re.findall(r"^[A-Z].*\w\.$", shown, re.MULTILINE)
+                    assert set(map(wording, sentences)) <= set(map(wording, printed))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.usefixtures("shared_forkserver")
+def test_the_examples_of_the_help_run_in_order(belongings, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "work"))
+    for name, command in main.commands.items():
+        if name != "serve":  # it never ends; the page on other machines runs it
+            invoke(*shlex.split(adapted(example_of(command)))[1:])
+
+
+@pytest.mark.usefixtures("shared_forkserver")
+def test_the_demo_compiles_checks_tunes_and_calls_a_model(tmp_path, capsys):
+    demo, printed = runpy.run_path(str(ROOT / "examples/demo.py")), []
+    demo["main"](tmp_path, lambda line: printed.append(invoke(*adapted(line).split()[1:]).stdout))
+    assert "".join(printed).count("It matches ONNX Runtime") == 3
+    assert "a random image is of class" in capsys.readouterr().out
+    assert "Tuning report" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize(

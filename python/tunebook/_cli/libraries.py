@@ -9,7 +9,7 @@ from tunebook._cli import options
 from tunebook._cli.output import json_option, plain, print_json, print_table
 from tunebook._units import counted, duration
 
-_NODES_SHOWN = 2
+_NODES_SHOWN, _LONGEST_NAME = 1, 40
 
 _library = click.argument("library", type=options.FILE)
 _repeat = click.option(
@@ -147,7 +147,7 @@ def profile(
         return
     rows = (
         (
-            kernel.name,
+            _as_glob(kernel.name),
             kernel.calls,
             duration(kernel.time_s),
             f"{kernel.share:.1%}",
@@ -163,6 +163,12 @@ def profile(
         f"\nA run takes {duration(done.total_s)}, with {duration(done.overhead_s)} of that between "
         f"kernels. Medians of {counted(done.runs, 'run')}, with {counted(done.threads, 'thread')}."
     )
+
+
+def _as_glob(name: str) -> str:
+    """Put a star for the middle of a long name, so that it still serves for ``tune --only``."""
+    half = _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[:half]}*{name[1 - half :]}"
 
 
 def _some(nodes: list[str]) -> str:
