@@ -159,7 +159,9 @@ def write_library(
 
 def compile_model(source: ModelLike, request: Request) -> Compiled:
     dispatch, target, rewrite = request.dispatch, request.target, request.rewrite
-    prepared = prepare_all([source], target, request.shapes, rewrite, request.dims)
+    prepared = prepare_all(
+        [source], target, request.shapes, rewrite, request.dims, dispatch.choices(target)
+    )
     mod, choices = prepared.models[0].mod.clone(), []
     samples = _samples(prepared.models[0]) if dispatch.logs else {}
     for kernel in prepared.kernels:

@@ -60,7 +60,7 @@ def plan(
     tallies, bad_lines = read_rounds(paths, wanted, scheduler.round_trials or _ROUND_TRIALS)
     places = sorted({place for tally in tallies.values() for place in tally.rounds})
     if models:
-        weighted = _kernels(models, tallies, target, shapes, rewrite, dims)
+        weighted = _kernels(models, paths, tallies, target, shapes, rewrite, dims)
     else:
         weighted = [[(tally, 1) for tally in _named_apart(list(tallies.values()))]]
 
@@ -99,6 +99,7 @@ def _named_apart(tallies: list[Tally]) -> list[Tally]:
 
 def _kernels(
     models: Sequence[Any],
+    paths: Sequence[PathLike],
     tallies: dict[str, Tally],
     target: Any,
     shapes: Any,
@@ -106,10 +107,14 @@ def _kernels(
     dims: Any,
 ) -> list[list[tuple[Tally, int]]]:
     from tunebook._compiler.prepared import prepare_all
+    from tunebook._dispatch.graph_choices import GraphChoices
     from tunebook._tvm import targets
     from tunebook._tvm.workloads import workload_line
 
-    prepared = prepare_all(models, targets.resolve(target), shapes, rewrite, dims)
+    resolved = targets.resolve(target)
+    prepared = prepare_all(
+        models, resolved, shapes, rewrite, dims, GraphChoices(resolved, sources=paths)
+    )
     weighted: list[list[tuple[Tally, int]]] = [[] for _ in models]
     for kernel in (kernel for kernel in prepared.kernels if kernel.is_tunable):
         module = _core.describe_workload(workload_line(kernel.mod).encode())

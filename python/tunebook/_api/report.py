@@ -28,7 +28,7 @@ def report(
     """
     check_output(output, [*paths, *_files_of(models)] if models else paths)
     loaded = load(find_sources(paths), strict=strict, progress=progress)
-    labels = _labels(models, target, shapes, rewrite, dims) if models else {}
+    labels = _labels(models, paths, target, shapes, rewrite, dims) if models else {}
     return write_report(loaded, [str(path) for path in paths], output, labels)
 
 
@@ -40,13 +40,21 @@ def _files_of(models: Sequence[Any]) -> Iterable[PathLike]:
 
 
 def _labels(
-    models: Sequence[Any], target: Any, shapes: Any, rewrite: bool, dims: Any
+    models: Sequence[Any],
+    paths: Sequence[PathLike],
+    target: Any,
+    shapes: Any,
+    rewrite: bool,
+    dims: Any,
 ) -> dict[str, Label]:
     from tunebook._compiler.prepared import prepare_all
+    from tunebook._dispatch.graph_choices import GraphChoices
     from tunebook._tvm import targets
     from tunebook._tvm.workloads import workload_line
 
-    kernels = prepare_all(models, targets.resolve(target), shapes, rewrite, dims).kernels
+    resolved = targets.resolve(target)
+    answers = GraphChoices(resolved, sources=paths)
+    kernels = prepare_all(models, resolved, shapes, rewrite, dims, answers).kernels
     return {
         workload_key(workload_line(kernel.mod)): Label(kernel.name, kernel.weight, kernel.flops)
         for kernel in kernels

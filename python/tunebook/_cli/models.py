@@ -19,15 +19,19 @@ if TYPE_CHECKING:
 
 @click.command(epilog=options.MODEL_HELP)
 @click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=options.MODEL)
+@click.option("--db", type=click.Path(), metavar="DIR", help="List them as tuned in this database.")
 @options.model
+@options.threads
 @options.selection
 @json_option
 def tasks(
     models: tuple[str, ...],
+    db: str | None,
     shapes: dict[str, list[Any]],
     dims: dict[str, Any],
     target: str | None,
     rewrite: bool,
+    threads: int | None,
     only: tuple[str, ...],
     skip: tuple[str, ...],
     as_json: bool,
@@ -40,9 +44,12 @@ def tasks(
     """
     from tunebook._compiler.kernels import select
     from tunebook._compiler.prepared import prepare_all
+    from tunebook._dispatch.lookup import Dispatch
     from tunebook._tvm import targets
 
-    prepared = prepare_all(models, targets.resolve(target), shapes, rewrite, dims)
+    resolved = targets.resolve(target, threads)
+    answers = Dispatch(db, (), True).choices(resolved)
+    prepared = prepare_all(models, resolved, shapes, rewrite, dims, answers)
     kernels = select(prepared.kernels, only, skip)
     if as_json:
         fields = ("name", "weight", "flops", "shapes")

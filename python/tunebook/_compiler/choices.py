@@ -39,8 +39,9 @@ class Question:
 
 #: Returns one of a question's options.
 Answers = Callable[[Question], str]
-#: How a kernel's writer asks for a number: by its name, its options and its default.
-Choose = Callable[[str, Sequence[int], int], int]
+#: How a kernel's writer asks for a number: by its name, its options and its default. Each
+#: option comes with a rough cost on any scale.
+Choose = Callable[[str, Mapping[int, float], int], int]
 
 _answers = contextvars.ContextVar[Answers]("answers")
 
@@ -57,10 +58,10 @@ def ask(site: Site, costs: Mapping[str, float], default: str, variables: Sequenc
 
 
 def numbers_at(site: Site, cost: float, variables: Sequence[Any]) -> Choose:
-    """Return a way to ask for numbers that the rule cannot rank, each at a site like this one."""
+    """Return a way to ask for numbers, each at a site like this one, whose cost is ``cost``."""
 
-    def choose(name: str, options: Sequence[int], default: int) -> int:
-        costs = dict.fromkeys(map(str, options), cost)
+    def choose(name: str, options: Mapping[int, float], default: int) -> int:
+        costs = {str(option): cost * own / options[default] for option, own in options.items()}
         return int(ask(site._replace(kind=f"{site.kind} {name}"), costs, str(default), variables))
 
     return choose

@@ -11,6 +11,7 @@ from tvm.target import Target
 
 from tunebook._compiler.kernels import Kernel
 from tunebook._dispatch.donors import Donors
+from tunebook._dispatch.graph_choices import GraphChoices
 from tunebook._dispatch.history import History
 from tunebook._dispatch.rule import Rule
 from tunebook._dispatch.transfer import Borrower, Loan
@@ -52,6 +53,11 @@ class Dispatch:
             own = [self.history.database.record_file] if self.history and count else []
             self._donors = count, Donors([*own, *self._sources])
         return self._donors[1]
+
+    def choices(self, target: Target) -> GraphChoices:
+        """Return the answers to prepare a model with, so that its kernels are the tuned ones."""
+        folder = self.history.database.record_file.parent if self.history else None
+        return GraphChoices(target, folder, self._sources, self._borrows)
 
     def answer(self, mod: tvm.IRModule, target: Target) -> Answer | str:
         """Return the kernel's schedule, or else why there is none."""

@@ -10,6 +10,7 @@ from tunebook._compiler import link
 from tunebook._compiler.prepared import Prepared
 from tunebook._measure import saved_model
 from tunebook._measure.cluster import Cluster
+from tunebook._measure.cutout_jobs import BuildCutout, RaceCutouts
 from tunebook._measure.fleet import Fleet
 from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import (
@@ -29,6 +30,8 @@ from tunebook._tvm import machine, targets
 
 # The unscheduled kernel is no candidate, so the user's limits do not apply to it.
 _REFERENCE_TIMEOUT_S = 600.0
+# A part that is cut out of a graph may take as long to build as this many kernels.
+_CUTOUT_BUILDS = 8
 # Builds differ in length, so with a few for each worker fewer sit idle at the end of a batch.
 _BUILDS_PER_WORKER = 3
 # One run of a model may take the user's limit for a kernel, this long more, and so many times what
@@ -125,6 +128,16 @@ class Measurer:
                 return self._running.do(job, job.timing.run_timeout_s, deadline)
 
         return self._running.waiters.submit(in_turn)
+
+    def build_cutouts(self, jobs: Sequence[BuildCutout], deadline: float) -> list[Outcome | None]:
+        outcomes = self._building.run(jobs, _CUTOUT_BUILDS * self.timing.build_timeout_s, deadline)
+        self._server.require_room(*outcomes)
+        return outcomes
+
+    def race_cutouts(self, job: RaceCutouts, deadline: float) -> Outcome | None:
+        """Race on this machine, and wait for the outcome."""
+        with timing_turn(deadline):
+            return self._running.submit(job, 4 * self.timing.run_timeout_s, deadline).result()
 
     def save_model(self, prepared: Prepared, number: int) -> str:
         """Write a model for ``race_in_model``, and return its path."""

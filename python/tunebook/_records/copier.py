@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tunebook import _core
 from tunebook._errors import TunebookError
-from tunebook._records import files, notes
+from tunebook._records import choices, files, notes
 from tunebook._records.destination import Destination, is_current
 from tunebook._records.loading import Loaded, column
 
@@ -19,6 +19,9 @@ class Copier:
         self.left_out = 0  # records that no workload file explains and that fit nowhere
         self._notes: dict[str, dict[notes.Note, None]] = {}
         self._later_notes: list[bytes] = []
+        self._choices = choices.merged(
+            choices.files_at(source.path for source in loaded.sources if source.workloads)
+        )
         for content in notes.contents(loaded.sources):
             self._later_notes += notes.later_versions(content)
             for note in notes.parse(content):
@@ -117,6 +120,9 @@ class Copier:
             )
         replacement.write(to.workloads, [self.log.module_line(module) for module in numbers])
         replacement.write(to.records, log=self.log, rows=rows, numbers=numbers)
+        if self._choices:
+            held_choices = choices.merged([to.choices] if to.choices.exists() else [])
+            replacement.write(to.choices, list(dict.fromkeys(held_choices + self._choices)))
 
         identities = {module: self.log.module(module).identity for module in numbers}
         noted_rows = (row for row in rows if identities[self._module_of[row]] in self._notes)

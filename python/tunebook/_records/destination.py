@@ -44,6 +44,7 @@ class Destination:
             paired.path if paired.workloads else files.find(self.folder, files.RECORD_FILE)
         )
         self.notes = self.folder / files.NOTES_FILE
+        self.choices = self.folder / files.CHOICES_FILE
         self.others = self.folder / OTHER_RECORDS_FILE
 
     def held(self) -> list[Source]:
@@ -56,7 +57,7 @@ class Destination:
         return found + ([Source(self.others)] if self.others.exists() else [])
 
     def replacement(self) -> files.Replacement:
-        paths = [self.notes, self.others, *([] if self.is_folder else [self.path])]
+        paths = [self.notes, self.choices, self.others, *([] if self.is_folder else [self.path])]
         return files.Replacement(paths, pair=(self.workloads, self.records))
 
 

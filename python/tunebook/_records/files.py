@@ -11,6 +11,7 @@ from tunebook._errors import TunebookError
 WORKLOAD_FILE = "database_workload.json"
 RECORD_FILE = "database_tuning_record.json"
 NOTES_FILE = "tunebook_notes.jsonl"
+CHOICES_FILE = "tunebook_choices.jsonl"
 LOCK_FILE = ".tunebook.lock"
 REJECTED_SUFFIX = ".rejected"
 COMPRESSED_SUFFIXES = (".gz", ".xz", ".zst")
@@ -49,7 +50,7 @@ def is_database_file(path: Path) -> bool:
     """Return whether the name is one that a database folder gives to its own files."""
     name = path.stem if path.suffix in COMPRESSED_SUFFIXES else path.name
     name = name.removeprefix(".").removesuffix(".pending") if name.endswith(".pending") else name
-    return name in (WORKLOAD_FILE, RECORD_FILE, NOTES_FILE, LOCK_FILE)
+    return name in (WORKLOAD_FILE, RECORD_FILE, NOTES_FILE, CHOICES_FILE, LOCK_FILE)
 
 
 def begins_with_hole(path: Path) -> bool:

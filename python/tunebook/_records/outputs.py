@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tunebook import _core
 from tunebook._errors import NotALogError, RecordError, TunebookError
-from tunebook._records import files, notes
+from tunebook._records import choices, files, notes
 from tunebook._records.loading import load
 from tunebook._records.sources import PathLike, Source, source_of
 
@@ -34,7 +34,7 @@ def _what_is_at(path: Path, inputs: Iterable[object]) -> str | None:
         is_file = isinstance(given, str | os.PathLike) and os.path.isfile(given)  # noqa: PTH113
         if is_file and real.samefile(str(given)):
             return f"the input {given}"
-    if source_of(real).workloads or _holds_notes(real):
+    if source_of(real).workloads or _is_side_file(real):
         return "a part of a database"
     if real.name.endswith(files.REJECTED_SUFFIX):
         return "what was set aside from a damaged log"
@@ -46,8 +46,9 @@ def _start_of(path: Path) -> bytes:
         return _core.plain_text(file.read(_SAMPLE_BYTES))[0][:_SAMPLE_BYTES]
 
 
-def _holds_notes(path: Path) -> bool:
-    return any(note.fields() for note in notes.parse(_start_of(path)))
+def _is_side_file(path: Path) -> bool:
+    start = _start_of(path)
+    return any(note.fields() for note in notes.parse(start)) or any(choices.parse(start))
 
 
 def _kind_of_log(path: Path) -> str | None:

@@ -87,7 +87,8 @@ def _walk(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder, onerror=_raise):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(names):
-            is_ours = name == files.NOTES_FILE or name.endswith(files.REJECTED_SUFFIX)
+            is_ours = name in (files.NOTES_FILE, files.CHOICES_FILE)
+            is_ours = is_ours or name.endswith(files.REJECTED_SUFFIX)
             if not is_ours and not name.startswith(".") and Path(parent, name).is_file():
                 yield Path(parent, name)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tunebook._compiler.kernels import Kernel, select
 from tunebook._compiler.pipeline import is_graph
-from tunebook._compiler.prepared import Prepared, at_sample_sizes, prepare_all
+from tunebook._compiler.prepared import Prepared, at_sample_sizes
 from tunebook._dispatch.donors import Donors
 from tunebook._dispatch.history import History
 from tunebook._errors import TunebookError
@@ -15,6 +15,7 @@ from tunebook._measure.measurer import Measurer
 from tunebook._records.notes import TrialNotes
 from tunebook._records.sources import damage
 from tunebook._tuning.finals import Finals
+from tunebook._tuning.graph_search import GraphSearch
 from tunebook._tuning.loop import Loop
 from tunebook._tuning.measurements import Request
 from tunebook._tuning.results import NOT_REACHED, KernelResult, TuneResult
@@ -56,16 +57,14 @@ class Run:
         own = [database.record_file] if len(database) else []
         donors = Donors([*own, *settings.sources])
 
-        prepared = prepare_all(
-            models, measurer.target, settings.shapes, settings.rewrite, settings.dims
-        )
-        prepared = at_sample_sizes(prepared, settings.sizes)
+        graph_search = GraphSearch(settings, measurer, database)
+        prepared = at_sample_sizes(graph_search.prepare(models, self._deadline), settings.sizes)
         kernels = select(prepared.kernels, settings.only, settings.skip)
         self._untunable = [kernel for kernel in kernels if not kernel.is_tunable]
         kernels = [kernel for kernel in kernels if kernel.is_tunable]
         if not kernels:
             raise TunebookError(_nothing_to_tune(self._untunable))
-        self._warnings = damage(*donors.loaded.bad_lines())
+        self._warnings = damage(*donors.loaded.bad_lines()) + graph_search.warnings
         if _may_be_stocks(history, prepared, kernels):
             self._warnings.append(
                 "no record in the database fits; if stock TVM tuned this model, use --no-rewrite"

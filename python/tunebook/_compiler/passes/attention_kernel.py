@@ -80,12 +80,12 @@ def tiling_of(queries: Any, keys: Any, cpu: Cpu, choose: Choose) -> Tiling:
 
     widest = max(needed, 1) if isinstance(queries, int) else math.inf
     widths = [n for n in (1, 2, 3, 4) if rows(n) >= 4 and n <= widest]
-    vectors = choose("vectors", widths, min(widths, key=cycles))
+    vectors = choose("vectors", {n: cycles(n) for n in widths}, min(widths, key=cycles))
     blocks = [
         n for n in _BLOCKS if n <= _KEYS_IN_BLOCK or not isinstance(keys, int) or n < 2 * keys
     ]
-    block = choose("keys", blocks, _KEYS_IN_BLOCK)
-    threads = choose("threads", sorted({1, cpu.cores}), cpu.cores)
+    block = choose("keys", dict.fromkeys(blocks, 1), _KEYS_IN_BLOCK)
+    threads = choose("threads", dict.fromkeys((1, cpu.cores), 1), cpu.cores)
     return Tiling(rows(vectors), vectors, block, threads > 1)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import tvm
@@ -87,11 +88,14 @@ def likely_shape(mod: tvm.IRModule, tensor: Any) -> list[int] | None:
     """Return a tensor's sizes when those of the inputs are in the middle of their ranges."""
     attrs = mod["main"].attrs if "main" in mod else {}
     lowest, highest = (attrs.get(f"tir_var_{side}_bound") or {} for side in ("lower", "upper"))
+    middles = {str(n): likely_size(int(lowest.get(n, 1)), int(highest[n])) for n in highest}
+    shape = shape_at(tensor, middles)
+    return shape and [max(size, 1) for size in shape]
+
+
+def shape_at(tensor: Any, dims: Mapping[str, int]) -> list[int] | None:
+    """Return a tensor's sizes when the named dimensions have these, or None if that leaves any."""
     sizes = [as_expr(size) for size in sizes_of(tensor) or ()]
-    values = {
-        var: as_expr(likely_size(int(lowest.get(var.name, 1)), int(highest[var.name])))
-        for var in find(sizes, tvm.ir.Var)
-        if var.name in highest
-    }
+    values = {var: as_expr(dims[var.name]) for var in find(sizes, tvm.ir.Var) if var.name in dims}
     numbers = [constant(tvm.sym.Analyzer().simplify(substituted(n, values))) for n in sizes]
-    return None if None in numbers else [max(number or 1, 1) for number in numbers]
+    return None if None in numbers else [number or 0 for number in numbers]

@@ -71,7 +71,7 @@ def by_winograd(
         return _in_three_kernels(builder, call, weights, padding, tile, lanes)
     choose = numbers_at(site._replace(kind=f"winograd {tile}"), cost(tile), [var])
     image = operand_of(flow, call.args[0], lanes, may_choose=True)
-    job = job_of(depth, filters, tile, cpu, choose)
+    job = job_of(patches[tile], depth, filters, tile, cpu, choose)
     return _in_one_kernel(builder, call, image, weights, padding, tile, job, cpu)
 
 

@@ -1,0 +1,88 @@
+"""Answers the passes' questions from databases: a site's own choice, or the nearest site's."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from tvm.target import Target
+
+from tunebook._compiler.choices import Question, Site
+from tunebook._dispatch.rule import Rule
+from tunebook._records import choices, files
+from tunebook._records.choices import StoredChoice
+from tunebook._records.sources import PathLike
+
+# A borrowed option must be expected to save this share of the default's time, and this much more
+# for each doubling of a size between the two sites.
+_LEAST_GAIN, _DOUBT = 0.02, 0.015
+
+_log = logging.getLogger(__name__)
+
+
+class GraphChoices:
+    """The stored choices for one target. Only those of its device and its threads count."""
+
+    def __init__(
+        self,
+        target: Target,
+        db: Path | None = None,
+        sources: Iterable[PathLike] = (),
+        borrows: bool = True,
+    ) -> None:
+        self._borrows, rule = borrows, Rule(target)
+        #: Those of ``db``, which come first because its kernels were tuned for them.
+        self.own: dict[Site, StoredChoice] = {}
+        self._others: dict[Site, StoredChoice] = {}
+        self._measured: dict[tuple[str, str], dict[Site, StoredChoice]] = defaultdict(dict)
+        own = [db / files.CHOICES_FILE] if db and (db / files.CHOICES_FILE).is_file() else []
+        for paths, table in ((own, self.own), (choices.files_at(sources), self._others)):
+            for choice in (choice for path in paths for choice in choices.parse(path.read_bytes())):
+                has_our_threads = choice.target.get("num-cores") == rule.wanted.get("num-cores")
+                if has_our_threads and rule.device_rank(choice.target) == 0:
+                    self._enter(choice, table)
+
+    def add(self, choice: StoredChoice) -> None:
+        self._enter(choice, self.own)
+
+    def _enter(self, choice: StoredChoice, table: dict[Site, StoredChoice]) -> None:
+        """The first choice that was measured holds, so that a merge changes no model's kernels."""
+        site = Site(choice.kind, choice.form, tuple(choice.sizes))
+        if site not in table or (choice.seconds and not table[site].seconds):
+            table[site] = choice
+        if choice.seconds:
+            self._measured[site.kind, site.form].setdefault(site, choice)
+
+    def exact(self, site: Site) -> StoredChoice | None:
+        return self.own.get(site) or self._others.get(site)
+
+    def __call__(self, question: Question) -> str:
+        if stored := self.exact(question.site):
+            return stored.chosen if stored.chosen in question.costs else question.default
+        return self._borrowed(question) if self._borrows else question.default
+
+    def _borrowed(self, question: Question) -> str:
+        site, default, costs = question.site, question.default, question.costs
+        alike = self._measured.get((site.kind, site.form), {})
+        near = [(_doublings(site, s), s) for s in alike if len(s.sizes) == len(site.sizes)]
+        if not near:
+            return default
+        doublings, nearest = min(near)
+        donor = alike[nearest]
+        option = donor.chosen
+        # A donor that kept its own default teaches nothing.
+        if option == donor.default or not {option, default} <= costs.keys() & donor.seconds.keys():
+            return default
+        # What was measured there, corrected by what the rule expects of the change in sizes.
+        here, there = (
+            costs[name] * donor.seconds[name] / donor.costs[name] for name in (option, default)
+        )
+        if here / there > 1 - _LEAST_GAIN - _DOUBT * doublings:
+            return default
+        _log.debug("%s borrows %r from %s", site, option, nearest)
+        return option
+
+
+def _doublings(a: Site, b: Site) -> float:
+    return sum(abs(math.log2(x / y)) for x, y in zip(a.sizes, b.sizes, strict=True))
