@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 
-import mobilenet
 import numpy as np
 import onnxruntime
 from common import THREADS, WORK, alternate, fresh, script, tunebook
@@ -24,8 +23,7 @@ class Network:
         path = WORK / f"{self.name}.onnx"
         if not path.exists():
             WORK.mkdir(exist_ok=True)
-            is_ours = self.name == "mobilenetv2"
-            mobilenet.write(path) if is_ours else script("models.py", self.name, path)
+            script("models.py", self.name, path)
         return path
 
     @property

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tunebook._check.client import run_worker
-from tunebook._check.inputs import Inputs, from_file
+from tunebook._check.inputs import Inputs, from_file, sizes_of
 from tunebook._check.job import Job
 from tunebook._check.reference import makes_nan, without_weights
 from tunebook._check.traits import traits_of
@@ -73,5 +73,10 @@ def check_program(job: Job, program: Any, signature: Signature) -> Check:
         write_arrays(job.failing_inputs_path, used)
     if used is not None and job.is_timed and check.error is not None:
         theirs = statistics.median(seconds for seconds, _ in timed(lambda: reference(used), None))
-        check = replace(check, median_s=in_worker(used, True).median_s, reference_s=theirs)
+        check = replace(
+            check,
+            median_s=in_worker(used, True).median_s,
+            reference_s=theirs,
+            timed_at=sizes_of(used, signature),
+        )
     return check

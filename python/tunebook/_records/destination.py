@@ -28,10 +28,8 @@ class Destination:
         if os.fspath(output) == "-":
             raise TunebookError("The output must be a file or a folder, not standard output.")
         self.path = path = Path(output)
-        if path.exists() and not path.is_file() and not path.is_dir():
-            raise TunebookError(
-                f"Cannot write {path}: it is not a regular file. Choose another output."
-            )
+        if not path.is_dir():
+            files.require_regular(path)
         paired = source_of(path) if path.is_file() else Source(path)
         names_a_half = bool(paired.workloads) or path.name in (
             files.WORKLOAD_FILE,

@@ -53,6 +53,14 @@ def is_database_file(path: Path) -> bool:
     return name in (WORKLOAD_FILE, RECORD_FILE, NOTES_FILE, CHOICES_FILE, LOCK_FILE)
 
 
+def require_regular(path: Path) -> None:
+    """Refuse an output such as a device or a pipe, which a new file must not replace."""
+    if path.exists() and not path.is_file():
+        raise TunebookError(
+            f"Cannot write {path}: it is not a regular file. Choose another output."
+        )
+
+
 def begins_with_hole(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(len(HOLE)) == HOLE
@@ -158,10 +166,7 @@ class Replacement:
 
     def draft(self, path: Path) -> Path:
         """Return an empty file in which to write the new version of ``path``."""
-        if path.exists() and not path.is_file():
-            raise TunebookError(
-                f"Cannot write {path}: it is not a regular file. Choose another output."
-            )
+        require_regular(path)
         if path.exists() and not os.access(path, os.W_OK):
             raise TunebookError(
                 f"Cannot write {path}: it is read-only. "

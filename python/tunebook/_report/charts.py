@@ -58,7 +58,7 @@ def chart(curve: Curve, title: str, *, is_time: bool) -> str:
     ]
     line = _steps(curve, x, y)
     return (
-        f"<figure><figcaption>{title}{' (logarithmic)' * is_log}</figcaption>"
+        f"<figure><figcaption>{title}{' (logarithmic)' if is_log else ''}</figcaption>"
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}">'
         f'<path class="area" d="{line}V{_BOTTOM}H{x(curve[0][0]):.1f}Z"/>{"".join(parts)}'
         f'<path class="line" d="{line}"/></svg></figure>'

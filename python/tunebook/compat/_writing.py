@@ -17,10 +17,7 @@ from tunebook.compat._table import TITLES, Table
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    if path.exists() and not path.is_file():
-        raise TunebookError(
-            f"Cannot write {path}: it is not a regular file. Choose another output."
-        )
+    files.require_regular(path)
     with locked_log(path):
         yield
 

@@ -146,7 +146,7 @@ def _refusal_text(refusals: Sequence[Refusal]) -> str:
         sorted(refusals, key=kind), kind
     ):
         names = [repr(refusal.node) for refusal in group]
-        nodes = f"node{'s' * (len(names) > 1)} {', '.join(names)}"
+        nodes = f"node{'s' if len(names) > 1 else ''} {', '.join(names)}"
         lines.append(f"  {operator} (domain {domain}, opset {opset}), {nodes}: {cause}")
     count = len(refusals)
     subject = "1 node of the model is" if count == 1 else f"{count} nodes of the model are"
