@@ -145,13 +145,16 @@ def _stage(index: int, block: Any, buffers: list[Any], param_count: int) -> Stag
     sources = [region.source for region in block.reads]
 
     def access(buffer: Any, indices: Sequence[Any]) -> Access:
-        used = {position(axes, var) for var in find(indices, tirx.Var)}
+        indices = list(indices)  # each look into TVM's own array is slow
+        uses = [{position(axes, var) for var in find(expr, tirx.Var)} for expr in indices]
+        dimensions = list(zip(buffer.shape, indices, uses, strict=True))
+        used = set[int | None]().union(*uses)
         return Access(
             buffer=position(buffers, buffer) or 0,
             slot=position(sources, buffer) or 0,
             item_bytes=item_bytes(buffer.dtype),
             plain=tuple(position(axes, expr) for expr in indices),
-            strides={a: _stride(buffer, indices, axes, a) for a in used if a is not None},
+            strides={a: _stride(dimensions, axes[a], a) for a in used if a is not None},
         )
 
     store = block.body
@@ -179,11 +182,12 @@ def _stage(index: int, block: Any, buffers: list[Any], param_count: int) -> Stag
     )
 
 
-def _stride(buffer: Any, indices: Sequence[Any], axes: list[Any], axis: int) -> int | None:
+def _stride(dimensions: list[tuple[Any, Any, set[int | None]]], var: Any, axis: int) -> int | None:
+    """Each dimension has its size, its index and the axes in that index."""
     stride, step = 0, 1
-    for size, expr in reversed(list(zip(buffer.shape, indices, strict=True))):
-        if position(find(expr, tirx.Var), axes[axis]) is not None:
-            before, after = _evaluate(expr, axes[axis], 0), _evaluate(expr, axes[axis], 1)
+    for size, expr, axes in reversed(dimensions):
+        if axis in axes:
+            before, after = _evaluate(expr, var, 0), _evaluate(expr, var, 1)
             if before is None or after is None:
                 return None
             stride += (after - before) * step

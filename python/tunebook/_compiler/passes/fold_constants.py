@@ -60,9 +60,11 @@ def fold_the_rest(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
             return all(map(is_constant, operand.fields))
         return not isinstance(operand, tvm.ir.Var)
 
-    has_work = any(
-        op_name(call) != "null_value" and all(map(is_constant, call.args)) for call in calls(mod)
-    )
+    def is_foldable(call: Any) -> bool:
+        is_known = op_name(call) != "null_value" and all(map(is_constant, call.args))
+        return is_known and not relax.analysis.tir_vars_in_type(call.ty)
+
+    has_work = any(map(is_foldable, calls(mod)))
     return relax.transform.FoldConstant()(mod) if has_work else mod
 
 

@@ -43,6 +43,7 @@ class TileModel:
         self._registers_per_vector = _ceil(shape.lanes, cpu.lanes(self._item))
         self._is_avx512 = cpu.vector_bytes >= 64
         self._reduction = anchor.size(anchor.reduced)
+        self._results = anchor.size(anchor.spatial)
         self._span = 1 if shape.chunked is None else anchor.size([shape.chunked])
         self._images = anchor.size(shape.around[:-1])
         self._batch = anchor.size(shape.batch)
@@ -203,7 +204,6 @@ class TileModel:
         groups = _ceil(shape.columns, width * point["group"])
         chunks = self._images * _ceil(self._span, self._chunk(point))
         jobs = self._batch * groups * chunks
-        results = shape.anchor.size(shape.anchor.spatial)
         job_rows = point["chunk"] * (shape.rows if shape.around else 1)
         slices = shape.depth // point["depth"]
 
@@ -230,7 +230,7 @@ class TileModel:
 
         # Each slice loads and stores the tile once more; a transposed tile is stored by element.
         scattered = 1 + 5 / point["rows"] if shape.is_transposed else 0
-        stores = results * (scattered + 4 * slices / shape.lanes)
+        stores = self._results * (scattered + 4 * slices / shape.lanes)
         total = self._arithmetic(point) + memory + stores + self._packing(point, chunks) + 50 * jobs
         return float(total * _ceil(jobs, cpu.cores) / jobs)
 
@@ -242,7 +242,7 @@ class TileModel:
             return 0
         tap, line = anchor.reduced[0], image.strides.get(shape.chunked) or 1
         stride = max(1, line // (image.strides.get(tap) or line))
-        total = anchor.size(anchor.spatial) * stride**2 * self._item
+        total = self._results * stride**2 * self._item
         # A chunk reads the lines at its edges too, and short runs of channels defeat prefetching.
         overlap = 1 + max(0, anchor.size([tap]) - stride) / (point["chunk"] * stride)
         channels = shape.lanes * point["vectors"] * point["group"]

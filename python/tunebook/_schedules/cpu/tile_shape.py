@@ -1,6 +1,7 @@
 """Recognises, from loops and indices alone, a reduction that suits a register tile."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from tunebook._schedules.analysis import Access, Stage
 from tunebook._schedules.sketch import divisors
@@ -37,34 +38,34 @@ class TileShape:
     #: Indices of the stages that are always inlined.
     inlined: frozenset[int]
 
-    @property
+    @cached_property
     def columns(self) -> int:
         return self.anchor.size([self.vector])
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return 1 if self.row is None else self.anchor.size([self.row])
 
-    @property
+    @cached_property
     def chunked(self) -> int | None:
         """The axis that is cut into chunks, for the cores and the cache."""
         return self.around[-1] if self.around else self.row
 
-    @property
+    @cached_property
     def cut(self) -> int:
         """The axis of the reduction that is cut into slices."""
         return max(self.anchor.reduced, key=lambda axis: self.anchor.size([axis]))
 
-    @property
+    @cached_property
     def depth(self) -> int:
         return self.anchor.size([self.cut])
 
-    @property
+    @cached_property
     def is_transposed(self) -> bool:
         """Whether the result is stored across the vectors rather than along them."""
         return self.anchor.write.strides[self.vector] != 1
 
-    @property
+    @cached_property
     def is_sliding(self) -> bool:
         """Whether the reduction's next step broadcasts what the tile's next row just did."""
         tap = self.anchor.reduced[-1]
@@ -74,7 +75,7 @@ class TileShape:
         )
         return is_shifted and self.anchor.size([tap]) > 1
 
-    @property
+    @cached_property
     def operation(self) -> str:
         """matmul, convolution, or window (depthwise convolutions and pooling)."""
         reductions = len(self.anchor.reduced)
@@ -82,7 +83,7 @@ class TileShape:
             return "matmul"
         return "convolution" if reductions > 2 and len(self.anchor.reads) == 2 else "window"
 
-    @property
+    @cached_property
     def is_contraction(self) -> bool:
         """Whether a loaded vector meets a broadcast value in each row of the tile."""
         return any(read.strides.get(self.vector, 0) == 0 for read in self.anchor.reads) and (
