@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 from typing import Any
 
 from tunebook._compiler.choices import Asked, Question, Site
@@ -43,9 +43,9 @@ _FIRST_SITE_S = 2.0
 _LEAST_SHARE, _LEAST_WORK = 0.015, 2e7
 # An option that the rule puts this far behind its default is not worth building.
 _HOPELESS = 1.5
-# A challenger must win three turns in four, and usually take less than this share of the time.
-# Kernels that are tuned afterwards may gain the rest.
-_CLEAR_WIN = 0.96
+# A challenger must usually take less than this share of the time, and win so many turns that an
+# equal would do that by chance with this probability at most.
+_CLEAR_WIN, _CHANCE = 0.96, 0.01
 
 _log, _progress = logging.getLogger(__name__), logging.getLogger("tunebook.progress")
 
@@ -231,9 +231,15 @@ def winner(samples: dict[str, list[float]]) -> tuple[str, dict[str, float]]:
     clear = [
         option
         for option, own in ratios.items()
-        if median(own) < _CLEAR_WIN and quantiles(own)[-1] < 1
+        if median(own) < _CLEAR_WIN and _chance_of_wins(own) <= _CHANCE
     ]
     return min(clear, key=seconds.__getitem__, default=incumbent), seconds
+
+
+def _chance_of_wins(ratios: list[float]) -> float:
+    """The sign test, which a few disturbed samples cannot sway."""
+    losses = sum(ratio >= 1 for ratio in ratios)
+    return sum(math.comb(len(ratios), n) for n in range(losses + 1)) / (1 << len(ratios))
 
 
 def _worth_building(question: Question) -> list[str]:

@@ -66,7 +66,6 @@ class Tiling:
     vectors: int
     #: The keys in a block.
     keys: int
-    is_parallel: bool
 
 
 def tiling_of(queries: Any, keys: Any, cpu: Cpu, choose: Choose) -> Tiling:
@@ -85,14 +84,13 @@ def tiling_of(queries: Any, keys: Any, cpu: Cpu, choose: Choose) -> Tiling:
         n for n in _BLOCKS if n <= _KEYS_IN_BLOCK or not isinstance(keys, int) or n < 2 * keys
     ]
     block = choose("keys", dict.fromkeys(blocks, 1), _KEYS_IN_BLOCK)
-    threads = choose("threads", dict.fromkeys((1, cpu.cores), 1), cpu.cores)
-    return Tiling(rows(vectors), vectors, block, threads > 1)
+    return Tiling(rows(vectors), vectors, block)
 
 
 def write_attention(attention: Attention, tiling: Tiling, cpu: Cpu) -> None:
     width = tiling.vectors * cpu.lanes(4)
     groups = tirx.truncdiv(as_expr(attention.queries) + width - 1, width)
-    with loop(attention.heads * groups, "parallel" if tiling.is_parallel else "serial") as job:
+    with loop(attention.heads * groups, "parallel" if cpu.cores > 1 else "serial") as job:
         head, group = (
             Variable(i).value for i in coordinates(job, [as_expr(attention.heads), groups])
         )

@@ -30,7 +30,9 @@ from tunebook._tvm.statements import as_expr, new_buffer, writing
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
 # Rough costs in multiply-adds of one vector, measured on whole models.
 _WEIGHT_VECTOR_FROM_MEMORY = 8
-_TRANSFORM_VECTOR = 24
+_TRANSFORM_IN_ONE_KERNEL, _TRANSFORM_VECTOR, _TRANSFORM_THROUGH_MEMORY = 16, 24, 72
+# One kernel works on about this many patches on each core, however few the image has.
+_PATCHES_IN_JOB = 15
 _DIRECT = "direct"
 
 
@@ -54,22 +56,29 @@ def by_winograd(
     batch, height, width, _ = site.sizes
     patches = {tile: batch * -(-height // tile) * -(-width // tile) for tile in _POINTS}
 
-    def cost(tile: int) -> float:
-        products = depth * filters * (patches[tile] + _WEIGHT_VECTOR_FROM_MEMORY)
-        return (tile + 2) ** 2 * (products + _TRANSFORM_VECTOR * patches[tile] * (depth + filters))
+    def cost(tile: int, is_whole: bool) -> float:
+        count, transform = patches[tile], _TRANSFORM_IN_ONE_KERNEL
+        if is_whole:
+            count = max(count, _PATCHES_IN_JOB * cpu.cores)
+        else:
+            transformed_bytes = 4 * (tile + 2) ** 2 * count * (depth + filters)
+            is_far = transformed_bytes > 4 * cpu.cores * cpu.l2_bytes
+            transform = _TRANSFORM_THROUGH_MEMORY if is_far else _TRANSFORM_VECTOR
+        products = depth * filters * (count + _WEIGHT_VECTOR_FROM_MEMORY)
+        return (tile + 2) ** 2 * (products + transform * count * (depth + filters))
 
     ways = {_name(tile, whole): (tile, whole) for tile in _POINTS for whole in (False, True)}
-    costs = {name: cost(tile) for name, (tile, _) in ways.items()}
+    costs = {name: cost(*way) for name, way in ways.items()}
     costs[_DIRECT] = 9 * depth * filters * (batch * height * width + _WEIGHT_VECTOR_FROM_MEMORY)
-    tile = min(_POINTS, key=cost)
-    usual = _name(tile, _outgrows_cache(patches[tile], depth, filters, tile, cpu))
-    way = ask(site, costs, usual if cost(tile) < 0.85 * costs[_DIRECT] else _DIRECT, [var])
+    usual = [_name(n, _outgrows_cache(patches[n], depth, filters, n, cpu)) for n in _POINTS]
+    best = min(usual, key=costs.__getitem__)
+    way = ask(site, costs, best if costs[best] < 0.85 * costs[_DIRECT] else _DIRECT, [var])
     if way == _DIRECT:
         return None
     (tile, is_whole), padding = ways[way], [int(n) for n in call.attrs.padding][:2]
     if not is_whole:
         return _in_three_kernels(builder, call, weights, padding, tile, lanes)
-    choose = numbers_at(site._replace(kind=f"winograd {tile}"), cost(tile), [var])
+    choose = numbers_at(site._replace(kind=f"winograd {tile}"), costs[way], [var])
     image = operand_of(flow, call.args[0], lanes, may_choose=True)
     job = job_of(patches[tile], depth, filters, tile, cpu, choose)
     return _in_one_kernel(builder, call, image, weights, padding, tile, job, cpu)

@@ -55,13 +55,12 @@ class Job(NamedTuple):
 
 def job_of(patches: int, depth: int, filters: int, tile: int, cpu: Cpu, choose: Choose) -> Job:
     blocks = filters // cpu.lanes(4)
-    widths = [n for n in (4, 3, 2, 1) if blocks % n == 0 and 5 * n + 1 <= cpu.registers]
-    vectors = choose("vectors", dict.fromkeys(widths[:2], 1), widths[0])
+    vectors = next(n for n in (4, 3, 2, 1) if blocks % n == 0 and 5 * n + 1 <= cpu.registers)
     rows = min(12, (cpu.registers - 1) // vectors - 1)
     # The transforms of a job's patches share the second cache with the weights.
-    room = cpu.l2_bytes // 2 // (4 * (tile + 2) ** 2 * (depth + filters))
-    usual = max(-(-12 // rows), min(room, 48) // rows)
-    counts = sorted({rows * n for n in (-(-usual // 3), usual - 1 or 1, usual, 2 * usual)})
+    room = cpu.l2_bytes // 3 // (4 * (tile + 2) ** 2 * (depth + filters))
+    usual = max(-(-12 // rows), min(room, 36) // rows)
+    counts = [rows * n for n in range(max(usual - 1, 1), usual + 2)]
     # The busiest core's patches, among them those that only fill the last job.
     loads = {count: -(-patches // (count * cpu.cores)) * count for count in counts}
     return Job(rows, vectors, choose("patches", loads, rows * usual))

@@ -31,7 +31,9 @@ from tunebook._runtime.model import Model, trace
 from tunebook._schedules.backends import default_schedule
 
 # A race has this many turns at least, and goes on while it has lasted less than so many seconds.
-_FEWEST_TURNS, _MOST_TURNS, _RACE_S = 11, 41, 0.5
+_FEWEST_TURNS, _MOST_TURNS, _RACE_S = 9, 41, 0.3
+# While a challenger usually takes less than this share of the incumbent's time, it may last longer.
+_PROMISING, _LONG_RACE_S = 0.97, 2.0
 # A challenger that has lost this many turns and won none is dropped.
 _HOPELESS_TURNS = 5
 # No cache keeps more than this for one process.
@@ -105,8 +107,12 @@ def race_cutouts(job: RaceCutouts, threads: int, report: Report) -> list[list[fl
         copies = math.ceil(min(job.model_bytes, _MOST_BYTES) / own_bytes) if own_bytes else 1
         entrant.spread(min(max(copies, 1), _MOST_COPIES))
     for turn in range(_MOST_TURNS):
-        if not challengers or (turn >= _FEWEST_TURNS and time.monotonic() - started > _RACE_S):
+        if not challengers:
             break
+        if turn >= _FEWEST_TURNS:
+            best = min(np.median(np.divide(c.samples, incumbent.samples)) for c in challengers)
+            if time.monotonic() - started > (_LONG_RACE_S if best < _PROMISING else _RACE_S):
+                break
         for entrant in [incumbent, *challengers][:: 1 if turn % 2 else -1]:
             report(None)
             entrant.samples.append(geometric_mean(map(entrant.seconds, inputs)))
