@@ -161,7 +161,7 @@ def records(db):
 
 def notes(db):
     lines = Path(db, "tunebook_notes.jsonl").read_text().splitlines()
-    return [json.loads(line)["notes"] for line in lines]
+    return [fields["notes"] for fields in map(json.loads, lines) if fields["version"] == 1]
 
 
 def stock_database(db):

@@ -29,8 +29,8 @@ def done(value, *reports):
 class Pretending(LaterIsFaster):
     """Builds nothing, and takes every point for a program of its own."""
 
-    def make_references(self, jobs, deadline):
-        return [Outcome() for _ in jobs]
+    def make_reference(self, job, deadline):
+        return done(None)
 
     def build(self, job, deadline):
         program = json.dumps([job.sketch and job.sketch.name, job.point])
@@ -92,8 +92,8 @@ def test_a_stored_record_that_fails_is_not_called_a_failed_trial(tune):
 
 def test_a_kernel_whose_unscheduled_form_fails_is_named(tune):
     class NoReference(Pretending):
-        def make_references(self, jobs, deadline):
-            return [Outcome(Failure("crash", "signal 11")) for _ in jobs]
+        def make_reference(self, job, deadline):
+            return done(Failure("crash", "signal 11"))
 
     with pytest.raises(TunebookError, match=r"as the unscheduled kernel fails.*\(crash: signal 11"):
         tune(NoReference, trials=3)

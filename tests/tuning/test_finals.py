@@ -46,7 +46,7 @@ def test_finals_inside_the_model_run_in_a_worker_and_a_crash_there_costs_nothing
             return super().race(job, deadline)
 
         def race_in_model(self, job, expected_run_s):
-            if crashes:
+            if crashes and in_model:  # the first is the profile
                 fault = {"sketch": Aborting(), "point": {}, "known": frozenset()}
                 aborting = replace(jobs[0], library=self.new_library(), **fault)
                 assert self.build(aborting, math.inf).result().value is None
@@ -56,9 +56,9 @@ def test_finals_inside_the_model_run_in_a_worker_and_a_crash_there_costs_nothing
 
     net = Net(x=[24, 64])
     model = net.model(net.op("Softmax", net.op("MatMul", "x", net.weights(64, 64))))
-    result = tune_with(Watching, model, tmp_path, trials=3, only="*matmul*")
+    result = tune_with(Watching, model, tmp_path, trials=4, only="*matmul*")
 
-    assert (result.trials, result.failed, len(records(tmp_path))) == (3, 0, 3)
+    assert (result.trials, result.failed, len(records(tmp_path))) == (4, 0, 4)
     assert any(alone) == crashes
     if crashes:
         assert result.warnings == (
@@ -66,7 +66,7 @@ def test_finals_inside_the_model_run_in_a_worker_and_a_crash_there_costs_nothing
             "signal 6 (Aborted)",
         )
     else:
-        (samples,) = in_model[0].value.values()
+        (samples,) = in_model[1].value.samples.values()
         assert result.warnings == ()
         assert len(samples) > 1
         assert {len(own) for own in samples} == {15}

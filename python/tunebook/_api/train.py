@@ -26,7 +26,7 @@ class TrainResult:
     """What a rank model was trained on, and how well it ranks workloads that it has not seen."""
 
     output: str
-    #: What the model learnt from. A workload counts once for each target.
+    #: What the model learnt from. A workload counts once for each target and kind of timing.
     records: int
     workloads: int
     #: Records for each kind of sketch that the model covers, and for each reason to leave some out.
@@ -51,7 +51,7 @@ def train(*paths: PathLike, output: PathLike, seed: int = 0, strict: bool = Fals
         else:
             skipped[f"{stored.format} records"] += 1
 
-    workloads, families, steady = [], Counter[str](), _steady_times(loaded)
+    workloads, families, noted = [], Counter[str](), _trial_notes(loaded)
     for number, ((module, _), own) in enumerate(rows.items(), 1):
         _progress.info("decoding the records of workload %d of %d", number, len(rows))
         mod = stored_module(log.module_line(module).decode())
@@ -60,7 +60,9 @@ def train(*paths: PathLike, output: PathLike, seed: int = 0, strict: bool = Fals
             part = "workload" if mod is None else "target"
             skipped[f"the record has a {part} that this TVM cannot read"] += len(own)
             continue
-        decoder, identity, points = Decoder(mod, target), log.module(module).identity, []
+        decoder, identity = Decoder(mod, target), log.module(module).identity
+        # Times of two kinds do not compare, so each kind is ranked by itself.
+        by_timing = defaultdict(list)
         for row in own:
             trial, stored = trial_of(log, row), log.row(row)
             decoded = decoder.decode_or_explain(trial.trace)
@@ -69,11 +71,11 @@ def train(*paths: PathLike, output: PathLike, seed: int = 0, strict: bool = Fals
                 continue
             sketch, point = decoded
             name = identity, notes.trial_id(trial.trace, trial.target)
-            cost = None if stored.status else steady.get(name, stored.mean_s)
-            points.append((sketch.features(point), cost))
+            note = noted.get(name, notes.TrialNotes())
+            cost = None if stored.status else note.steady_s or stored.mean_s
+            by_timing[note.trial_timing].append((sketch.features(point), cost))
             families[sketch.family] += 1
-        if points:
-            workloads.append(points)
+        workloads += by_timing.values()
     if not workloads:
         causes = ", ".join(f"{cause}: {count}" for cause, count in (+skipped).items())
         raise TunebookError(
@@ -95,10 +97,10 @@ def train(*paths: PathLike, output: PathLike, seed: int = 0, strict: bool = Fals
     )
 
 
-def _steady_times(loaded: Loaded) -> dict[tuple[str, str], float]:
-    """Return the times that our runs noted with the machine's drift taken out."""
+def _trial_notes(loaded: Loaded) -> dict[tuple[str, str], notes.TrialNotes]:
+    """Return the notes of each trial. They have its time with the machine's drift taken out."""
     found = {}
     for note in notes.read(loaded.sources):
-        if (noted := note.notes()) and noted.steady_s:
-            found[note.workload, note.trial] = noted.steady_s
+        if (noted := note.notes()) and (noted.steady_s or (note.workload, note.trial) not in found):
+            found[note.workload, note.trial] = noted
     return found

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tunebook._cli.output import plain, print_table
+from tunebook._records.notes import ModelTimes
 from tunebook._tuning.results import NOT_REACHED, KernelResult, TuneResult
 from tunebook._units import duration
 
@@ -121,6 +122,16 @@ def counting() -> Iterator[Callable[[int, int], None]]:
             click.echo("\r\x1b[K", nl=False, err=True)
 
 
+def _gain(model: ModelTimes, *, is_alone: bool) -> str:
+    takes = f"{'The model' if is_alone else model.name} takes {duration(model.tuned_s)}"
+    if model.speedup == 1:
+        return f"{takes}. No schedule clearly beat its default, so the defaults stay."
+    return (
+        f"{takes}, against {duration(model.default_s)} by default: {model.speedup:.2f} times as "
+        f"fast, over {model.runs} runs of each in turns."
+    )
+
+
 def print_summary(result: TuneResult) -> None:
     print_table(_HEADER, _rows(result), _ALIGN)
     click.echo()
@@ -142,8 +153,12 @@ def print_summary(result: TuneResult) -> None:
         f"{result.trials} trials ({result.new_trials} new, {result.failed} failed) "
         f"in {result.wall_s:.1f} s, with {result.threads} threads{where}."
     )
+    if result.stopped_early:
+        click.echo(plain(f"Stopped early, as {result.stopped_early}."))
+    for model in result.models:
+        click.echo(plain(_gain(model, is_alone=len(result.models) == 1)))
     compared = [kernel for kernel in result.kernels if kernel.best_s and kernel.default_s]
-    if compared:
+    if compared and not result.models:
         before = sum(kernel.weight * (kernel.default_s or 0) for kernel in compared)
         after = sum(map(_time, compared))
         click.echo(f"The kernels take {duration(after)}, against {duration(before)} by default.")

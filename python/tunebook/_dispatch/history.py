@@ -64,7 +64,18 @@ class History:
     def serving(self, workloads: list[int], target: Target) -> Iterator[Trial]:
         """Yield the records of these workloads that may be exact for the target, best first."""
         rule = Rule(target)
-        return rule.serving(self.database.ranked(workloads, rule.wanted))
+
+        def trials() -> Iterator[Trial]:
+            winners = set()
+            for workload in workloads:
+                for winner in self.database.winners(workload):
+                    if rule.device_rank(winner.target) == 0:
+                        winners.add(winner.line)
+                        yield winner
+            ranked = self.database.ranked(workloads, rule.wanted)
+            yield from (trial for trial in ranked if trial.line not in winners)
+
+        return rule.serving(trials())
 
     def exact(self, mod: tvm.IRModule, target: Target | None) -> Iterator[Exact]:
         """Yield the kernel's exact records, best first. With no target, those of every target.

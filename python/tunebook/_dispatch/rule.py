@@ -3,7 +3,8 @@
 **Exact.** A successful record of the very kernel, for the same kind of target and the same
 architecture, whose trace replays and needs no instruction that the target lacks. The same device
 comes before another; then the same number of threads before another, since times that were taken
-on different threads do not compare; then the lower mean time.
+on different threads do not compare; then the winner of the latest finals inside a model, since
+times that were taken outside one do not compare with its own; then the lower mean time.
 
 **Borrowed.** Any other successful record for the same kind of target, one for another architecture
 included. It lends its decisions, from which a sketch makes a new schedule; see ``transfer``.
@@ -54,10 +55,11 @@ class Rule:
         theirs, ours = (_threads(config) for config in (trial.target, self.wanted))
         return theirs if ours is not None and theirs != ours else None
 
-    def order(self, trial: Trial) -> tuple[int, bool, float]:
+    def order(self, trial: Trial) -> tuple[int, bool, bool, float]:
         """Return a key that puts the best of the exact records first."""
         has_other_threads = self.other_threads(trial) is not None
-        return self.device_rank(trial.target) or 0, has_other_threads, fmean(trial.run_secs)
+        rank = self.device_rank(trial.target) or 0
+        return rank, has_other_threads, not trial.has_won, fmean(trial.run_secs)
 
     def objection(self, trial: Trial) -> str:
         """Say why a kernel's record is not exact. If nothing is said, it only has to replay."""

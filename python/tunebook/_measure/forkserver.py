@@ -57,6 +57,7 @@ class Forkserver:
         self.is_closed = True
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGTERM)
+            os.killpg(self._process.pid, signal.SIGCONT)  # builders may be paused
             wait([self._lifeline], GRACE_S)
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()

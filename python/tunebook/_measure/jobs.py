@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 #: A job reports this just before it first calls its first library.
 FIRST_CALL = "first call"
+#: A build reports this as it starts the linker, which is a process of its own.
+LINKING = "linking"
 #: A job reports this if its device is served by ``tunebook serve``, which outlives a crash.
 SERVER_SURVIVES = "the server survives crashes"
 #: The function by which such a server is known.
@@ -77,6 +79,9 @@ class Subject:
     vector_math: bool
     #: Where its inputs and expected outputs are kept.
     reference: str
+    #: The arguments that are timed cold, and the bytes that its model reads between two uses.
+    cold_arguments: tuple[int, ...] = ()
+    working_set: int = 0
 
 
 @dataclass(frozen=True)
@@ -157,16 +162,55 @@ class Race:
 
 
 @dataclass(frozen=True)
+class PrepareModel:
+    """Build a model without the kernels that are tuned, so that races in it can start at once."""
+
+    #: The file that ``saved_model`` wrote.
+    model: str
+    tuned: frozenset[str]
+
+
+@dataclass(frozen=True)
 class RaceInModel:
     """Time each kernel's libraries in turns, inside runs of their model."""
 
-    #: The file that ``saved_model`` wrote.
     model: str
     #: By the kernel's name.
     libraries: dict[str, tuple[str, ...]]
     #: For each library, unless the deadline comes first. That is on the monotonic clock.
     samples: int
     deadline: float
+    #: Whether to time the model as a whole too, with every first library, every second, and so on.
+    times_whole: bool = False
+    #: The bytes to measure the memory's speed on. With 0, the machine's rates are not measured.
+    working_set: int = 0
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The most that this machine does in a second, on all the threads that kernels run on."""
+
+    flops: float
+    #: Bytes read from a model's working set, and from each core's own cache.
+    far_bytes: float
+    near_bytes: float
+
+
+@dataclass(frozen=True)
+class InModel:
+    """The result of a race in a model. Samples with the same index were taken one after another."""
+
+    #: For each kernel and each of its libraries, samples of the seconds of one call.
+    samples: dict[str, list[list[float]]]
+    #: Likewise for each of the model's other functions.
+    others: dict[str, list[float]]
+    #: The calls of each kernel and other function in one run.
+    calls: dict[str, int]
+    #: Samples of a whole run, for each place among the libraries.
+    whole: list[list[float]]
+    #: What one turn took, with all that it costs to time each call.
+    turn_s: float
+    rates: Rates | None
 
 
 @dataclass(frozen=True)

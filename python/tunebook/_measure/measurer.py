@@ -17,6 +17,7 @@ from tunebook._measure.jobs import (
     Build,
     MakeReference,
     Outcome,
+    PrepareModel,
     Race,
     RaceInModel,
     Timing,
@@ -28,12 +29,13 @@ from tunebook._runtime.threads import usable_cores
 from tunebook._schedules.backends import backend_of
 from tunebook._tvm import machine, targets
 
-# The unscheduled kernel is no candidate, so the user's limits do not apply to it.
-_REFERENCE_TIMEOUT_S = 600.0
+# The unscheduled kernel and the model are no candidates, so the user's limits do not apply to them.
+_REFERENCE_TIMEOUT_S, _MODEL_TIMEOUT_S = 600.0, 1800.0
+# A builder has its next job waiting. Where builds go in batches, it needs more, or it would often
+# sit idle at a batch's end.
+_BUILDS_PER_WORKER, _BUILDS_IN_A_BATCH = 2, 3
 # A part that is cut out of a graph may take as long to build as this many kernels.
 _CUTOUT_BUILDS = 8
-# Builds differ in length, so with a few for each worker fewer sit idle at the end of a batch.
-_BUILDS_PER_WORKER = 3
 # One run of a model may take the user's limit for a kernel, this long more, and so many times what
 # is expected of it. Its untuned kernels are not in that estimate.
 _MODEL_RUN_S, _MODEL_SLOWDOWN = 60.0, 20
@@ -62,11 +64,18 @@ class Measurer:
         self._building = Pool(server, usable_cores(), "build", threads=1)
         self._running = self._fleet.pool if self._fleet else Pool(server, 1, "run", self.threads)
         self._running.threads = self.threads
+        # A worker of its own keeps a model built, whatever candidates do to the other.
+        self._modelling = Pool(server, 1, "run", self.threads)
         self._cluster = None if executor is None else Cluster(executor, server, self._building)
 
     @property
     def is_remote(self) -> bool:
         return self._fleet is not None
+
+    @property
+    def builds_in_batches(self) -> bool:
+        """A cluster's builders may share this machine, and cannot be paused for a race."""
+        return self._cluster is not None and self._fleet is None
 
     @property
     def key(self) -> str | None:
@@ -89,8 +98,10 @@ class Measurer:
     @property
     def capacity(self) -> int:
         """The candidates that may be under way at once."""
-        building = _BUILDS_PER_WORKER * self.builders
-        return self.slots + min(building, 2 * self.slots) if self._fleet else building
+        batch = _BUILDS_IN_A_BATCH * self.builders
+        if self._fleet:
+            return self.slots + min(batch, 2 * self.slots)
+        return batch if self._cluster else _BUILDS_PER_WORKER * self.builders
 
     @property
     def warnings(self) -> list[str]:
@@ -105,12 +116,8 @@ class Measurer:
     def new_library(self) -> str:
         return self.new_path(self._suffix)
 
-    def make_references(
-        self, jobs: Sequence[MakeReference], deadline: float
-    ) -> list[Outcome | None]:
-        outcomes = self._building.run(jobs, _REFERENCE_TIMEOUT_S, deadline)
-        self._server.require_room(*outcomes)
-        return outcomes
+    def make_reference(self, job: MakeReference, deadline: float) -> Future[Outcome | None]:
+        return self._building.submit(job, _REFERENCE_TIMEOUT_S, deadline)
 
     def require_room(self, outcome: Outcome | None) -> None:
         """Raise if a job failed for want of room on the disk."""
@@ -124,7 +131,7 @@ class Measurer:
             return self._fleet.submit(job, deadline)
 
         def in_turn() -> Outcome | None:
-            with timing_turn(deadline):
+            with timing_turn(deadline), self._building.paused(), self._modelling.paused():
                 return self._running.do(job, job.timing.run_timeout_s, deadline)
 
         return self._running.waiters.submit(in_turn)
@@ -144,11 +151,14 @@ class Measurer:
         saved_model.save(prepared, number, path := self.new_path(".model"))
         return path
 
+    def prepare_model(self, job: PrepareModel, deadline: float) -> Future[Outcome | None]:
+        return self._modelling.submit(job, _MODEL_TIMEOUT_S, deadline)
+
     def race_in_model(self, job: RaceInModel, expected_run_s: float) -> Outcome | None:
         """Race on this machine, and wait for the outcome."""
         timeout_s = self.timing.run_timeout_s + _MODEL_RUN_S + _MODEL_SLOWDOWN * expected_run_s
-        with timing_turn(job.deadline):
-            return self._running.submit(job, timeout_s, job.deadline).result()
+        with timing_turn(job.deadline), self._building.paused():
+            return self._modelling.submit(job, timeout_s, job.deadline).result()
 
 
 def open_measurer(

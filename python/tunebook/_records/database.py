@@ -51,6 +51,8 @@ class Trial:
     notes: TrialNotes | None  # None for another tool's record
     file: str = ""
     line: int = 0
+    #: Whether it was read as the winner of a run's finals.
+    has_won: bool = False
 
     def unparsed(self) -> "UnparsedTrial":
         text = None if self.trace is None else notes.trace_text(self.trace)
@@ -132,6 +134,7 @@ class Database:
         self._records = Follower(files.current_records(*self._paths))
         self._notes = Follower(self.folder / files.NOTES_FILE)
         self._notes_by_identity: dict[str, list[notes.Note]] = defaultdict(list)
+        self._winners_by_identity: dict[str, list[str]] = defaultdict(list)
         self._rows_by_workload: dict[int, list[int]] = defaultdict(list)
         self._rows_counted = 0
         self._numbers: dict[int, int] = {}
@@ -223,6 +226,17 @@ class Database:
                 if resets != self._resets:
                     break
 
+    def winners(self, workload: int) -> Iterator[Trial]:
+        """Yield the records that the notes name as winners of a run's finals, the latest first."""
+        self._refresh()
+        self._notes_of(workload)
+        names = self._winners_by_identity[self._log.module(workload).identity]
+        for name in dict.fromkeys(reversed(names)):
+            rows = memoryview(self._log.ranked([workload], None)).cast("I")  # it is near the top
+            found = (row for row in rows if record_parts(self._log.text(row)).trial_id == name)
+            if (row := next(found, None)) is not None:
+                yield replace(self._noted_trial(row), has_won=True)
+
     def check_writable(self) -> None:
         """Raise if records cannot be added to this folder."""
         nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
@@ -294,11 +308,38 @@ class Database:
                 additions.append((self._paths[1], _encode(number, trial) + b"\n"))
             files.append(*additions)
 
+    def note_finals(
+        self, winners: Sequence[tuple[int, Trial]], models: Sequence[notes.ModelTimes]
+    ) -> None:
+        """Name the winner of each of some workloads, and store what their models took."""
+        lines = [
+            notes.encode_finals(
+                workload=self._log.module(workload).identity,
+                winner=notes.trial_id(trial.trace, trial.target),
+            )
+            for workload, trial in winners
+        ]
+        if lines := lines + list(map(notes.encode_model, models)):
+            with self._writing():
+                files.append((self._notes.path, b"\n".join([*lines, b""])))
+
     def retime(self, changes: Sequence[tuple[int, Trial, Sequence[float]]]) -> None:
-        """Give earlier trials new times. One that has left the record file is passed over."""
+        """Give earlier trials new times. One that has left the record file is passed over.
+
+        A trial's notes say how its new times were taken, and that goes to the notes file.
+        """
         if not changes:
             return
+        timings = {
+            (self._log.module(workload).identity, notes.trial_id(t.trace, t.target)): t.notes
+            for workload, t, _ in changes
+            if t.notes
+        }
         with self._writing(), files.Replacement([self._paths[1]]) as replacement:
+            if timings and self._notes.path.exists():
+                content = self._notes.path.read_bytes()
+                if (noted := notes.with_timings(content, timings)) != content.splitlines():
+                    replacement.write(self._notes.path, noted)
             self._refresh()  # anything appended from here on stops the replacement
             lines = [self._log.text(row) for row in range(len(self._log))]
             for workload, trial, run_secs in changes:
@@ -347,6 +388,9 @@ class Database:
         while (added := self._notes.read()) is None:
             self._notes = Follower(self._notes.path)
             self._notes_by_identity.clear()
+            self._winners_by_identity.clear()
+        for identity, name in notes.winners(added):
+            self._winners_by_identity[identity].append(name)
         for note in notes.parse(added):
             self._notes_by_identity[note.workload].append(note)
         return self._notes_by_identity[self._log.module(workload).identity]

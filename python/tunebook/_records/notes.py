@@ -9,7 +9,7 @@ import hashlib
 import json
 import re
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -22,8 +22,6 @@ VERSION, FINALS_VERSION = 1, 2
 #: How a kernel was timed: alone with all its data in the caches, alone with its weights as far out
 #: of them as its model leaves them, or inside that model. Times of two kinds do not compare.
 WARM, COLD, IN_MODEL = "warm", "cold", "model"
-#: Of times that were multiplied, so that whoever takes the lowest gets the winner of the finals.
-SCALED = "scaled"
 
 # Lines that start as ours do are indexed without being parsed.
 _START = re.compile(rb'\{"version":1,"workload":"(\w{32})","trial":"(\w{32})","recorded":(t|f)')
@@ -65,6 +63,8 @@ class TrialNotes:
     timing: str | None = None
     #: How its record's times were taken, if they have since been replaced by another kind.
     retimed: str | None = None
+    #: What those were multiplied by, so that whoever takes the lowest gets the finals' winner.
+    scaled_by: float | None = None
     #: From the tuner ``round``: its place in the rank model's order, and its group.
     rank: int | None = None
     group: str | None = None
@@ -214,6 +214,21 @@ def later_versions(content: bytes) -> list[bytes]:
     """Return the lines that are not about one trial, which a rewrite must pass on unread."""
     unknown = (line for line in content.splitlines() if not _START.match(line))
     return [line for line in unknown if _parse_line(line).get("version", VERSION) != VERSION]
+
+
+def with_timings(content: bytes, changes: Mapping[tuple[str, str], TrialNotes]) -> list[bytes]:
+    """Return a file's lines, with the named trials saying how their records are timed now."""
+
+    def changed(line: bytes) -> bytes:
+        note = next(parse(line), None)
+        new = note and note.recorded and changes.get((note.workload, note.trial))
+        if not (note and new and (fields := note.fields())) or "reason" in fields["notes"]:
+            return line
+        noted = fields["notes"] | {"retimed": new.retimed, "scaled_by": new.scaled_by}
+        fields["notes"] = {key: value for key, value in noted.items() if value is not None}
+        return json.dumps(fields, separators=(",", ":")).encode()
+
+    return list(map(changed, content.splitlines()))
 
 
 def encode_finals(**fields: object) -> bytes:

@@ -10,6 +10,7 @@ from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._records import files
 from tunebook._records.database import Database, UnparsedTrial, target_rank
+from tunebook._records.notes import WARM
 from tunebook._records.sources import PathLike
 from tunebook._rows import BadLine
 
@@ -59,6 +60,9 @@ def read_rounds(
             trials = database.unparsed_trials(number)
             trials = [t for t in trials if target is None or target_rank(t.target, target) == 0]
             rounds: dict[int, list[UnparsedTrial]] = {} if trials or len(found) == 1 else {0: []}
+            # Times of two kinds do not compare, so only the latest kind makes up the history.
+            latest = [trial for trial in trials if _timing(trial) == _timing(trials[-1])]
+            tally.trials, trials = tally.trials + len(trials) - len(latest), latest
             for at, trial in enumerate(trials):
                 noted = trial.notes.round if trial.notes else None
                 unnoted = (at - len(trials)) // round_trials if len(found) == 1 else 0
@@ -66,6 +70,10 @@ def read_rounds(
             for within, own in rounds.items():
                 tally.add((places[parent], within), own)
     return tallies, bad_lines
+
+
+def _timing(trial: UnparsedTrial) -> str:
+    return trial.notes.trial_timing if trial.notes else WARM
 
 
 def _databases(path: Path) -> Iterator[tuple[Path, Path]]:

@@ -14,14 +14,16 @@ from typing import Any
 
 from tunebook._dispatch.rule import Rule
 from tunebook._records.database import UnparsedTrial
-from tunebook._records.notes import trace_digest, trace_text
-from tunebook._tuning.leaderboard import Candidate
+from tunebook._records.notes import WARM, trace_digest, trace_text
+from tunebook._tuning.leaderboard import Candidate, trial_samples
 from tunebook._tuning.sketch_search import Tried
 from tunebook._tuning.tally import Tally
 from tunebook._tvm.targets import as_json
 
 # The records with the lowest times that can still matter: more than the finals could ever race.
 _CONTENDERS = 128
+# Of records that were timed in another way, so many of the lowest are timed again.
+_UNLIKE = 3
 
 
 @dataclass
@@ -33,49 +35,58 @@ class EarlierTrials:
     tried: dict[str, list[Tried]] = field(default_factory=lambda: defaultdict(list))
     #: The records that enter the leaderboard.
     candidates: list[Candidate] = field(default_factory=list)
+    #: Our other successful records.
+    others: list[UnparsedTrial] = field(default_factory=list)
     #: Those to time again before anything new is tried: our best, and the best of all others.
     leaders: list[Candidate] = field(default_factory=list)
 
 
-def read_earlier_trials(trials: Sequence[UnparsedTrial], target: Any) -> EarlierTrials:
+def read_earlier_trials(trials: Sequence[UnparsedTrial], target: Any, timing: str) -> EarlierTrials:
+    """Trials that were not timed as ``timing`` says count, but their times are kept apart."""
     found, wanted = EarlierTrials(), as_json(target)
     ours, foreign = list[UnparsedTrial](), list[UnparsedTrial]()
     for trial in trials:
         if trial.target == wanted:
-            _take_in(found, trial)
+            _take_in(found, trial, timing)
         if trial.run_secs and trial.trace_text:
             is_ours = trial.notes is not None and trial.target == wanted
             (ours if is_ours else foreign).append(trial)
 
-    found.candidates = [Candidate(trial, is_ours=True) for trial in _contenders(ours)]
-    found.leaders = found.candidates[:1]
+    contenders = _contenders(ours)
+    lines = {trial.line for trial in contenders}
+    found.candidates = [Candidate(trial, is_ours=True) for trial in contenders]
+    found.others = [trial for trial in ours if trial.line not in lines]
+    alike = [candidate for candidate in found.candidates if candidate.notes.trial_timing == timing]
+    found.leaders = alike[:1] + [c for c in found.candidates[:_UNLIKE] if c not in alike]
     if leader := _foreign_leader(foreign, Rule(target)):
         found.candidates.append(Candidate(leader, is_ours=False))
         found.leaders.append(found.candidates[-1])
     # Stock TVM spells numbers in its own way, and a builder knows a trace by our spelling.
     for trial in _fastest([trial for trial in foreign if trial.target == wanted]):
         digest = trace_digest(trace_text(json.loads(trial.trace_text or b"null")))
-        found.tally.known[digest] = trial.run_secs
+        found.tally.known[digest] = trial.run_secs if timing == WARM else ()
     return found
 
 
-def _take_in(found: EarlierTrials, trial: UnparsedTrial) -> None:
-    tally, notes, times = found.tally, trial.notes, trial.run_secs
+def _take_in(found: EarlierTrials, trial: UnparsedTrial, timing: str) -> None:
+    tally, notes, times = found.tally, trial.notes, trial_samples(trial)
+    is_alike = (notes.trial_timing if notes else WARM) == timing
     if notes is not None:
         if notes.origin != "replay":
             tally.count(notes, times)
-        if notes.round is not None:
+        if notes.round is not None and is_alike:
             means = tally.rounds.get(notes.round), fmean(times) if times else None
             tally.rounds[notes.round] = min(filter(None, means), default=None)
+        tally.last_round = max(tally.last_round, notes.round or 0)
         # A default that failed gets another try, since the cause was probably not the kernel.
         if not times and notes.origin == "default":
             return
         if notes.program is not None:
-            tally.known[notes.program] = times
+            tally.known[notes.program] = times if is_alike else ()
         if notes.sketch is not None and notes.point is not None:
-            found.tried[notes.sketch].append(Tried(notes.point, times))
+            found.tried[notes.sketch].append(Tried(notes.point, times, is_alike or not times))
     if trial.trace_text and (notes is None or notes.program is None):
-        tally.known[trace_digest(trial.trace_text)] = times
+        tally.known[trace_digest(trial.trace_text)] = times if is_alike else ()
 
 
 def _fastest(trials: Sequence[UnparsedTrial]) -> list[UnparsedTrial]:
@@ -84,10 +95,10 @@ def _fastest(trials: Sequence[UnparsedTrial]) -> list[UnparsedTrial]:
 
 def _contenders(ours: Sequence[UnparsedTrial]) -> list[UnparsedTrial]:
     """Return the fastest records, best first, and then the default and the best of each group."""
-    kept: dict[tuple[str | None, bool], UnparsedTrial] = {}
+    kept: dict[tuple[str | None, bool, str], UnparsedTrial] = {}
     for trial in ours:
         assert trial.notes is not None
-        kind = trial.notes.group, trial.notes.origin == "default"
+        kind = trial.notes.group, trial.notes.origin == "default", trial.notes.trial_timing
         if kind not in kept or fmean(trial.run_secs) < fmean(kept[kind].run_secs):
             kept[kind] = trial
     return list({trial.line: trial for trial in (*_fastest(ours), *kept.values())}.values())

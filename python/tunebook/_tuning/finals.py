@@ -1,129 +1,154 @@
 """Settles each kernel's winner, and makes the stored times agree with that choice.
 
 Search picks by many short measurements, and the luckiest of those is not the best. So the finalists
-and the default are timed against one another at the end, inside their model if they have one.
-Whoever reads the database takes the lowest stored mean, and so any record that is still stored
-below the winner has to race it too, in a further heat.
+and the default are timed against one another at the end, inside their model if they have one, and
+the default wins unless it is clearly beaten. A whole model is then compared with its defaults on
+fresh samples, and whatever proves slower there is taken back.
+
+Whoever reads the database may take the lowest stored mean. So outside a model, a record that is
+still stored below the winner has to race it too, in a further heat.
 """
 
 import time
 from dataclasses import replace
 from statistics import fmean
 
-from tunebook._compiler.pipeline import has_main
-from tunebook._compiler.prepared import Prepared
-from tunebook._measure.jobs import Failure, Race, RaceInModel
+from tunebook._measure.jobs import Failure, Race
 from tunebook._measure.measurer import Measurer
-from tunebook._schedules.backends import backend_of
+from tunebook._records.notes import IN_MODEL, ModelTimes
 from tunebook._tuning.leaderboard import FINALISTS, Candidate
 from tunebook._tuning.loop import Loop
 from tunebook._tuning.measurements import Request
+from tunebook._tuning.model_races import Comparison, ModelRaces
 from tunebook._tuning.task import Task
 
 # The samples of each finalist, the fewest that can decide a race, and the most races of a kernel.
-_SAMPLES, _FEWEST_SAMPLES, _HEATS = 15, 3, 4
+_SAMPLES, _FEWEST_SAMPLES, _HEATS = 15, 4, 4
 # For the transfers and round trips of one race on a remote device.
 _REMOTE_S = 1.0
+# The share of the time left that the races in models may take. The comparisons need the rest.
+_RACING = 0.6
 
 _Entrants = dict[Task, list[Candidate]]
-_Samples = dict[Task, list[list[float]]]
 
 
 class Finals:
-    """The finals of some tasks. Without ``prepared``, each kernel is timed alone."""
+    """The finals of some tasks. Without ``models``, each kernel is timed alone."""
 
     def __init__(
-        self, tasks: list[Task], measurer: Measurer, loop: Loop, prepared: Prepared | None = None
+        self, tasks: list[Task], measurer: Measurer, loop: Loop, models: ModelRaces | None = None
     ) -> None:
-        self._tasks, self._measurer, self._loop, self._prepared = tasks, measurer, loop, prepared
+        self._tasks, self._measurer, self._loop, self._models = tasks, measurer, loop, models
         self.warnings: list[str] = []
-        #: The models that finalists can be timed in, by number, with their files once written.
-        self._models: dict[int, str | None] = {}
-        # A model is raced by catching its calls from Python, which only this machine's CPU allows.
-        if prepared and not measurer.is_remote and backend_of(measurer.target).runs_on_host:
-            self._models = {n: None for n, m in enumerate(prepared.models) if has_main(m.mod)}
+        #: What the whole models take, after the latest finals.
+        self.model_times: list[ModelTimes] = []
+        #: The tasks whose winners have been timed inside a model.
+        self.in_model: set[Task] = set()
 
     def expected_s(self) -> float:
         """Estimate how long the finals will take, so that the search can stop in time."""
-        if self._models:
-            building_s = 0 if any(self._models.values()) else self._building_s()
-            return building_s + 2 * FINALISTS * _SAMPLES * self._model_s()
-        timing, bests = self._measurer.timing, (task.leaderboard.best for task in self._tasks)
+        models = self._models
+        inside = {t for number in models.numbers for t in models.tasks_of(number)} if models else ()
+        timing = self._measurer.timing
+        bests = (task.leaderboard.best for task in self._tasks if task not in inside)
         samples = (timing.min_repeat_ms / 1e3 + (1 + timing.number) * b.cost for b in bests if b)
         races = [1.5 * FINALISTS * _SAMPLES * seconds for seconds in samples]
         if self._measurer.is_remote:
             races = [seconds + _REMOTE_S for seconds in races]
-        return 0.1 + max([*races, sum(races) / self._measurer.devices])
-
-    def _model_s(self) -> float:
-        """Estimate one run of the models, with what it costs to catch each call."""
-        bests = ((task.kernel.weight, task.leaderboard.best) for task in self._tasks)
-        return sum(weight * (best.cost + 1e-4) for weight, best in bests if best)
-
-    def _building_s(self) -> float:
-        """A model to race in has empty kernels for those that we tune, and real ones besides."""
-        assert self._prepared is not None
-        return 1.5 + 0.2 * len(self._prepared.kernels) - 0.16 * len(self._tasks)
+        alone_s = max([*races, sum(races) / self._measurer.devices])
+        return 0.1 + alone_s + (models.expected_s() if models else 0)
 
     def run(self, deadline: float) -> None:
-        entrants = {t: t.leaderboard.finalists() for t in self._tasks if t.leaderboard.best}
-        for heat in range(_HEATS):
-            if all(len(own) == 1 for own in entrants.values()) or time.monotonic() > deadline:
-                break
-            unbuilt = ((task, c) for task, own in entrants.items() for c in own if not c.library)
-            self._loop.run_all([Request(task, stored, deadline) for task, stored in unbuilt])
-            entrants = {task: [c for c in own if c.library] for task, own in entrants.items()}
-            for task, samples in self._race(entrants, deadline).items():
-                if heat == 0 or len(entrants[task]) > 1:
-                    task.leaderboard.settle(entrants[task], samples)
-            entrants = {task: task.leaderboard.undercutting() for task in entrants}
-        for task in entrants:
+        tasks = [task for task in self._tasks if task.leaderboard.best]
+        entrants = self._built({task: task.leaderboard.finalists() for task in tasks}, deadline)
+        settled = self._race_in_models(self._models, entrants, deadline) if self._models else set()
+        self._race_alone({t: own for t, own in entrants.items() if t not in settled}, deadline)
+        if self._models:
+            self._compare(self._models, deadline)
+        for task in tasks:
+            task.leaderboard.crown()
             self._warn_of_foreign_leader(task)
 
-    def _race(self, entrants: _Entrants, deadline: float) -> _Samples:
-        libraries = {task: tuple(str(c.library) for c in own) for task, own in entrants.items()}
-        results: _Samples = {}
-        for number in list(self._models):
-            own = {task: libraries[task] for task in entrants if number in task.kernel.functions}
-            if any(len(paths) > 1 for task, paths in own.items() if task not in results):
-                results = self._race_in_model(number, own, deadline) | results
+    def _built(self, entrants: _Entrants, deadline: float) -> _Entrants:
+        """Build the entrants that have no library, and leave out those that then still lack one."""
+        unbuilt = ((task, c) for task, own in entrants.items() for c in own if not c.library)
+        self._loop.run_all([Request(task, stored, deadline) for task, stored in unbuilt])
+        return {task: [c for c in own if c.library] for task, own in entrants.items()}
+
+    def _race_in_models(
+        self, models: ModelRaces, entrants: _Entrants, deadline: float
+    ) -> set[Task]:
+        """Return the tasks that need no race alone."""
+        settled, numbers = set[Task](), list(models.numbers)
+        for place, number in enumerate(numbers):
+            own = {task: entrants[task] for task in models.tasks_of(number) if task in entrants}
+            for task in settled & own.keys():
+                own[task] = [c for c in own[task] if c is task.leaderboard.best]
+            if all(len(rivals) == 1 for rivals in own.values()):
+                continue
+            now = time.monotonic()
+            due = now + _RACING * (deadline - now) / (len(numbers) - place)
+            for task, samples in models.race(number, own, due).items():
+                # A kernel in a branch that was not taken has no samples.
+                if task not in settled and min(map(len, samples)) >= _FEWEST_SAMPLES:
+                    task.leaderboard.settle(own[task], samples, IN_MODEL)
+                    settled.add(task)
+        self.in_model |= settled
+        inside = {task for number in models.numbers for task in models.tasks_of(number)}
+        return settled | {task for task in inside if len(entrants.get(task, ())) == 1}
+
+    def _race_alone(self, entrants: _Entrants, deadline: float) -> None:
         timing = replace(self._measurer.timing, repeat=_SAMPLES)
-        races = {
-            task: self._measurer.race(Race(task.subject, paths, timing, False), deadline)
-            for task, paths in libraries.items()
-            if task not in results and len(paths) > 1
-        }
-        for task, race in races.items():
-            outcome = race.result()
-            if outcome and isinstance(outcome.value, Failure):
-                self.warnings.append(f"the finals of {task.name} failed: {outcome.value}")
-            elif outcome:
-                results[task] = outcome.value
-        return {task: own for task, own in results.items() if min(map(len, own)) >= _FEWEST_SAMPLES}
+        for _ in range(_HEATS):
+            races = {}
+            for task, own in entrants.items():
+                if len(own) > 1:
+                    job = Race(task.subject, tuple(str(c.library) for c in own), timing, False)
+                    races[task] = self._measurer.race(job, deadline)
+            for task, race in races.items():
+                outcome = race.result()
+                if outcome and isinstance(outcome.value, Failure):
+                    self.warnings.append(f"the finals of {task.name} failed: {outcome.value}")
+                elif outcome and min(map(len, outcome.value)) >= _FEWEST_SAMPLES:
+                    task.leaderboard.settle(entrants[task], outcome.value)
+            entrants = {task: task.leaderboard.undercutting() for task in entrants}
+            if all(len(own) == 1 for own in entrants.values()) or time.monotonic() > deadline:
+                return
+            entrants = self._built(entrants, deadline)
 
-    def _race_in_model(
-        self, number: int, libraries: dict[Task, tuple[str, ...]], deadline: float
-    ) -> _Samples:
-        assert self._prepared is not None
-        if (path := self._models[number]) is None:
-            if time.monotonic() + self._building_s() > deadline:
-                return self._leave_model(number, "too little time was left")
-            path = self._models[number] = self._measurer.save_model(self._prepared, number)
-        by_name = {task.name: paths for task, paths in libraries.items()}
-        job = RaceInModel(path, by_name, _SAMPLES, deadline)
-        outcome = self._measurer.race_in_model(job, self._model_s())
-        if outcome is None:
-            return self._leave_model(number, "the time ran out")
-        if isinstance(outcome.value, Failure):
-            return self._leave_model(number, str(outcome.value))
-        samples = {task: outcome.value[task.name] for task in libraries}
-        # A kernel in a branch that was not taken has no samples.
-        return {task: own for task, own in samples.items() if own[0]}
-
-    def _leave_model(self, number: int, cause: str) -> _Samples:
-        del self._models[number]
-        self.warnings.append(f"the winners were not timed inside the model: {cause}")
-        return {}
+    def _compare(self, models: ModelRaces, deadline: float) -> None:
+        """Compare each model with its defaults, and take back the winners that prove slower."""
+        found: dict[int, Comparison] = {}
+        for is_first in (True, False):
+            for number in list(models.numbers):
+                is_due = number not in found or not found[number].is_current
+                if is_due and (comparison := models.compare(number, deadline)):
+                    found[number] = comparison
+            has_time = time.monotonic() + models.comparison_s() < deadline
+            losers = {
+                task
+                for comparison in found.values()
+                for task, (_, ratio) in comparison.bests.items()
+                if (ratio > 1 if is_first and has_time else comparison.times.speedup < 1)
+            }
+            for task in losers:
+                task.leaderboard.fall_back()
+            if not (found and has_time):
+                break
+        self.model_times = []
+        for comparison in found.values():
+            boards = {task.name: task.leaderboard for task in comparison.bests}
+            if all(board.best is board.default for board in boards.values()):
+                times = comparison.by_default()
+            elif comparison.is_current:
+                times = comparison.times
+            else:
+                continue  # another model has taken back a kernel that the two share
+            self.model_times.append(times)
+            self.in_model |= comparison.bests.keys()
+            for kernel in times.kernels:
+                if kernel.name in boards:
+                    boards[kernel.name].report(kernel.tuned_s, kernel.default_s)
 
     def _warn_of_foreign_leader(self, task: Task) -> None:
         board = task.leaderboard
@@ -134,7 +159,8 @@ class Finals:
                 found = (
                     "is no faster than" if other.was_timed_in_this_run else "was not timed beside"
                 )
+                reader = "stock TVM" if task in self.in_model else "compiling"
                 self.warnings.append(
                     f"another tool's record of {task.name} {found} the best found here, but is "
-                    "stored with a lower time, so compiling will pick it"
+                    f"stored with a lower time, so {reader} will pick it"
                 )

@@ -3,24 +3,34 @@
 import json
 import zlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from tunebook._records.database import Trial, UnparsedTrial
-from tunebook._records.notes import TrialNotes
+from tunebook._records.notes import WARM, TrialNotes
 from tunebook._schedules.backends import Point, Sketch
-from tunebook.search._significance import is_faster
+from tunebook.search._significance import clearly_beats, is_faster, paired_ratio
 
 #: The most candidates in a kernel's first race of the finals.
-FINALISTS = 5
-# A finalist's time is within this factor of the best.
-_CLOSE = 1.15
+FINALISTS = 4
+# A finalist's time is within this factor of the best, and within this one of the default.
+_CLOSE, _NEAR_DEFAULT = 1.15, 1.03
 # Libraries that are kept for the finals: this many of a kernel's best, within this factor.
 _KEPT, _CONTENDING = 8, 1.25
 # A new best counts as a gain if its time is below this share of the last one's.
 _GAIN = 0.99
+# A record that is set behind the winner is stored with at least this many times its time.
+_BEHIND = 1.01
+
+
+def trial_samples(record: UnparsedTrial) -> Sequence[float]:
+    """Return the times of a record's trial, as far as they are known after any retiming."""
+    notes = record.notes
+    if notes and notes.steady_s and (notes.retimed or notes.scaled_by):
+        return [notes.steady_s]
+    return record.run_secs
 
 
 class Candidate:
@@ -40,8 +50,10 @@ class Candidate:
         self.made = made
         #: The times that its record should have when the run ends.
         self.times = list(record.run_secs)
+        #: How those were taken, and what they have been multiplied by.
+        self.timing, self.scaled_by = self.notes.record_timing, self.notes.scaled_by
         #: Its samples with the machine's drift taken out. They only guide the search.
-        self.steady_samples = list(record.run_secs)
+        self.steady_samples = list(trial_samples(record))
         self.library: str | None = None
         self.was_timed_in_this_run = False
 
@@ -52,6 +64,27 @@ class Candidate:
     @property
     def trace(self) -> Any:
         return json.loads(zlib.decompress(self._packed_trace))
+
+    @property
+    def trial(self) -> Trial:
+        """Its record as it stands, with notes that say how its new times were taken."""
+        retimed = None if self.timing == self.notes.trial_timing else self.timing
+        notes = replace(self.notes, retimed=retimed, scaled_by=self.scaled_by)
+        return self.record._replace(notes=notes).with_trace(self.trace)
+
+    def retime(self, times: Sequence[float], timing: str) -> None:
+        if self.is_ours:
+            self.times, self.timing, self.scaled_by = list(times), timing, None
+
+    def retime_if_lower(self, times: Sequence[float], timing: str) -> None:
+        """Keep the best one's fastest times, so that drift cannot hand its place to another."""
+        if len(times) > 1 and fmean(times) < fmean(self.times):
+            self.retime(times, timing)
+
+    def scale_to(self, mean_s: float) -> None:
+        factor = mean_s / fmean(self.times)
+        self.times = [time * factor for time in self.times]
+        self.scaled_by = factor * (self.scaled_by or 1)
 
     @property
     def place(self) -> str | None:
@@ -76,14 +109,27 @@ class RaceResult:
 
 
 class Leaderboard:
-    """Ranks one kernel's candidates, and owns their libraries."""
+    """Ranks one kernel's candidates, and owns their libraries.
 
-    def __init__(self, earlier: Sequence[Candidate], pvalue: float) -> None:
-        self._pvalue = pvalue
+    ``timing`` is how this run times them. ``others`` are records of ours that are too slow to rank.
+    """
+
+    def __init__(
+        self,
+        earlier: Sequence[Candidate],
+        pvalue: float,
+        timing: str = WARM,
+        others: Sequence[UnparsedTrial] = (),
+    ) -> None:
+        self._pvalue, self.timing, self._others = pvalue, timing, list(others)
         self.candidates = list(earlier)
         #: None until a candidate has been timed in this run.
         self.best: Candidate | None = None
-        self.default = next((c for c in earlier if c.is_ours and c.notes.origin == "default"), None)
+        self.default: Candidate | None = None
+        #: The best when the finals last ended, which readers of the database must get.
+        self.winner: Candidate | None = None
+        #: A call's time in its model over its cost alone, as a profile found it.
+        self.slowdown = 1.0
         self._built: list[Candidate] = []
         self._final_s: dict[Candidate, float] = {}
 
@@ -94,17 +140,35 @@ class Leaderboard:
 
     def remove(self, candidate: Candidate) -> None:
         self.candidates.remove(candidate)
+        if candidate is self.default:
+            self.default = None
+
+    def adopt_default(self, program: str) -> Candidate | None:
+        """Take for the default a program that has been tried under another name."""
+        self._rank([one for one in self._others if one.notes and one.notes.program == program])
+        self.default = next((c for c in self.candidates if c.notes.program == program), None)
+        return self.default
+
+    def _rank(self, others: Sequence[UnparsedTrial]) -> None:
+        lines = {other.line for other in others}
+        self.candidates += [Candidate(other, is_ours=True) for other in others]
+        self._others = [other for other in self._others if other.line not in lines]
+
+    def _compares(self, candidate: Candidate) -> bool:
+        """Tell whether its cost was taken in the way that this run takes them."""
+        is_alike = candidate.is_ours and candidate.notes.trial_timing == self.timing
+        return is_alike or candidate.was_timed_in_this_run
 
     def judge(self, candidate: Candidate, race: RaceResult) -> bool:
         """Take in a challenger's race, and return whether it brought a gain."""
         best = self.best
         # A record of ours that is timed alone keeps its stored times, which the tuners were told.
-        if race.rival is not None or not candidate.is_ours:
+        if race.rival is not None or not self._compares(candidate):
             candidate.steady_samples = race.steady_samples
         candidate.library, candidate.was_timed_in_this_run = race.library, True
         self._built.append(candidate)
         if race.rival is not None:
-            _keep_if_lower(race.rival, race.rival_samples)
+            race.rival.retime_if_lower(race.rival_samples, self.timing)
         if best is None or (
             race.rival is best and is_faster(race.samples, race.rival_samples, self._pvalue)
         ):
@@ -142,35 +206,79 @@ class Leaderboard:
         """Return the best, the default, and those that are close to the best."""
         assert self.best is not None
         built = sorted(self._built, key=lambda candidate: candidate.cost)
-        close = [candidate for candidate in built if candidate.cost < _CLOSE * self.best.cost]
-        default = [self.default] if self.default and self.default in self.candidates else []
-        return list(dict.fromkeys([self.best, *default, *close]))[:FINALISTS]
+        limit = _CLOSE * self.best.cost
+        if self.default and self._compares(self.default):
+            limit = min(limit, _NEAR_DEFAULT * self.default.cost)
+        close = [candidate for candidate in built if candidate.cost < limit]
+        return list(dict.fromkeys(filter(None, [self.best, self.default, *close])))[:FINALISTS]
 
     def undercutting(self) -> list[Candidate]:
-        """Return the best, and the records of ours that a reader would prefer to it."""
+        """Return the best, and the records of ours that have not raced it and are stored lower."""
         assert self.best is not None
-        ours = (c for c in self.candidates if c.is_ours and c is not self.best)
-        lower = [other for other in ours if fmean(other.times) <= fmean(self.best.times)]
+        lower = [other for other in self._below(self.best) if other not in self._final_s]
         return [self.best, *sorted(lower, key=lambda other: fmean(other.times))[: 2 * FINALISTS]]
 
-    def settle(self, rivals: Sequence[Candidate], samples: Sequence[list[float]]) -> None:
-        """Take in a race of the finals. Its winner becomes the best; the others keep its times."""
+    def _below(self, best: Candidate) -> list[Candidate]:
+        ours = (other for other in self.candidates if other.is_ours and other is not best)
+        return [other for other in ours if fmean(other.times) <= fmean(best.times)]
+
+    def settle(
+        self, rivals: Sequence[Candidate], samples: Sequence[list[float]], timing: str | None = None
+    ) -> None:
+        """Take in a race of the finals. Its winner becomes the best; the others keep its times.
+
+        The default wins unless another clearly beats it.
+        """
+        own = dict(zip(rivals, samples, strict=True))
+        anchor = self.default if self.default in own and self.default else rivals[0]
+        ratios = {rival: paired_ratio(own[rival], own[anchor]) for rival in rivals}
+        eligible = list(rivals)
+        if anchor is self.default:
+            eligible = [anchor, *(r for r in rivals if clearly_beats(own[r], own[anchor]))]
+        self.best = min(eligible, key=ratios.__getitem__)
         # Disturbances only ever add time, so the slowest third of the samples is left out.
-        kept = [sorted(own)[: max(2, len(own) * 2 // 3)] for own in samples]
-        self.best = rivals[min(range(len(rivals)), key=lambda place: fmean(kept[place]))]
+        kept = {rival: sorted(times)[: max(2, len(times) * 2 // 3)] for rival, times in own.items()}
         # Reported times stay on the scale of the first race, whose winner is in every later one.
-        earlier = self._final_s.get(rivals[0])
-        scale = 1 if earlier is None else earlier / fmean(kept[0])
-        for candidate, times in zip(rivals, kept, strict=True):
-            self._final_s[candidate] = fmean(times) * scale
-            if candidate is self.best:
-                _keep_if_lower(candidate, times)
-            elif candidate.is_ours:
-                candidate.times = times
+        earlier_s = self._final_s.get(rivals[0])
+        anchor_s = fmean(kept[anchor]) if earlier_s is None else earlier_s / ratios[rivals[0]]
+        for rival in rivals:
+            self._final_s[rival] = anchor_s * ratios[rival]
+            retime = rival.retime_if_lower if rival is self.best else rival.retime
+            retime(kept[rival], timing or self.timing)
+
+    def fall_back(self) -> None:
+        """Make the default the best again."""
+        self.best = self.default or self.best
+
+    def report(self, best_s: float, default_s: float) -> None:
+        """Take the last word on what the best and the default take."""
+        for candidate, seconds in ((self.default, default_s), (self.best, best_s)):
+            if candidate:
+                self._final_s[candidate] = seconds
+
+    def crown(self) -> None:
+        """End the finals."""
+        self.winner = self.best
 
     def seconds(self, candidate: Candidate) -> float:
         """Return the time to report: that of the finals, or else that of the search."""
-        return self._final_s.get(candidate, candidate.cost)
+        return self._final_s.get(candidate, self.slowdown * candidate.cost)
+
+    def set_losers_behind(self) -> None:
+        """Scale the records that a reader of the lowest mean would still prefer to the winner.
+
+        They were timed while the machine was fast, or with warm caches, or won too narrowly.
+        """
+        if (winner := self.winner) is None:
+            return
+        winner_s = fmean(winner.times)
+        self._rank([other for other in self._others if fmean(other.run_secs) <= winner_s])
+        losers = self._below(winner)
+        # Each keeps its distance from the winner or, if the two do not compare, from its own kind.
+        lowest = min((loser.cost for loser in losers if not self._compares(loser)), default=0)
+        for loser in losers:
+            distance = loser.cost / (winner.cost if self._compares(loser) else lowest)
+            loser.scale_to(winner_s * _BEHIND * max(1, distance))
 
     def take_new_times(self) -> list[tuple[Trial, list[float]]]:
         """Return each record whose stored times must change, with its new ones."""
@@ -178,12 +286,6 @@ class Leaderboard:
         for candidate in self.candidates:
             record = candidate.record
             if candidate.is_ours and tuple(candidate.times) != record.run_secs:
-                changes.append((record.with_trace(candidate.trace), candidate.times))
+                changes.append((candidate.trial, candidate.times))
                 candidate.record = record._replace(run_secs=tuple(candidate.times))
         return changes
-
-
-def _keep_if_lower(candidate: Candidate, times: Sequence[float]) -> None:
-    """Keep the best one's fastest times, so that drift cannot hand its place to another."""
-    if candidate.is_ours and len(times) > 1 and fmean(times) < fmean(candidate.times):
-        candidate.times = list(times)

@@ -108,6 +108,7 @@ class Loop:
             threads=self._measurer.threads,
             key=self._measurer.key,
             vector_math=task.subject.vector_math,
+            timing=task.timing,
             build_s=round(built.wall_s, 4),
             check_s=round(timed.check_s, 4),
             timing_s=round(max(0, timed.wall_s - timed.check_s), 4),

@@ -1,7 +1,8 @@
 """Moves candidates through building and timing, and keeps every worker and device busy.
 
-On this machine a batch is built, and then timed while the builders rest. With remote devices the
-two overlap, and many challengers race at once, each against its kernel's best at the time.
+On this machine each candidate is timed as soon as it is built, and the builders are paused for just
+that long. With remote devices many challengers race at once, each against its kernel's best at the
+time.
 """
 
 from collections.abc import Iterator, Sequence
@@ -36,6 +37,8 @@ class Request:
     deadline: float
     #: What the asker knows of the trial, to be stored with it.
     notes: TrialNotes = field(default_factory=TrialNotes)
+    #: How long after the deadline it may still be timed, if it was built by then.
+    grace_s: float = 0.0
 
     @property
     def skips_repeats(self) -> bool:
@@ -49,8 +52,10 @@ class Measurement:
 
     request: Request
     library: str
-    #: Why its kernel has no reference data, without which nothing is built.
+    #: Why its kernel has no reference data, without which nothing is timed.
     reference_failure: Failure | None = None
+    #: Whether the job that makes that data has ended.
+    is_ready: bool = False
     built: Outcome | None = None
     timed: Outcome | None = None
     #: The best candidate of the time, which it was timed beside.
@@ -95,8 +100,8 @@ class Measurements:
         self._building: dict[Future[Outcome | None], Measurement] = {}
         self._waiting: list[Measurement] = []
         self._racing: dict[Future[Outcome | None], Measurement] = {}
-        #: For each task whose reference data has been made, None; or else why that failed.
-        self._references: dict[Task, Failure | None] = {}
+        #: The job that makes each task's reference data.
+        self._references: dict[Task, Future[Outcome | None]] = {}
 
     def __len__(self) -> int:
         return len(self._building) + len(self._waiting) + len(self._racing)
@@ -111,13 +116,17 @@ class Measurements:
         return [racing.rival for racing in self._racing.values() if racing.rival]
 
     def start(self, requests: Sequence[Request]) -> None:
-        self._make_references(requests)
         tasks = {request.task for request in requests if request.skips_repeats}
         known = {task: frozenset(task.tally.known) for task in tasks}
         for request in requests:
             task, schedule, library = request.task, request.schedule, self._measurer.new_library()
-            measurement = Measurement(request, library, self._references.get(task))
-            if task not in self._references or measurement.reference_failure:
+            reference = self._references.get(task)
+            if reference is None or (reference.done() and reference.result() is None):
+                making = MakeReference(task.subject)
+                self._references[task] = self._measurer.make_reference(making, request.deadline)
+            measurement = Measurement(request, library)
+            self._take_reference(measurement)
+            if measurement.reference_failure:
                 self._waiting.append(measurement)
                 continue
             if isinstance(schedule, Candidate):
@@ -127,31 +136,24 @@ class Measurements:
                 job = Build(task.subject, library, schedule.sketch, schedule.point, known=repeats)
             self._building[self._measurer.build(job, request.deadline)] = measurement
 
-    def _make_references(self, requests: Sequence[Request]) -> None:
-        tasks = list(dict.fromkeys(r.task for r in requests if r.task not in self._references))
-        if not tasks:
-            return
-        jobs = [MakeReference(task.subject) for task in tasks]
-        outcomes = self._measurer.make_references(jobs, min(r.deadline for r in requests))
-        for task, outcome in zip(tasks, outcomes, strict=True):
-            if outcome is not None:
-                has_failed = isinstance(outcome.value, Failure)
-                self._references[task] = outcome.value if has_failed else None
-
     def finished(self, *, waits: bool) -> Iterator[Measurement]:
-        """Yield those that have ended, first waiting for one if asked. On this machine, yield all.
+        """Yield those that have ended, first waiting for one if asked.
 
         The caller takes in each before the next race starts, so that it is against the newest best.
+        No race on this machine is left running, since the caller's own work would disturb it.
         """
-        if self._measurer.is_remote:
-            yield from self._step(None if waits else 0)
-            return
-        wait(self._building)
-        while self:
+        if self._measurer.builds_in_batches:
+            wait([*self._building, *self._references.values()])
+        yield from self._step(None if waits else 0)
+        while self._racing and not self._measurer.is_remote:
             yield from self._step(None)
 
     def _step(self, timeout_s: float | None) -> Iterator[Measurement]:
-        wait([*self._building, *self._racing], timeout_s, FIRST_COMPLETED)
+        references = {self._references[m.request.task] for m in self._waiting if not m.is_ready}
+        if self._racing and not self._measurer.is_remote:
+            wait(self._racing)
+        else:
+            wait([*self._building, *self._racing, *references], timeout_s, FIRST_COMPLETED)
         for future in [future for future in self._building if future.done()]:
             measurement = self._building.pop(future)
             measurement.built = future.result()
@@ -164,7 +166,10 @@ class Measurements:
                 self._waiting.insert(0, measurement)
             else:
                 yield from _handed_over(measurement)
-        for measurement in list(self._waiting):
+        for measurement in self._waiting:
+            if not measurement.is_ready:
+                self._take_reference(measurement)
+        for measurement in [waiting for waiting in self._waiting if waiting.is_ready]:
             if len(self._racing) >= self._measurer.slots:
                 break
             built = measurement.built
@@ -174,6 +179,15 @@ class Measurements:
             elif self._can_race(measurement.request.task):
                 self._waiting.remove(measurement)
                 self._race(measurement)
+
+    def _take_reference(self, measurement: Measurement) -> None:
+        reference = self._references[measurement.request.task]
+        if not reference.done():
+            return
+        outcome, measurement.is_ready = reference.result(), True
+        self._measurer.require_room(outcome)
+        if outcome is None or isinstance(outcome.value, Failure):
+            measurement.built, measurement.reference_failure = None, outcome and outcome.value
 
     def _can_race(self, task: Task) -> bool:
         """Until a kernel has a best to be timed beside, its candidates go one at a time."""
@@ -185,7 +199,8 @@ class Measurements:
         measurement.rival = rival = task.leaderboard.best
         libraries = (measurement.library, str(rival.library)) if rival else (measurement.library,)
         job = Race(task.subject, libraries, self._measurer.timing, is_challenge=True)
-        self._racing[self._measurer.race(job, measurement.request.deadline)] = measurement
+        deadline = measurement.request.deadline + measurement.request.grace_s
+        self._racing[self._measurer.race(job, deadline)] = measurement
 
 
 def _needs_rematch(measurement: Measurement) -> bool:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from tunebook._records.notes import ModelTimes
+
 #: The note of a kernel that has had no trial.
 NOT_REACHED = "not reached"
 
@@ -25,6 +27,8 @@ class KernelResult:
     #: From ``round``: the best one's place in the model's ranking, and each group's best time.
     rank: int | None = None
     groups: dict[str, float] = field(default_factory=dict)
+    #: The least that a call could take in its model, by this machine's arithmetic and memory.
+    limit_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,10 @@ class TuneResult:
     search_s: float = 0.0
     #: The remote devices that time the candidates; 0 if this machine does.
     devices: int = 0
+    #: Each whole model with its winners and with its defaults, if it could be run here.
+    models: tuple[ModelTimes, ...] = ()
+    #: Why the search ended before its budget did, if it did.
+    stopped_early: str = ""
 
     @property
     def trials(self) -> int:

@@ -15,13 +15,16 @@ from tunebook._measure.measurer import Measurer
 from tunebook._records.notes import TrialNotes
 from tunebook._records.sources import damage
 from tunebook._tuning.finals import Finals
+from tunebook._tuning.footprint import footprints
 from tunebook._tuning.graph_search import GraphSearch
+from tunebook._tuning.leaderboard import Candidate
 from tunebook._tuning.loop import Loop
 from tunebook._tuning.measurements import Request
+from tunebook._tuning.model_races import ModelRaces, times_on_host
 from tunebook._tuning.results import NOT_REACHED, KernelResult, TuneResult
 from tunebook._tuning.settings import Settings
 from tunebook._tuning.task import Task, why_untunable
-from tunebook._tuning.task_scheduler import TaskScheduler
+from tunebook._tuning.task_scheduler import Batch, TaskScheduler
 from tunebook._tuning.warm_start import WarmStart
 
 # Storing new times rewrites the record file, which takes up to this many times as long as reading.
@@ -30,6 +33,8 @@ _REWRITING = 2
 _SPARE = 0.05
 # Choosing more candidates than this in one go would leave finished devices waiting.
 _AT_ONCE = 4
+# When the search ends, candidates that are built by then have this long to be timed.
+_GRACE_S = 2.0
 
 _TIME_IS_UP = "the time ran out"
 _TRIALS_ARE_USED = "the trials that were asked for are used up"
@@ -70,7 +75,11 @@ class Run:
                 "no record in the database fits; if stock TVM tuned this model, use --no-rewrite"
             )
 
-        self._tasks = [Task(kernel, prepared, history, settings, measurer) for kernel in kernels]
+        sizes = footprints(prepared) if times_on_host(measurer) else {}
+        self._tasks = [
+            Task(kernel, prepared, history, settings, measurer, sizes.get(kernel.name))
+            for kernel in kernels
+        ]
         if settings.rank_model and (
             names := [t.name for t in self._tasks if not t.search.is_ranked]
         ):
@@ -78,55 +87,90 @@ class Run:
                 f"the rank model does not cover {', '.join(names)}; auto tunes them instead"
             )
         self._loop = Loop(measurer, database)
-        self._finals = Finals(self._tasks, measurer, self._loop, prepared)
+        self._models = ModelRaces(prepared, self._tasks, measurer, settings.limit_s)
+        self._finals = Finals(self._tasks, measurer, self._loop, self._models)
         warm_start = WarmStart(self._tasks, donors, measurer.target, str(database.record_file))
         self._scheduler = TaskScheduler(
             self._tasks,
             settings.scheduler,
             measurer.capacity // 4 if measurer.is_remote else measurer.capacity,
             warm_start if settings.is_guided or settings.sources else lambda _: None,
+            stops_early=settings.trials is None,
         )
-        self._to_time_again = [(t, leader) for t in self._tasks for leader in t.earlier_leaders]
         self._search_s, self._most_finals_s, self._is_stopped = 0.0, math.inf, False
         #: Why the search was last given nothing to measure.
-        self._ended_because = ""
+        self._ended_because = self._stopped_early = ""
 
     def tune(self) -> TuneResult:
         try:
             self._report()
+            self._begin()
+            told = 0
             # The finals' length is an estimate. If they end well before the limit, search on.
-            while self._search():
+            while self._search() > told:
+                told = self._loop.trials
                 self._finals.run(self._deadline)
-                if self._deadline - time.monotonic() < _SPARE * self._settings.limit_s:
+                left_s = self._deadline - time.monotonic()
+                if left_s < max(_SPARE * self._settings.limit_s, 2 * self._finals.expected_s()):
                     break
+                self._most_finals_s = math.inf
         finally:
-            self._database.retime([new for task in self._tasks for new in task.take_new_times()])
+            self._store_finals()
             self._report()
         self._require_a_result()
         self._warn_of_shortfalls()
         return self._result()
 
-    def _search(self) -> bool:
-        """Try candidates until it is time for the finals, and return whether any was tried."""
-        before, self._most_finals_s = self._loop.trials, (self._deadline - time.monotonic()) / 3
-        self._loop.run(self._ask_stored, self._report)
-        self._loop.run(self._ask_new, self._report)
-        return self._loop.trials > before
+    def _begin(self) -> None:
+        """Time what the database holds and the defaults, and weigh the kernels by a profile."""
+        self._most_finals_s = (self._deadline - time.monotonic()) / 3
+        if not self._reached_limit(end := self._end_of_search()):
+            self._models.begin(end)
+        self._time_again([(t, leader) for t in self._tasks for leader in t.earlier_leaders])
+        if self._measurer.is_remote or (len(self._tasks) == 1 and not self._models.numbers):
+            return
+        self._loop.run(lambda room: self._ask(self._scheduler.ask_defaults, room), self._report)
+        defaults = ((task, task.leaderboard.default) for task in self._tasks)
+        self._time_again(
+            [(t, default) for t, default in defaults if default and not default.library]
+        )
+        if not self._reached_limit(end := self._end_of_search()):
+            self._models.profile(end)
 
-    def _ask_stored(self, room: int) -> list[Request]:
-        if self._reached_limit(end := self._end_of_search()):
-            return []
-        taken, self._to_time_again = self._to_time_again[:room], self._to_time_again[room:]
-        return [Request(task, candidate, end) for task, candidate in taken]
+    def _time_again(self, stored: list[tuple[Task, Candidate]]) -> None:
+        def ask(room: int) -> list[Request]:
+            if self._reached_limit(end := self._end_of_search()):
+                return []
+            taken = [stored.pop(0) for _ in range(min(room, len(stored)))]
+            return [Request(task, candidate, end) for task, candidate in taken]
 
-    def _ask_new(self, room: int) -> list[Request]:
+        self._loop.run(ask, self._report)
+
+    def _search(self) -> int:
+        """Try candidates until it is time for the finals, and return the run's trials so far."""
+        self._loop.run(lambda room: self._ask(self._scheduler.ask, room), self._report)
+        return self._loop.trials
+
+    def _store_finals(self) -> None:
+        winners = []
+        for task in self._tasks:
+            task.leaderboard.set_losers_behind()
+            # Once a winner is named, a later one must be named too, however it was timed.
+            if (winner := task.leaderboard.winner) and (
+                task in self._finals.in_model or next(self._database.winners(task.number), None)
+            ):
+                winners.append((task.number, winner.trial))
+        self._database.retime([new for task in self._tasks for new in task.take_new_times()])
+        self._database.note_finals(winners, self._finals.model_times)
+
+    def _ask(self, ask: Callable[[int], Batch], room: int) -> list[Request]:
         started, end = time.monotonic(), self._end_of_search()
         if limit := self._reached_limit(end):
             self._ended_because = limit
             return []
         unclaimed = self._trials_left() - sum(task.search.pending for task in self._tasks)
         size = int(min(room, unclaimed, _AT_ONCE if self._measurer.is_remote else math.inf))
-        batch = self._scheduler.ask(size) if size > 0 else []
+        batch = ask(size) if size > 0 else []
         search_s = time.monotonic() - started
         self._search_s += search_s
         if not batch:
@@ -136,7 +180,8 @@ class Run:
             self._ended_because = "; ".join(dict.fromkeys(causes))
             return []
         notes = TrialNotes(round=self._scheduler.round, search_s=round(search_s / len(batch), 4))
-        return [Request(task, proposal, end, notes) for task, proposal in batch]
+        grace_s = min(_GRACE_S, self._deadline - end) if end < math.inf else 0
+        return [Request(task, proposal, end, notes, grace_s) for task, proposal in batch]
 
     def _end_of_search(self) -> float:
         return self._deadline - min(self._finals.expected_s(), self._most_finals_s)
@@ -172,6 +217,8 @@ class Run:
                 f"{translated} trials are translations of Ansor or AutoTVM tile sizes, not those "
                 "tools' schedules; their times were measured anew"
             )
+        if cause not in (_TIME_IS_UP, _TRIALS_ARE_USED, _CALLER_STOPPED):
+            self._stopped_early = cause
         was_asked_to_end = cause in (_TIME_IS_UP, _CALLER_STOPPED) or self._settings.early_stopping
         if 0 < self._trials_left() < math.inf and not was_asked_to_end:
             self._warnings.append(f"the trials ended early, as {cause}")
@@ -181,7 +228,7 @@ class Run:
             KernelResult(kernel.name, kernel.weight, 0, 0, 0, None, None, why_untunable(kernel))
             for kernel in self._untunable
         )
-        parts = self._loop, self._finals, self._measurer
+        parts = self._loop, self._models, self._finals, self._measurer
         warnings = [*self._warnings, *(warning for part in parts for warning in part.warnings)]
         return TuneResult(
             kernels=(*(task.result() for task in self._tasks), *untunable),
@@ -192,6 +239,8 @@ class Run:
             warnings=tuple(dict.fromkeys(warnings)),
             search_s=self._search_s,
             devices=self._measurer.devices if self._measurer.is_remote else 0,
+            models=tuple(self._finals.model_times),
+            stopped_early=self._stopped_early,
         )
 
     def _report(self) -> None:

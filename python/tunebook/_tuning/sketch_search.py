@@ -29,6 +29,8 @@ _GUESSING, _UNTRIED = 0.5, 4.0
 _POLISHING = 32
 # A tuner's work grows with its results. Of earlier ones, it learns from so many best and newest.
 _BEST_EARLIER, _NEWEST_EARLIER = 512, 512
+# Times of another kind are only a prior, made of so many of the best.
+_BEST_UNLIKE = 128
 
 
 class Tried(NamedTuple):
@@ -36,6 +38,8 @@ class Tried(NamedTuple):
 
     point: Point
     samples: Sequence[float]
+    #: Whether it was timed in the way that this run times.
+    is_alike: bool = True
 
     @property
     def cost(self) -> float:
@@ -111,6 +115,11 @@ class _SketchTuner:
         self._count(tried, is_repeat)
 
     def _recall(self, earlier: Sequence[Tried]) -> None:
+        unlike = [tried for tried in earlier if not tried.is_alike]
+        if unlike := heapq.nsmallest(_BEST_UNLIKE, unlike, key=lambda tried: tried.cost):
+            with contextlib.suppress(ValueError):  # the sketch had other knobs then
+                self.tuner._set_prior([(t.point, unlike[0].cost / t.cost) for t in unlike])
+        earlier = [tried for tried in earlier if tried.is_alike]
         older, newest = earlier[:-_NEWEST_EARLIER], earlier[-_NEWEST_EARLIER:]
         best = heapq.nsmallest(_BEST_EARLIER, older, key=lambda tried: tried.cost)
         for tried in (*reversed(best), *newest):
@@ -182,6 +191,12 @@ class SketchSearch:
     def is_polishing(self) -> bool:
         return any(tuner.is_polishing for tuner in self._tuners.values())
 
+    def is_default(self, notes: TrialNotes) -> bool:
+        """Tell whether a trial was of today's default, which an older release's need not be."""
+        first = self.own_sketches[0]
+        point = _values(notes.point or {}, first)
+        return notes.sketch == first.name and point == _values(first.guesses()[0], first)
+
     def ask_default(self) -> Proposal:
         """Return the schedule that ``compile`` would use with no record."""
         first = self._tuner(self.own_sketches[0])
@@ -233,6 +248,12 @@ class SketchSearch:
     def set_prior(self, sketch: Sketch, speeds: list[tuple[Point, float]]) -> None:
         """Tell a sketch's tuner how fast points were on other workloads."""
         self._tuner(sketch).tuner._set_prior(speeds)
+
+    def tell_retimed(self, notes: TrialNotes, samples: Sequence[float]) -> None:
+        """Take in a trial of an earlier run, now that it has been timed in this run's way."""
+        if notes.sketch in self._tuners and notes.point is not None:
+            with contextlib.suppress(ValueError):  # the sketch had other knobs then
+                self._tuners[notes.sketch].tell(Tried(notes.point, samples))
 
     def polish(self, trace: Any, samples: Sequence[float]) -> None:
         """Search on from a record that we did not make, now that it has been timed here."""

@@ -23,6 +23,8 @@ class Tally:
     trial_s: float = 0.3
     #: The best time after each of the scheduler's rounds that it took part in, by their number.
     rounds: dict[int, float | None] = field(default_factory=dict)
+    #: The last round of earlier runs that it took part in, however those timed it.
+    last_round: int = 0
     #: The samples of each program or trace that needs no second trial, by its digest.
     known: dict[str, Sequence[float]] = field(default_factory=dict)
 

@@ -9,9 +9,10 @@ from tunebook._compiler.prepared import Prepared
 from tunebook._dispatch.history import History
 from tunebook._measure.jobs import Failure, Subject
 from tunebook._measure.measurer import Measurer
-from tunebook._records.database import Trial
-from tunebook._records.notes import TrialNotes, trace_digest, trace_text
+from tunebook._records.database import Trial, workload_key
+from tunebook._records.notes import COLD, WARM, TrialNotes, trace_digest, trace_text
 from tunebook._tuning.earlier_trials import read_earlier_trials
+from tunebook._tuning.footprint import Footprint
 from tunebook._tuning.leaderboard import Candidate, Leaderboard, RaceResult
 from tunebook._tuning.results import NOT_REACHED, KernelResult
 from tunebook._tuning.settings import Settings
@@ -43,6 +44,7 @@ class Task:
         history: History,
         settings: Settings,
         measurer: Measurer,
+        footprint: Footprint | None = None,
     ) -> None:
         self.kernel, self.name, self.flops = kernel, kernel.name, kernel.flops
         self.target, self._settings = as_json(prepared.target), settings
@@ -51,19 +53,28 @@ class Task:
         #: The stored workload, whose names its traces must use.
         self.mod = history.module(line)
         reference = measurer.new_path(".reference")
-        self.subject = Subject(line, json.dumps(self.target), prepared.rewrite, reference)
+        self.key, self.footprint = workload_key(line), footprint or Footprint()
+        cold = self.footprint.cold_arguments, self.footprint.working_set
+        self.subject = Subject(line, json.dumps(self.target), prepared.rewrite, reference, *cold)
+        self.timing = COLD if self.footprint.cold_arguments else WARM
+        #: The least that a call could take in its model, once that is known.
+        self.limit_s = 0.0
 
         trials = history.database.unparsed_trials(self.number)
-        earlier = read_earlier_trials(trials, prepared.target)
+        earlier = read_earlier_trials(trials, prepared.target, self.timing)
         #: Stored records to time again before anything new is tried.
-        self.earlier_leaders = tuple(earlier.leaders)
+        self.earlier_leaders = list(earlier.leaders)
         self.tally = earlier.tally
-        self.leaderboard = Leaderboard(earlier.candidates, settings.pvalue)
+        self.leaderboard = Leaderboard(
+            earlier.candidates, settings.pvalue, self.timing, earlier.others
+        )
         seed = zlib.crc32(f"{settings.seed} {kernel.name}".encode())
         horizon = settings.horizon(len(prepared.kernels), measurer.devices)
         self.search = SketchSearch(
             self.mod, prepared.target, settings, seed, horizon, earlier.tried
         )
+        defaults = (c for c in earlier.candidates if c.is_ours and self.search.is_default(c.notes))
+        self.leaderboard.default = next(defaults, None)
         self.has_tried_default = self.leaderboard.default is not None
         #: Why no candidate of it can be measured, if that is so.
         self.obstacle: str | None = None
@@ -80,6 +91,9 @@ class Task:
     @property
     def is_open(self) -> bool:
         return self.closed_because is None
+
+    def end(self, cause: str) -> None:
+        self._ended = cause
 
     def ask_default(self) -> Proposal:
         self.has_tried_default = True
@@ -120,6 +134,8 @@ class Task:
     def tell_repeat(self, proposal: Proposal, digest: str) -> None:
         """Take in a proposal whose program has been tried already, which costs no trial."""
         self.search.tell(proposal, self.tally.known[digest], is_repeat=True)
+        if proposal.origin == "default":
+            self.leaderboard.adopt_default(digest)
         if proposal.notes.rank is not None:
             self.leaderboard.credit(digest, proposal.notes)
 
@@ -132,6 +148,10 @@ class Task:
     def tell_stored(self, candidate: Candidate, race: RaceResult) -> None:
         """Take in a stored record that has been timed again."""
         self.leaderboard.judge(candidate, race)
+        if candidate.is_ours and candidate.notes.trial_timing != self.timing:
+            self.search.tell_retimed(candidate.notes, candidate.steady_samples)
+            best_s = self.leaderboard.best.cost if self.leaderboard.best else None
+            self.tally.rounds.setdefault(self.tally.last_round, best_s)
         if not candidate.is_ours and self._settings.is_guided:
             trace = candidate.trace
             self.search.polish(trace, candidate.steady_samples)
@@ -162,6 +182,7 @@ class Task:
             note=self.obstacle or ("" if best else self.why_no_record()),
             rank=best.notes.rank if best else None,
             groups=groups,
+            limit_s=self.limit_s or None,
         )
 
     def why_no_record(self) -> str:

@@ -7,11 +7,20 @@ from dataclasses import replace
 from tunebook._tuning.sketch_search import Proposal
 from tunebook._tuning.task import Task
 from tunebook.search import Scheduler, TaskHistory
+from tunebook.search._scheduler import Pick
 
 # Short rounds let the scheduler react within a run of a minute or two.
 _ROUND_TRIALS, _PUBLISHED_ROUND_TRIALS = 6, 64
 # Once retired kernels hold this share of the time, a run that must go on is better spent on them.
 _MOSTLY_RETIRED = 0.9
+# Under the default rule, a pick waits while it promises less than this share of the best pick.
+_RIVALLING = 0.5
+# The kernels with the least at stake are dropped, while that is this share of the time in all.
+_NEGLIGIBLE = 0.005
+# A kernel is finished after trials with no gain: so many for each percent at stake, within bounds.
+_FRUITLESS_A_PERCENT, _FEWEST_FRUITLESS, _MOST_FRUITLESS = 50, 32, 400
+
+NOTHING_MORE = "each kernel has stopped gaining, or has next to nothing to gain"
 
 Batch = list[tuple[Task, Proposal]]
 
@@ -19,7 +28,8 @@ Batch = list[tuple[Task, Proposal]]
 class TaskScheduler:
     """Turns a rule's picks into batches of proposals.
 
-    ``warm_start`` is called with each task whose round begins.
+    ``warm_start`` is called with each task whose round begins. With ``stops_early``, the default
+    rule ends the tasks that have nothing more to give.
     """
 
     def __init__(
@@ -28,6 +38,8 @@ class TaskScheduler:
         rule: Scheduler,
         batch_size: int,
         warm_start: Callable[[Task], None],
+        *,
+        stops_early: bool = False,
     ) -> None:
         self._tasks, self._warm_start = {task.name: task for task in tasks}, warm_start
         usual = max(_ROUND_TRIALS, batch_size)
@@ -35,15 +47,19 @@ class TaskScheduler:
             _PUBLISHED_ROUND_TRIALS if rule.rule == "published" else usual
         )
         self._rule = replace(rule, round_trials=self._round_trials)
+        self._stops_early = stops_early and rule.rule == "default"
+        self._is_selective = rule.rule == "default" and rule.round_trials is None
         #: Counts from 1, and goes on from the database's last round.
-        self.round = max((number for task in tasks for number in task.tally.rounds), default=0)
+        self.round = max(task.tally.last_round for task in tasks)
+        #: Counts rounds too, but one that leaves picks out only in part.
+        self._elapsed = float(self.round)
+        self._picked_at = {task: float(task.tally.last_round) for task in tasks}
         self._has_begun = False
         #: The trials that each task of this round has yet to get.
         self._owed: Counter[Task] = Counter()
 
-    def ask(self, size: int) -> Batch:
-        """Return up to ``size`` proposals of one round, or none until pending ones are told."""
-        # Defaults come first, heaviest first: they show each kernel's share of the time.
+    def ask_defaults(self, size: int) -> Batch:
+        """Return up to ``size`` defaults, the heaviest first. They show each kernel's share."""
         untimed = [t for t in self._tasks.values() if t.is_open and not t.has_tried_default]
         untimed.sort(key=lambda task: -task.flops * task.kernel.weight)
         batch = [(task, task.ask_default()) for task in untimed[:size]]
@@ -52,11 +68,24 @@ class TaskScheduler:
             if len(self._tasks) == 1:  # a lone kernel has no share to wait for
                 self._owed[untimed[0]] = self._round_trials - 1
                 self._warm_start(untimed[0])
+        return batch
+
+    def ask(self, size: int) -> Batch:
+        """Return up to ``size`` proposals of one round, or none until pending ones are told."""
+        batch = self.ask_defaults(size)
         self._fill(batch, size)
-        while not batch and self._begin_round():
+        while not batch:
+            picks, fullness = self._plan()
+            self._owed = Counter(dict.fromkeys(picks, self._round_trials))
+            for task in picks:
+                self._warm_start(task)
             self._fill(batch, size)
-            if not batch and any(task.search.pending for task in self._tasks.values()):
-                self.round -= 1  # the picked kernels wait for results, so no round has begun
+            if batch:
+                self.round, self._has_begun = self.round + 1, True
+                self._elapsed += fullness
+                self._picked_at |= dict.fromkeys(picks, self._elapsed)
+            elif not picks or any(task.search.pending for task in self._tasks.values()):
+                self._owed.clear()  # the picked kernels wait for results, so no round has begun
                 break
         return batch
 
@@ -73,19 +102,50 @@ class TaskScheduler:
             else:
                 waiting.add(task)
 
-    def _begin_round(self) -> bool:
+    def _plan(self) -> tuple[list[Task], float]:
+        """Return the next round's tasks, and the share of the rule's picks that they are."""
+        if self._stops_early:
+            self._end_finished()
         histories = {name: self._history(task) for name, task in self._tasks.items()}
         self._recall_retired([history for history in histories.values() if history.is_open])
         models: dict[int, list[TaskHistory]] = defaultdict(list)
         for name, task in self._tasks.items():
             for number, calls in task.kernel.calls.items():
-                models[number].append(replace(histories[name], weight=calls))
+                models[number].append(
+                    replace(histories[name], weight=calls * task.leaderboard.slowdown)
+                )
         picks = self._rule.plan(*models.values())
-        self._owed = Counter({self._tasks[pick.name]: self._round_trials for pick in picks})
-        for task in self._owed:
-            self._warm_start(task)
-        self.round, self._has_begun = self.round + 1, True
-        return bool(picks)
+        taken = [pick for pick in picks if not self._is_selective or self._rivals(pick, picks)]
+        return [self._tasks[pick.name] for pick in taken], len(taken) / (len(picks) or 1)
+
+    def _rivals(self, pick: Pick, picks: list[Pick]) -> bool:
+        """Tell whether a pick promises nearly as much as any other in one of its models."""
+
+        def best_in(number: int) -> float:
+            return max(p.score for p in picks if number in self._tasks[p.name].kernel.calls)
+
+        least = min(map(best_in, self._tasks[pick.name].kernel.calls))
+        return pick.reason != "gain" or pick.score >= _RIVALLING * least
+
+    def _end_finished(self) -> None:
+        timed = {t: t.leaderboard.best.cost for t in self._tasks.values() if t.leaderboard.best}
+        totals: dict[int, float] = defaultdict(float)
+        for task, cost in timed.items():
+            for number, calls in task.kernel.calls.items():
+                totals[number] += calls * task.leaderboard.slowdown * cost
+
+        def share(task: Task) -> float:
+            """Return the largest part of one model's time that tuning the task could save."""
+            a_call = self._history(task).stake / task.kernel.weight
+            return max(a_call * calls / totals[n] for n, calls in task.kernel.calls.items())
+
+        shares, dropped = {task: share(task) for task in timed if task.tally.rounds}, 0.0
+        for task in sorted(shares, key=shares.__getitem__):
+            dropped += shares[task]
+            patience = max(_FEWEST_FRUITLESS, 100 * shares[task] * _FRUITLESS_A_PERCENT)
+            has_stalled = task.tally.since_gain >= min(patience, _MOST_FRUITLESS)
+            if task.is_open and (dropped <= _NEGLIGIBLE or has_stalled):
+                task.end(NOTHING_MORE)
 
     def _recall_retired(self, histories: list[TaskHistory]) -> None:
         """Double the rule's patience until the kernels that it has not retired are worth tuning."""
@@ -105,9 +165,10 @@ class TaskScheduler:
         return TaskHistory(
             name=task.name,
             history=[tally.rounds[number] for number in sorted(tally.rounds)],
-            weight=task.kernel.weight,
+            weight=task.kernel.weight * task.leaderboard.slowdown,
             trials=tally.trials,
             trial_s=tally.trial_s,
-            waited=self.round - max(tally.rounds, default=0),
+            waited=int(self._elapsed - self._picked_at[task]),
             is_open=task.is_open,
+            limit=task.limit_s / task.leaderboard.slowdown,
         )

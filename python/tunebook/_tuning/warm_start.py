@@ -1,4 +1,9 @@
-"""Starts a kernel's search from what is known: logged donors, and its siblings in this run."""
+"""Starts a kernel's search from what is known: logged donors, and its siblings in this run.
+
+What another kernel has to teach is how its best differs from its own default. So those changes are
+made to this kernel's default, which already suits its sizes. All the trials of kernels like it
+become a prior for its tuner.
+"""
 
 import itertools
 import math
@@ -6,19 +11,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tunebook._dispatch.donors import Donors
+from tunebook._dispatch.donors import Donor, Donors
 from tunebook._dispatch.transfer import Borrower, Loan
 from tunebook._schedules.backends import Point, Sketch
 from tunebook._tuning.leaderboard import Candidate
 from tunebook._tuning.task import Task
 
-# Candidates to take from MetaSchedule donors, from Ansor and AutoTVM, and from siblings in a round.
-_DONORS, _TRANSLATIONS, _SIBLINGS = 4, 8, 2
+# Candidates to take: whole points of MetaSchedule donors, their changes, translations from Ansor
+# and AutoTVM, and from siblings in a round.
+_DONORS, _CHANGES, _TRANSLATIONS, _SIBLINGS = 2, 3, 8, 2
 # What the tuner's model learns from: this many records each, of this many workloads.
 _RECORDS, _WORKLOADS = 48, 4
+# A sibling with fewer successes has too little to tell a tuner.
+_FEWEST_TRIALS = 6
 
 #: A point of a sketch, and where it comes from.
 _Idea = tuple[Sketch, Point, str]
+_Priors = dict[Sketch, list[tuple[Point, float]]]
 
 
 class WarmStart:
@@ -38,27 +47,21 @@ class WarmStart:
             self._borrowers[task] = Borrower(
                 task.mod, self._target, task.search.own_sketches, task.search.stock_sketches
             )
+            priors: _Priors = defaultdict(list)
             if len(self._donors) and not task.search.is_polishing:
-                self._from_donors(task, self._borrowers[task])
+                self._from_donors(task, self._borrowers[task], priors)
+            self._add_siblings(task, priors)
+            for sketch, prior in priors.items():
+                task.search.set_prior(sketch, prior[: _RECORDS * _WORKLOADS])
         _suggest(task, self._from_siblings(task, self._borrowers[task]), "sibling", _SIBLINGS)
 
-    def _from_donors(self, task: Task, borrower: Borrower) -> None:
-        loans = borrower.loans(self._donors, is_measured=True)
-        _suggest(task, _ideas(loans), "borrowed", _DONORS)
-        loans = borrower.translations(self._donors, is_measured=True)
-        _suggest(task, _ideas(loans), "translated", _TRANSLATIONS)
-        for sketch, prior in self._priors(task).items():
-            task.search.set_prior(sketch, prior)
-
-    def _priors(self, task: Task) -> dict[Sketch, list[tuple[Point, float]]]:
-        """Return the nearest workloads' points as this kernel's, with their relative speeds."""
-        priors: dict[Sketch, list[tuple[Point, float]]] = defaultdict(list)
-        fastest: dict[tuple[str, str], float] = {}
-        donors = self._donors.donors(task.mod, self._target, _RECORDS)
-        for donor in itertools.islice(donors, _RECORDS * _WORKLOADS):
-            if donor.file == self._own_file and donor.relation == "same":
-                continue  # the tuner has been told these already
-            best = fastest.setdefault((donor.key, donor.target), donor.cost_s)
+    def _from_donors(self, task: Task, borrower: Borrower, priors: _Priors) -> None:
+        loans = _ideas(borrower.loans(self._donors, is_measured=True))
+        _suggest(task, loans, "borrowed", _DONORS)
+        fastest: dict[tuple[str, str], Donor] = {}
+        changes: list[_Idea] = []
+        for donor in self._nearest(task):
+            best = fastest.setdefault((donor.key, donor.target), donor)
             if len(fastest) > _WORKLOADS:
                 break
             decoder = self._donors.decoder(donor)
@@ -67,32 +70,79 @@ class WarmStart:
                 continue
             for sketch in task.search.own_sketches:
                 if point := sketch.carry(*decoded):
-                    priors[sketch].append((point, best / donor.cost_s))
-        return priors
+                    priors[sketch].append((point, best.cost_s / donor.cost_s))
+            if donor is best:
+                changes += _changed(task, *decoded, f"{donor.file}:{donor.line}")
+        if missing := _suggest(task, changes, "borrowed", _CHANGES):
+            _suggest(task, loans, "borrowed", missing)
+        translations = borrower.translations(self._donors, is_measured=True)
+        _suggest(task, _ideas(translations), "translated", _TRANSLATIONS)
+
+    def _nearest(self, task: Task) -> Iterator[Donor]:
+        donors = self._donors.donors(task.mod, self._target, _RECORDS)
+        for donor in itertools.islice(donors, _RECORDS * _WORKLOADS):
+            if donor.file != self._own_file or donor.relation != "same":  # the tuner knows those
+                yield donor
+
+    def _siblings(self, task: Task) -> list[Task]:
+        """Return the other kernels whose best is of a kind that this one has, the nearest first."""
+        families = {sketch.family for sketch in task.search.leading_sketches}
+        others = [
+            other
+            for other in self._tasks
+            if other is not task and (best := other.leaderboard.best) and best.made
+            if best.made[0].family in families
+        ]
+        return sorted(others, key=lambda t: abs(math.log((t.flops + 1) / (task.flops + 1))))
+
+    def _add_siblings(self, task: Task, priors: _Priors) -> None:
+        tried = ([c for c in t.leaderboard.candidates if c.made] for t in self._siblings(task))
+        for own in itertools.islice((t for t in tried if len(t) >= _FEWEST_TRIALS), _WORKLOADS):
+            own.sort(key=lambda candidate: candidate.cost)
+            for candidate, sketch in itertools.product(own[:_RECORDS], task.search.own_sketches):
+                if candidate.made and (point := sketch.carry(*candidate.made)):
+                    priors[sketch].append((point, own[0].cost / candidate.cost))
 
     def _from_siblings(self, task: Task, borrower: Borrower) -> Iterator[_Idea]:
-        families = {sketch.family for sketch in task.search.leading_sketches}
-        improved = (t for t in self._tasks if t.leaderboard.best is not t.leaderboard.default)
-        others = [other for other in improved if other is not task]
-        for other in sorted(others, key=lambda t: abs(math.log((t.flops + 1) / (task.flops + 1)))):
+        for other in self._siblings(task):
             best = other.leaderboard.best
-            if best is None or best.made is None or best.made[0].family not in families:
+            assert best is not None
+            assert best.made is not None
+            if best is other.leaderboard.default or (task, best) in self._offered:
                 continue
-            if (task, best) not in self._offered:
-                self._offered.add((task, best))
-                its_own = other.search.own_sketches
-                for sketch, point in borrower.fit(*best.made, its_own, is_measured=True):
-                    yield sketch, point, other.name
+            self._offered.add((task, best))
+            if changed := _changed(task, *best.made, other.name):
+                yield from changed
+            else:
+                fitted = borrower.fit(*best.made, other.search.own_sketches, is_measured=True)
+                yield from ((sketch, point, other.name) for sketch, point in fitted)
+
+
+def _changed(task: Task, donor: Sketch, point: Point, source: str) -> list[_Idea]:
+    """Return the kernel's default with the changes that a donor made to its own, if they suit."""
+    if donor.is_stock:
+        return []
+    ideas, its_default = [], donor.guesses()[0]
+    for sketch in task.search.leading_sketches:
+        if carried := sketch.carry(donor, point):
+            changes = {
+                k: value for k, value in carried.items() if point.get(k) != its_default.get(k)
+            }
+            changed = sketch.settled(sketch.guesses()[0] | changes)
+            if changed != sketch.guesses()[0] and sketch.allowed(changed):
+                ideas.append((sketch, changed, source))
+    return ideas
 
 
 def _ideas(loans: Iterable[Loan]) -> Iterator[_Idea]:
     return ((loan.sketch, loan.point, f"{loan.donor.file}:{loan.donor.line}") for loan in loans)
 
 
-def _suggest(task: Task, ideas: Iterable[_Idea], origin: str, count: int) -> None:
-    """Queue the first ``count`` ideas that the kernel has not tried."""
+def _suggest(task: Task, ideas: Iterable[_Idea], origin: str, count: int) -> int:
+    """Queue the first ``count`` ideas that the kernel has not tried. Return how many it lacked."""
     for sketch, point, source in ideas:
         if task.search.suggest(sketch, point, origin, source):
             count -= 1
         if not count:
-            return
+            break
+    return count

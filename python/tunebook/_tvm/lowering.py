@@ -13,6 +13,7 @@ HANDWRITTEN = "tunebook.handwritten"
 
 # Sharing storage would move a register tile into memory, and LLVM finds common terms sooner.
 _LEAVE_AS_WRITTEN = {"tirx.disable_storage_rewrite": True, "tirx.disable_cse_tir": True}
+_NO_CHECKS = {"tirx.disable_assert": True}
 _PIPELINE = "tunebook"
 # TVM keeps only a kilobyte on the stack, which is less than a register tile of AVX-512.
 _MOST_ON_STACK = 2**14  # elements
@@ -47,13 +48,11 @@ def is_handwritten(func: tirx.PrimFunc) -> bool:
     return bool(func.attrs.get(HANDWRITTEN))
 
 
-def build_kernels(mod: tvm.IRModule, target: Target) -> Any:
+def build_kernels(mod: tvm.IRModule, target: Target, *, checks_arguments: bool = True) -> Any:
     """Handwritten kernels are right among others too, but fast only in a module of their own."""
     is_by_hand = all(map(is_handwritten, mod.functions.values()))
-    context = (
-        tvm.transform.PassContext(config=_LEAVE_AS_WRITTEN)
-        if is_by_hand
-        else tvm.transform.PassContext.current()
-    )
+    config = (_LEAVE_AS_WRITTEN if is_by_hand else {}) | ({} if checks_arguments else _NO_CHECKS)
+    contexts = tvm.transform.PassContext
+    context = contexts(config=config) if config else contexts.current()
     with target, context:  # NVRTC takes the architecture from the current target
         return tirx.build(mod, target, _PIPELINE if target.kind.name == "llvm" else "default")

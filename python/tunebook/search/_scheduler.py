@@ -16,8 +16,10 @@ RULES = ("default", "published", "round-robin")
 _BUDGET, _ROUND_TRIALS, _RESERVE, _FAILED = 20_000, 64, 128, 1e10
 # A round gained if it took this much off the best time.
 _GAIN = 0.01
-# The share of its time that a task is hoped to gain in a round, while it is still gaining.
+# The share of its stake that a task is hoped to gain in a round, while it is still gaining.
 _HOPE = 0.1
+# A limit is an estimate, so this share of a task's time always counts as open to gains.
+_LEAST_ROOM = 0.05
 # A task with less than this share of its model's time waits this many times longer for its turn.
 _NEGLIGIBLE, _LONGER = 0.002, 4
 
@@ -38,6 +40,14 @@ class TaskHistory:
     waited: int = 0
     #: False if it has nothing left to try.
     is_open: bool = True
+    #: The least time that its machine allows, if that is known.
+    limit: float = 0.0
+
+    @property
+    def stake(self) -> float:
+        """The most that tuning it could still take off its model's time."""
+        best = min((time for time in self.history if time is not None), default=0.0)
+        return self.weight * max(best - self.limit, _LEAST_ROOM * best)
 
 
 @dataclass(frozen=True)
@@ -142,9 +152,9 @@ class Scheduler:
         if not recent:
             return 0.0
         # No round can gain more than is left, however much the last ones did.
-        gain = min(recent[-1], recent[0] - recent[-1]) / (self.window - 1)
-        hope = _HOPE * recent[-1] / (1 + _stale(task))
-        return task.weight * (gain / 2 + hope) / max(task.trial_s, 1e-9)
+        gain = min(task.stake, task.weight * (recent[0] - recent[-1])) / (self.window - 1)
+        hope = _HOPE * task.stake / (1 + _stale(task))
+        return (gain / 2 + hope) / max(task.trial_s, 1e-9)
 
 
 def _bests(task: TaskHistory) -> list[float]:

@@ -3,7 +3,10 @@
 import bisect
 import math
 from collections.abc import Iterable, Sequence
-from statistics import correlation, fmean
+from statistics import correlation, fmean, median
+
+# A clear win is by this much, and in so many turns that luck would give it one time in ten.
+_CLEAR, _LUCK = 0.99, 0.1
 
 
 def p_value(a: Sequence[float], b: Sequence[float]) -> float:
@@ -29,6 +32,18 @@ def is_faster(challenger: Sequence[float], incumbent: Sequence[float], pvalue: f
     if fmean(challenger) >= fmean(incumbent):
         return False
     return min(len(challenger), len(incumbent)) < 2 or p_value(challenger, incumbent) <= pvalue
+
+
+def paired_ratio(a: Sequence[float], b: Sequence[float]) -> float:
+    """Compare samples that were taken in turns, each with its neighbour, so that drift cancels."""
+    return median(x / y for x, y in zip(a, b, strict=False))
+
+
+def clearly_beats(challenger: Sequence[float], incumbent: Sequence[float]) -> bool:
+    """Apply the sign test to samples that were taken in turns. No disturbance can sway it much."""
+    wins = [x < y for x, y in zip(challenger, incumbent, strict=False)]
+    as_good = sum(math.comb(len(wins), count) for count in range(sum(wins), len(wins) + 1))
+    return as_good / 2 ** len(wins) <= _LUCK and paired_ratio(challenger, incumbent) <= _CLEAR
 
 
 def rank_correlation(a: Iterable[float], b: Iterable[float]) -> float | None:

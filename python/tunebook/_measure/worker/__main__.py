@@ -53,6 +53,7 @@ def main(descriptor: str, folder: str, tuner: str) -> None:
     # Our process group holds the workers and their linkers, and nothing else.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.killpg(0, signal.SIGTERM)
+    os.killpg(0, signal.SIGCONT)  # builders may be paused
     due = time.monotonic() + GRACE_S
     with contextlib.suppress(ChildProcessError):  # none is left
         while os.waitpid(-1, os.WNOHANG)[0] or time.monotonic() < due:

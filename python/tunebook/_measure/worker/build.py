@@ -9,6 +9,7 @@ import tvm_ffi
 from tunebook._compiler import link
 from tunebook._compiler.pipeline import finish_kernel
 from tunebook._measure.jobs import (
+    LINKING,
     Allow,
     Build,
     Duplicate,
@@ -58,7 +59,10 @@ def build(job: Build, report: Report) -> Duplicate | Failure | None:
     report(Scheduled(trace, meta_schedule.args_info(sch.mod), program))
     func = finish_kernel(sch.mod["main"], target, job.subject.vector_math)
     targets.load_runtime(target)
-    built = build_kernels(tvm.IRModule({"main": func.with_attr("global_symbol", "main")}), target)
+    alone = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
+    # We make its arguments ourselves, and the code that checks them is a seventh of a build.
+    built = build_kernels(alone, target, checks_arguments=not targets.is_cpu(target))
+    report(LINKING)
     try:
         link.link_kernel(built, target, Path(job.library))
     except link.NoLinkerError as error:

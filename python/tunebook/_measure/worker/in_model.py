@@ -1,12 +1,15 @@
 """The job of timing candidates inside their model, where caches hold what they will in real use.
 
-The model is built once with empty kernels. Each call to one is then caught, and handed to the
-library of whichever candidate is having its turn.
+The model is built once, without the kernels that are tuned. A virtual machine looks those up among
+the global functions when it starts, so any choice of libraries makes a whole model at once. To time
+kernels one by one, a further machine has each of its calls caught.
 """
 
 import functools
 import time
 from collections import defaultdict
+from collections.abc import Mapping
+from statistics import fmean, median
 from typing import Any
 
 import tvm
@@ -15,73 +18,120 @@ from tvm import relax, tirx
 from tunebook._compiler.build import build, substitute
 from tunebook._compiler.pipeline import finish_kernel
 from tunebook._measure import saved_model
-from tunebook._measure.jobs import Allow, RaceInModel
+from tunebook._measure.jobs import Allow, InModel, PrepareModel, RaceInModel
 from tunebook._measure.worker.devices import Report
+from tunebook._measure.worker.rates import Probes
 from tunebook._runtime.inputs import random_inputs
 from tunebook._schedules.backends import default_schedule
 from tunebook._tvm import targets
 
 # What the virtual machine does with a call, after its instrument has seen it.
 _GO_ON, _SKIP_THE_CALL = 0, 1
+# The virtual machine's own functions, which allocate memory and check shapes.
+_BUILTIN = "vm.builtin."
 # Building a model is no candidate's work, so the user's limits do not apply to it.
 _BUILDING_S = 1800.0
 # Left before the deadline for sending the samples back.
 _ANSWERING_S = 0.05
 
+#: The function to call for each kernel, by its name.
+_Mains = Mapping[str, Any]
+
 
 class _HollowModel:
-    """A model whose ``tuned`` kernels are empty, and whose others have their defaults."""
+    """A model that lacks its ``tuned`` kernels, and whose others have their defaults."""
 
-    def __init__(self, path: str, tuned: frozenset[str]) -> None:
+    def __init__(self, path: str, tuned: frozenset[str], threads: int) -> None:
         saved, weights = saved_model.load(path)
         target, mod = targets.resolve(saved.signature.target), saved.mod
         self.inputs = [*map(tvm.runtime.tensor, random_inputs(saved.signature)), *weights]
-        #: The name of the kernel that each empty function stands for.
-        self.kernel_of: dict[str, str] = {}
+        #: The name of the kernel that each function is.
+        self._kernel_of: dict[str, str] = {}
         for kernel, names in saved.kernels:
+            self._kernel_of |= dict.fromkeys(names, kernel.name)
             if kernel.name in tuned:
-                self.kernel_of |= dict.fromkeys(names, kernel.name)
                 substitute(mod, names, kernel.mod["main"].with_body(tirx.Evaluate(0)))
             else:
                 func = default_schedule(kernel.mod, target).mod["main"]
                 substitute(mod, names, finish_kernel(func, target, saved.rewrite))
-        self.machine = relax.VirtualMachine(build(mod, target), tvm.cpu())
+        self._left_out = {name for name, kernel in self._kernel_of.items() if kernel in tuned}
+        self._executable = build(mod, target, self._left_out)
+        self.probes = Probes(target, threads)
+
+    def machine(self, mains: _Mains) -> Any:
+        for name in self._left_out:
+            tvm.register_global_func(name, mains[self._kernel_of[name]], override=True)
+        return relax.VirtualMachine(self._executable, tvm.cpu())
+
+    def time_calls(self, machine: Any, mains: _Mains) -> dict[str, list[float]]:
+        """Run the model with these kernels, and return the seconds of each call, by kernel."""
+        calls, start = defaultdict[str, list[float]](list), 0.0
+
+        def catch(_: Any, name: str, is_before: bool, __: Any, *arguments: Any) -> int:
+            nonlocal start
+            if name.startswith(_BUILTIN):
+                return _GO_ON
+            kernel = self._kernel_of.get(name, name)
+            if is_before:
+                main, start = mains.get(kernel), time.perf_counter()
+                if main is None:
+                    return _GO_ON
+                main(*arguments)
+            calls[kernel].append(time.perf_counter() - start)
+            return _SKIP_THE_CALL
+
+        machine.set_instrument(catch)
+        machine["main"](*self.inputs)
+        return calls
 
 
 _hollow_model = functools.lru_cache(maxsize=8)(_HollowModel)
 
 
-def race(job: RaceInModel, report: Report) -> dict[str, list[list[float]]]:
-    """Return, for each kernel and each of its libraries, samples of the seconds of one call."""
+def prepare(job: PrepareModel, threads: int) -> None:
+    _hollow_model(job.model, job.tuned, threads)
+
+
+def race(job: RaceInModel, threads: int, report: Report) -> InModel:
     report(Allow(_BUILDING_S))
-    model = _hollow_model(job.model, frozenset(job.libraries))
+    model = _hollow_model(job.model, frozenset(job.libraries), threads)
     loaded = {k: list(map(tvm.runtime.load_module, paths)) for k, paths in job.libraries.items()}
     mains = {kernel: [module["main"] for module in own] for kernel, own in loaded.items()}
+    places = max(map(len, mains.values()))
+
+    def of_turn(turn: int) -> _Mains:
+        return {kernel: own[turn % len(own)] for kernel, own in mains.items()}
+
+    caught = model.machine(of_turn(0))
+    plain = [model.machine(of_turn(place))["main"] for place in range(places * job.times_whole)]
     samples: dict[str, list[list[float]]] = {k: [[] for _ in own] for k, own in mains.items()}
-    turn, calls = 0, defaultdict[str, list[float]](list)
-
-    def catch(_: Any, name: str, is_before: bool, __: Any, *arguments: Any) -> int:
-        kernel = model.kernel_of.get(name)
-        if kernel is None or not is_before:
-            return _GO_ON
-        main = mains[kernel][turn % len(mains[kernel])]
-        start = time.perf_counter()
-        main(*arguments)
-        calls[kernel].append(time.perf_counter() - start)
-        return _SKIP_THE_CALL
-
-    model.machine.set_instrument(catch)
+    others, counts = defaultdict[str, list[float]](list), dict[str, int]()
+    whole: list[list[float]] = [[] for _ in plain]
+    turns_s, flops = [0.0], list[float]()
     # The first turn of each library only warms it up.
-    warm_up, last_turn_s = max(map(len, mains.values())), 0.0
-    for turn in range(warm_up * (1 + job.samples)):
+    for turn in range(-places, places * job.samples):
         started = time.monotonic()
-        if started + 2 * last_turn_s + _ANSWERING_S > job.deadline:
+        if started + 2 * turns_s[-1] + _ANSWERING_S > job.deadline:
             break
         report(None)
-        calls.clear()
-        model.machine["main"](*model.inputs)
-        if turn >= warm_up:
-            for kernel, times in calls.items():
-                samples[kernel][turn % len(mains[kernel])].append(sum(times) / len(times))
-        last_turn_s = time.monotonic() - started
-    return samples
+        calls = model.time_calls(caught, of_turn(turn))
+        whole_s = _time(plain[turn % places], model.inputs) if plain else 0
+        if job.working_set:
+            flops.append(model.probes.flops())
+        turns_s.append(time.monotonic() - started)
+        if turn < 0:
+            continue
+        if plain:
+            whole[turn % places].append(whole_s)
+        for kernel, times in calls.items():
+            own = samples.get(kernel) or [others[kernel]]
+            own[turn % len(own)].append(fmean(times))
+            counts[kernel] = len(times)
+    rates = model.probes.rates(flops, job.working_set) if flops else None
+    return InModel(samples, dict(others), counts, whole, median(turns_s[1:] or turns_s), rates)
+
+
+def _time(main: Any, inputs: list[Any]) -> float:
+    start = time.perf_counter()
+    main(*inputs)
+    return time.perf_counter() - start

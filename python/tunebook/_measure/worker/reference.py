@@ -1,5 +1,7 @@
 """A kernel's reference data: valid inputs, its unscheduled form's outputs, and a tolerance."""
 
+import contextlib
+import functools
 import json
 import math
 from dataclasses import dataclass
@@ -15,9 +17,10 @@ from tunebook._runtime.dtypes import numpy_dtype
 from tunebook._runtime.inputs import random_array
 from tunebook._schedules.analysis import constant, describe, find
 from tunebook._tvm import targets
+from tunebook._tvm.lowering import build_kernels
 
-# Above this many steps the unscheduled kernel would take seconds.
-_SLOW_STEPS = 2**28
+# Above this many steps the unscheduled kernel would take longer to run than to build.
+_SLOW_STEPS = 2**25
 _EPSILON = {"float64": 2**-52, "float32": 2**-23, "float16": 2**-10, "bfloat16": 2**-7}
 
 
@@ -50,6 +53,14 @@ class ReferenceData:
         count = len(arrays) - len(outputs)
         return cls(arrays[:count], dict(zip(outputs, arrays[count:], strict=True)), tolerance)
 
+    @functools.cached_property
+    def _allowed_errors(self) -> dict[int, float]:
+        def largest(values: Array) -> float:
+            values = values.astype(np.float64)
+            return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
+
+        return {place: self.tolerance * largest(own) for place, own in self.expected.items()}
+
     def mismatch(self, place: int, found: Array) -> str | None:
         """Describe how an output is wrong, or return None if it is right."""
         expected = self.expected[place]
@@ -58,11 +69,12 @@ class ReferenceData:
         else:
             wide = np.float64 if found.dtype == np.float64 else np.float32
             found, expected = found.astype(wide, copy=False), expected.astype(wide, copy=False)
-            scale = np.abs(expected).max(initial=0, where=np.isfinite(expected))
             with np.errstate(invalid="ignore"):
-                wrong = ~(np.abs(found - expected) <= self.tolerance * scale)
-            if wrong.any():
-                wrong &= (found != expected) & ~(np.isnan(found) & np.isnan(expected))
+                errors, allowed = np.abs(found - expected), self._allowed_errors[place]
+                if errors.max(initial=0) <= allowed:
+                    return None
+                wrong = ~(errors <= allowed)
+            wrong &= (found != expected) & ~(np.isnan(found) & np.isnan(expected))
         if not wrong.any():
             return None
         at = tuple(map(int, np.argwhere(wrong)[0]))
@@ -75,7 +87,8 @@ class ReferenceData:
 def make(mod: tvm.IRModule) -> ReferenceData:
     """Run the kernel on this machine's CPU, whatever its candidates are for."""
     func, target = mod["main"], targets.resolve()
-    built = tvm.tirx.build(_interchanged(mod)["main"].with_attr("global_symbol", "main"), target)
+    plain = _interchanged(mod)["main"].with_attr("global_symbol", "main")
+    built = build_kernels(tvm.IRModule({"main": plain}), target, checks_arguments=False)
     outputs, limit = written_params(func) or range(len(func.params)), index_limit(func)
     # Roots and logarithms need positive inputs, or there would be little but NaN to compare.
     for low in (-1.0, 0.125):
@@ -124,8 +137,9 @@ def _interchanged(mod: tvm.IRModule) -> tvm.IRModule:
     sch = tvm.s_tir.Schedule(mod)
     blocks = sch.get_child_blocks(sch.get_sblock(mod["main"].body.block.name_hint))
     for stage in slow:
-        loops = sch.get_loops(blocks[stage.index])
-        sch.reorder(*(loops[axis] for axis in (*stage.reduced, stage.spatial[-1])))
-        outermost = min(stage.reduced[0], stage.spatial[-1])
-        sch.decompose_reduction(blocks[stage.index], sch.get_loops(blocks[stage.index])[outermost])
+        block, outermost = blocks[stage.index], min(stage.reduced[0], stage.spatial[-1])
+        loops = sch.get_loops(block)
+        with contextlib.suppress(tvm.s_tir.ScheduleError):  # it is right as it stands, if slow
+            sch.reorder(*(loops[axis] for axis in (*stage.reduced, stage.spatial[-1])))
+            sch.decompose_reduction(block, sch.get_loops(block)[outermost])
     return sch.mod

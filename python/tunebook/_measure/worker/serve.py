@@ -15,6 +15,7 @@ from tunebook._measure.jobs import (
     CountThreads,
     MakeReference,
     PackedBuild,
+    PrepareModel,
     Race,
     RaceInModel,
     RunModel,
@@ -69,10 +70,14 @@ def _do(job: Any, threads: int, report: Report) -> Any:
             from tunebook._measure.worker import model  # or every tuning run would wait for it
 
             return model.on_device(job, report)
+        case PrepareModel():
+            from tunebook._measure.worker import in_model  # likewise
+
+            return in_model.prepare(job, threads)
         case RaceInModel():
             from tunebook._measure.worker import in_model  # likewise
 
-            return in_model.race(job, report)
+            return in_model.race(job, threads, report)
         case BuildCutout():
             from tunebook._measure.worker import cutouts  # likewise
 

@@ -1,0 +1,64 @@
+"""Hands a kernel weights that are as far out of the caches as its model would leave them.
+
+In a model, all the other weights are read between two uses of a kernel's own. So each call takes
+its weights from the next part of an *arena* of that size. Their values do not affect the time.
+"""
+
+import functools
+import mmap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+
+from tunebook._measure.jobs import Subject
+from tunebook._runtime.arguments import Array
+from tunebook._runtime.inputs import random_array
+
+_LINE_BYTES, _PATTERN_BYTES = 64, 2**20
+# An arena up to this size may fit the last cache, as its model then would.
+_CACHED_BYTES = 48 * 2**20
+
+
+class Arena:
+    def __init__(self, dtype: str, size: int) -> None:
+        patterns = size // _PATTERN_BYTES + 1
+        # NumPy would ask for huge pages, which a model's weights do not get.
+        memory = mmap.mmap(-1, patterns * _PATTERN_BYTES, mmap.MAP_PRIVATE)
+        self.values: Array = np.frombuffer(memory, dtype)
+        rows = self.values.reshape(patterns, -1)
+        rows[:] = random_array(np.random.default_rng(0), rows.shape[1:], dtype, low=0.125)
+        self._next = 0
+
+    def rewind(self) -> None:
+        """Undo what builders have done to the caches, by reading all of it as a run would."""
+        if self.values.nbytes <= _CACHED_BYTES:
+            self.values.view(np.uint8)[::_LINE_BYTES].max()
+            self._next = 0
+
+    def take(self, like: Array) -> Any:
+        """Return the part that was used longest ago, as a tensor of this shape."""
+        start = self._next if self._next + like.size <= self.values.size else 0
+        line = _LINE_BYTES // self.values.itemsize
+        self._next = start + -(-like.size // line) * line
+        return tvm.runtime.from_dlpack(self.values[start : start + like.size].reshape(like.shape))
+
+
+arena_of = functools.lru_cache(maxsize=4)(Arena)
+
+
+def cold_arguments(
+    subject: Subject, arrays: Sequence[Array], tensors: Sequence[Any]
+) -> Callable[[], list[Any]]:
+    """Return a function that gives the arguments of the next call."""
+    arenas = {
+        place: arena_of(str(arrays[place].dtype), subject.working_set)
+        for place in subject.cold_arguments
+    }
+    for arena in set(arenas.values()):
+        arena.rewind()
+    return lambda: [
+        arenas[place].take(arrays[place]) if place in arenas else tensor
+        for place, tensor in enumerate(tensors)
+    ]

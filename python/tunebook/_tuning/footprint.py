@@ -1,0 +1,93 @@
+"""The memory that each kernel goes through, how cold its model leaves it, and its limit."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+
+from tunebook._compiler.inputs import index_limit
+from tunebook._compiler.kernels import Kernel
+from tunebook._compiler.passes.calls import calls, graphs, op_name
+from tunebook._compiler.prepared import Prepared
+from tunebook._measure.jobs import Rates
+from tunebook._schedules.analysis import item_bytes
+from tunebook._tvm.processor import cpu_of
+
+# Beyond this a working set has left every cache, and a larger one would only cost memory.
+_LARGEST_WORKING_SET = 128 * 2**20
+# A smaller argument is read too soon for its place to matter.
+_SMALLEST_COLD = 8 * 2**10
+# Values of these types can be swapped for others. Wider integers may be sizes or indices.
+_SWAPPABLE = ("float16", "float32", "float64", "int8", "uint8", "int16")
+_SHORT_INTEGERS = ("int8", "uint8", "int16")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one call of a kernel reads and writes."""
+
+    #: The arguments that come from memory: weights and the model's inputs, if it evicts them.
+    cold_arguments: tuple[int, ...] = ()
+    cold_bytes: int = 0
+    warm_bytes: int = 0
+    #: The bytes that one run of its model goes through.
+    working_set: int = 0
+    #: Its arithmetic, in operations on 32-bit floats.
+    flops: float = 0
+
+    def limit_s(self, rates: Rates) -> float:
+        """Return the least time that a call can take, for its arithmetic or for its memory."""
+        memory_s = self.cold_bytes / rates.far_bytes + self.warm_bytes / rates.near_bytes
+        return max(self.flops / rates.flops, memory_s)
+
+
+def footprints(prepared: Prepared) -> dict[str, Footprint]:
+    """Return the footprint of each tunable kernel, by its name."""
+    kernels = [kernel for kernel in prepared.kernels if kernel.is_tunable]
+    sizes = {kernel.name: _bytes(kernel) for kernel in kernels}
+    weights: dict[str, set[int]] = {kernel.name: set() for kernel in kernels}
+    working_sets = []
+    for number, model in enumerate(prepared.models):
+        names = {f: kernel.name for kernel in kernels for f in kernel.functions.get(number, ())}
+        inputs = {param for _, func in graphs(model.mod) for param in func.params}
+        read: dict[Any, int] = {}
+        largest_rest = 0
+        for call in calls(model.mod):
+            name = names.get(call.args[0].name_hint) if op_name(call) == "call_tir" else None
+            if name is None:
+                continue
+            arguments = enumerate(getattr(call.args[1], "fields", ()))
+            own = {
+                at: a for at, a in arguments if a in inputs or isinstance(a, tvm.ir.GenericConst)
+            }
+            weights[name] |= own.keys()
+            read |= {argument: sizes[name][at] for at, argument in own.items()}
+            largest_rest = max(largest_rest, sum(sizes[name]) - sum(sizes[name][at] for at in own))
+        working_sets.append(min(sum(read.values()) + largest_rest, _LARGEST_WORKING_SET))
+
+    def footprint(kernel: Kernel) -> Footprint:
+        own, working_set = sizes[kernel.name], max(working_sets[n] for n in kernel.calls)
+        dtypes = [str(param.dtype) for param in kernel.mod["main"].params]
+        cold = [at for at in sorted(weights[kernel.name]) if own[at] >= _SMALLEST_COLD]
+        cold = [at for at in cold if dtypes[at] in _SWAPPABLE]
+        cold_bytes = sum(own[at] for at in cold)
+        # The widest instructions for short integers do four times the work of those for floats.
+        flops = kernel.flops / (4 if any(dtypes[at] in _SHORT_INTEGERS for at in cold) else 1)
+        if working_set <= cpu_of(prepared.target).l2_bytes:
+            cold, cold_bytes = [], 0
+        if 2 * cold_bytes > working_set:
+            cold = []  # its own weights are most of what the model reads, so they evict themselves
+        return Footprint(tuple(cold), cold_bytes, sum(own) - cold_bytes, working_set, flops)
+
+    return {kernel.name: footprint(kernel) for kernel in kernels}
+
+
+def _bytes(kernel: Kernel) -> list[int]:
+    """Return the bytes that a call goes through in each argument."""
+    func = kernel.mod["main"]
+    sizes = [math.prod(map(int, p.shape)) * item_bytes(p.dtype) for p in func.params]
+    if index_limit(func) is None:
+        return sizes
+    # It picks from a table, which must keep its values. Only what it writes is known.
+    return [*[0] * (len(sizes) - 1), sizes[-1]]

@@ -1,0 +1,234 @@
+"""Times kernels inside their models, and the models as a whole.
+
+That is done three times: a *profile* before the search, which weighs the kernels; the race of the
+finalists; and a *comparison* of the winners with the defaults, on fresh samples.
+"""
+
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from statistics import median
+
+from tunebook._compiler.frontend.model import Model
+from tunebook._compiler.pipeline import has_main
+from tunebook._compiler.prepared import Prepared
+from tunebook._measure.jobs import Failure, InModel, Outcome, PrepareModel, RaceInModel, Rates
+from tunebook._measure.measurer import Measurer
+from tunebook._records.notes import KernelInModel, ModelTimes
+from tunebook._schedules.backends import backend_of
+from tunebook._tuning.leaderboard import FINALISTS, Candidate
+from tunebook._tuning.task import Task
+from tunebook.search._significance import paired_ratio
+
+# The samples of a profile. A finalist gets as many as this share of the time limit allows.
+_PROFILE_SAMPLES, _SHARE = 3, 0.05
+_FEWEST_SAMPLES, _USUAL_SAMPLES, _MOST_SAMPLES = 6, 15, 30
+# For each sample, the race takes a run of every finalist, and the comparisons about as many.
+_RUNS_A_SAMPLE = FINALISTS + 5
+# Fewer pairs of runs than this say nothing of a model.
+_FEWEST_PAIRS = 3
+
+_NOT_COMPARED = "the model was not compared with its default"
+
+Entrants = Mapping[Task, Sequence[Candidate]]
+
+
+def times_on_host(measurer: Measurer) -> bool:
+    """Only on this machine's CPU can a model's calls be caught, and its caches be kept cold."""
+    return not measurer.is_remote and backend_of(measurer.target).runs_on_host
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A model with its kernels' best schedules, beside the model with their defaults."""
+
+    times: ModelTimes
+    #: The best of each kernel that was timed, and its time over the default's.
+    bests: dict[Task, tuple[Candidate | None, float]]
+
+    @property
+    def is_current(self) -> bool:
+        return all(task.leaderboard.best is best for task, (best, _) in self.bests.items())
+
+    def by_default(self) -> ModelTimes:
+        """Return the times of the model that has nothing but defaults."""
+        times = self.times
+        kernels = tuple(replace(kernel, tuned_s=kernel.default_s) for kernel in times.kernels)
+        return replace(times, tuned_s=times.default_s, speedup=1.0, kernels=kernels)
+
+
+class ModelRaces:
+    """The models that can be run here. One that fails is dropped, with a warning."""
+
+    def __init__(
+        self, prepared: Prepared, tasks: list[Task], measurer: Measurer, limit_s: float
+    ) -> None:
+        self._prepared, self._tasks, self._measurer = prepared, tasks, measurer
+        self._limit_s = limit_s
+        self.warnings: list[str] = []
+        models = enumerate(prepared.models) if times_on_host(measurer) else ()
+        #: By their places among the prepared models.
+        self.numbers = [n for n, model in models if has_main(model.mod) and self.tasks_of(n)]
+        self._built: dict[int, tuple[str, Future[Outcome | None]]] = {}
+        self._turn_s: dict[int, float] = {}
+
+    def tasks_of(self, number: int) -> list[Task]:
+        return [task for task in self._tasks if number in task.kernel.functions]
+
+    def begin(self, deadline: float) -> None:
+        """Have the models built, beside the first candidates."""
+        # The kernels that we tune are left out of a model, and cost little.
+        building_s = 1.0 + 0.2 * len(self._prepared.kernels) - 0.18 * len(self._tasks)
+        for number in list(self.numbers):
+            if time.monotonic() + building_s > deadline:
+                self._leave(number, "too little time was left")
+                continue
+            path = self._measurer.save_model(self._prepared, number)
+            job = PrepareModel(path, frozenset(task.name for task in self.tasks_of(number)))
+            self._built[number] = path, self._measurer.prepare_model(job, deadline)
+
+    @property
+    def samples(self) -> int:
+        """The samples that each finalist gets."""
+        if self._limit_s == float("inf"):
+            return _USUAL_SAMPLES
+        affordable = _SHARE * self._limit_s / (_RUNS_A_SAMPLE * self._runs_s() or 1)
+        return max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, int(affordable)))
+
+    def expected_s(self) -> float:
+        """Estimate what the race and the comparisons will take."""
+        return 0.3 * len(self.numbers) + _RUNS_A_SAMPLE * (1 + self.samples) * self._runs_s()
+
+    def _runs_s(self) -> float:
+        return sum(map(self._run_s, self.numbers))
+
+    def _run_s(self, number: int) -> float:
+        """Estimate one run of a model, with what it costs to catch each call."""
+        bests = ((t.kernel.calls[number], t.leaderboard.best) for t in self.tasks_of(number))
+        return self._turn_s.get(number) or sum(n * (b.cost + 1e-4) for n, b in bests if b)
+
+    def profile(self, deadline: float) -> None:
+        """Tell each task what its best takes inside the model, and the least that it could take."""
+        for number in list(self.numbers):
+            bests = {t: [t.leaderboard.best] for t in self.tasks_of(number) if t.leaderboard.best}
+            if found := self._race(number, bests, _PROFILE_SAMPLES, deadline, finds_limits=True):
+                self._turn_s[number] = found.turn_s
+                for task, (best,) in bests.items():
+                    if samples := found.samples[task.name][0]:
+                        task.leaderboard.slowdown = median(samples) / best.cost
+
+    def race(
+        self, number: int, entrants: Entrants, deadline: float
+    ) -> dict[Task, list[list[float]]]:
+        found = self._race(number, entrants, self.samples, deadline)
+        return {task: found.samples[task.name] for task in entrants} if found else {}
+
+    def comparison_s(self) -> float:
+        return 0.2 * len(self.numbers) + 4 * (1 + self._pairs) * self._runs_s()
+
+    @property
+    def _pairs(self) -> int:
+        return max(_FEWEST_SAMPLES - 1, self.samples // 2)
+
+    def compare(self, number: int, deadline: float) -> Comparison | None:
+        """Time the model with its defaults and with its bests, in turns."""
+        pairs = {}
+        for task in self.tasks_of(number):
+            best, default = task.leaderboard.best, task.leaderboard.default
+            if best and not (default and default.library):
+                self.warnings.append(f"{_NOT_COMPARED}, as that of {task.name} was not built")
+                return None
+            if best and default:
+                pairs[task] = [default, best]
+        found = self._race(
+            number, pairs, self._pairs, deadline, times_whole=True, finds_limits=True
+        )
+        if found is None:
+            return None
+        if len(found.whole[1]) < _FEWEST_PAIRS:
+            self.warnings.append(f"{_NOT_COMPARED}, as the time ran out")
+            return None
+        kernels, bests = [], {}
+        for task, (default, best) in pairs.items():
+            by_default, tuned = found.samples[task.name]
+            if not tuned:  # it is in a branch that was not taken
+                continue
+            ratio = 1.0 if best is default else paired_ratio(tuned, by_default)
+            tuned_s, calls = median(tuned), found.calls[task.name]
+            limit_s = task.limit_s or None
+            kernels.append(
+                KernelInModel(task.name, calls, tuned_s, tuned_s / ratio, limit_s, task.key)
+            )
+            bests[task] = task.leaderboard.best, ratio
+        for name, samples in found.others.items():
+            kernels.append(KernelInModel(name, found.calls[name], median(samples), median(samples)))
+        kernels.sort(key=lambda kernel: -kernel.calls * kernel.tuned_s)
+        is_tuned = any(best is not default for default, best in pairs.values())
+        speedup = paired_ratio(*found.whole) if is_tuned else 1.0
+        tuned_s, date = median(found.whole[1]), datetime.now(UTC).isoformat(timespec="seconds")
+        times = ModelTimes(
+            name=self._name(number),
+            tuned_s=tuned_s,
+            default_s=tuned_s * speedup,
+            speedup=speedup,
+            runs=len(found.whole[1]),
+            kernels=tuple(kernels),
+            threads=self._measurer.threads,
+            date=date,
+        )
+        return Comparison(times, bests)
+
+    def _name(self, number: int) -> str:
+        """A model with a range is tuned at several sizes, under one name."""
+        names = list(map(_name_of, self._prepared.models))
+        name = names[number]
+        return name if names.count(name) == 1 else f"{name}@{names[: number + 1].count(name)}"
+
+    def _race(
+        self,
+        number: int,
+        entrants: Entrants,
+        samples: int,
+        deadline: float,
+        *,
+        times_whole: bool = False,
+        finds_limits: bool = False,
+    ) -> InModel | None:
+        if not entrants:
+            return None
+        path, building = self._built[number]
+        outcome = building.result()
+        if outcome and not isinstance(outcome.value, Failure):
+            libraries = {t.name: tuple(str(c.library) for c in own) for t, own in entrants.items()}
+            working_set = max(1, *(t.footprint.working_set for t in entrants)) * finds_limits
+            job = RaceInModel(path, libraries, samples, deadline, times_whole, working_set)
+            outcome = self._measurer.race_in_model(job, self._run_s(number))
+        if outcome is None or isinstance(outcome.value, Failure):
+            self._leave(number, str(outcome.value) if outcome else "the time ran out")
+            return None
+        found: InModel = outcome.value
+        if found.rates:
+            _set_limits(list(entrants), found, found.rates)
+        return found
+
+    def _leave(self, number: int, cause: str) -> None:
+        self.numbers.remove(number)
+        self.warnings.append(f"the winners were not timed inside the model: {cause}")
+
+
+def _set_limits(tasks: list[Task], found: InModel, rates: Rates) -> None:
+    """A probe may be disturbed, so whatever a kernel has reached counts as reachable too."""
+    times = {t: median(own) for t in tasks if (own := found.samples[t.name][-1])}
+    reached = (task.footprint.flops / seconds for task, seconds in times.items())
+    rates = replace(rates, flops=max([rates.flops, *reached]))
+    for task, seconds in times.items():
+        task.limit_s = min(task.footprint.limit_s(rates), seconds)
+
+
+def _name_of(model: Model) -> str:
+    origin = model.origin
+    is_file = origin and origin.program is None and isinstance(origin.onnx, Path)
+    return str(origin.onnx.stem) if origin and is_file else model.name
