@@ -21,7 +21,7 @@ from tunebook._cli import main
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._dispatch.history import History
 from tunebook._measure.forkserver import Forkserver
-from tunebook._measure.jobs import Outcome, Timing
+from tunebook._measure.jobs import Outcome, Scheduled, Timing
 from tunebook._measure.measurer import Measurer
 from tunebook._measure.threads import kernel_thread
 from tunebook._records.database import Trial
@@ -126,6 +126,27 @@ class LaterIsFaster(Measurer):
         done = Future()
         done.set_result(Outcome([[1 / (1 + int(Path(path).stem))] * 5 for path in job.libraries]))
         return done
+
+
+def done(value, *reports):
+    future = Future()
+    future.set_result(Outcome(value, list(reports)))
+    return future
+
+
+class Pretending(LaterIsFaster):
+    """Builds nothing, and takes every point for a program of its own."""
+
+    capacity = 4  # whatever the cores
+
+    def make_reference(self, job, deadline):
+        return done(None)
+
+    def build(self, job, deadline):
+        program = json.dumps([job.sketch and job.sketch.name, job.point])
+        return done(
+            None, Scheduled([[["GetSBlock", [], [program, "main"], ["b0"]]], []], [], program)
+        )
 
 
 def tune_with(make_measurer, model, db, *, target=HOST, timing=QUICK, progress=None, **options):

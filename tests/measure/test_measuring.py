@@ -3,6 +3,8 @@
 import math
 import os
 import time
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -60,6 +62,30 @@ def test_workers_live_across_jobs_and_one_that_died_idle_costs_nothing():
             time.sleep(0.01)
         assert pid(pool) != first
     assert not server.folder.exists()
+
+
+def test_a_paused_worker_is_stopped_and_its_time_limit_waits_for_it(monkeypatch):
+    from faulty_sketch import pid_job
+
+    clock = SimpleNamespace(skipped_s=0)
+    skipping = SimpleNamespace(monotonic=lambda: time.monotonic() + clock.skipped_s)
+    monkeypatch.setattr("tunebook._measure.pool.time", skipping)
+    with Forkserver() as server:
+        pool = Pool(server, 1, "build", 1)
+        worker = psutil.Process(int(pool.do(pid_job(), 60, math.inf).value.detail))
+        hanging = pool.submit(replace(pid_job(), point={"fault": "hangs building"}), 3000, math.inf)
+        while not pool._busy:
+            time.sleep(0.01)
+        with pool.paused():
+            clock.skipped_s += 5000
+            while worker.status() != psutil.STATUS_STOPPED:
+                time.sleep(0.01)
+        while worker.status() == psutil.STATUS_STOPPED:
+            time.sleep(0.01)
+        worker.kill()
+        outcome = hanging.result()
+    assert outcome.value.kind == "crash"
+    assert outcome.wall_s < 3000
 
 
 def module_of(*tensors):

@@ -61,6 +61,12 @@ def test_the_default_prefers_a_larger_share_a_cheaper_trial_and_a_recent_gain(ch
     assert picked(Scheduler(), [plain, replace(plain, name="other", **change)]) == ["other"]
 
 
+def test_the_default_prefers_a_smaller_task_that_is_further_from_its_limit():
+    near, far = TaskHistory("near", [10], limit=9.5), TaskHistory("far", [3], limit=1)
+    assert picked(Scheduler(), [near, far]) == ["far"]
+    assert picked(Scheduler(), [replace(near, limit=0), far]) == ["near"]
+
+
 def test_the_default_retires_converged_and_failing_tasks():
     tasks = [TaskHistory("flat", [9] * 9), TaskHistory("broken", [None] * 8)]
     assert picked(Scheduler(fraction=1), [*tasks, TaskHistory("small", [0.1] * 8)]) == ["small"]

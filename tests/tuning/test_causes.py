@@ -1,42 +1,21 @@
 """Each reason that a run gives for ending, or for having no result, is the one that held."""
 
 import contextlib
-import json
 import time
-from concurrent.futures import Future
 
 import pytest
 import tvm
 from tvm import te
-from tvm_support import HOST, QUICK, LaterIsFaster, notes, tvm_module
+from tvm_support import HOST, QUICK, Pretending, done, notes, tvm_module
 
 from tunebook import TunebookError
 from tunebook._measure.forkserver import Forkserver
-from tunebook._measure.jobs import LOST, Failure, Outcome, Scheduled
+from tunebook._measure.jobs import LOST, Failure, Scheduled
 from tunebook._tuning.run import Run
 from tunebook._tuning.settings import Settings
 from tunebook.search import Scheduler
 
 SPEC = "matmul:32x32x32"
-
-
-def done(value, *reports):
-    future = Future()
-    future.set_result(Outcome(value, list(reports)))
-    return future
-
-
-class Pretending(LaterIsFaster):
-    """Builds nothing, and takes every point for a program of its own."""
-
-    def make_reference(self, job, deadline):
-        return done(None)
-
-    def build(self, job, deadline):
-        program = json.dumps([job.sketch and job.sketch.name, job.point])
-        return done(
-            None, Scheduled([[["GetSBlock", [], [program, "main"], ["b0"]]], []], [], program)
-        )
 
 
 class FailingBuilds(Pretending):

@@ -4,6 +4,7 @@ import logging
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tunebook._dispatch.history import stored_module
 from tunebook._errors import TunebookError
@@ -51,7 +52,8 @@ def train(*paths: PathLike, output: PathLike, seed: int = 0, strict: bool = Fals
         else:
             skipped[f"{stored.format} records"] += 1
 
-    workloads, families, noted = [], Counter[str](), _trial_notes(loaded)
+    workloads = list[list[tuple[dict[str, Any], float | None]]]()
+    families, noted = Counter[str](), _trial_notes(loaded)
     for number, ((module, _), own) in enumerate(rows.items(), 1):
         _progress.info("decoding the records of workload %d of %d", number, len(rows))
         mod = stored_module(log.module_line(module).decode())

@@ -187,7 +187,8 @@ class Measurements:
         outcome, measurement.is_ready = reference.result(), True
         self._measurer.require_room(outcome)
         if outcome is None or isinstance(outcome.value, Failure):
-            measurement.built, measurement.reference_failure = None, outcome and outcome.value
+            measurement.built = None
+            measurement.reference_failure = outcome.value if outcome else None
 
     def _can_race(self, task: Task) -> bool:
         """Until a kernel has a best to be timed beside, its candidates go one at a time."""

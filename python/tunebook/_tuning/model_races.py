@@ -56,7 +56,10 @@ class Comparison:
     def by_default(self) -> ModelTimes:
         """Return the times of the model that has nothing but defaults."""
         times = self.times
-        kernels = tuple(replace(kernel, tuned_s=kernel.default_s) for kernel in times.kernels)
+        kernels = tuple(
+            replace(k, tuned_s=k.default_s, limit_s=k.limit_s and min(k.limit_s, k.default_s))
+            for k in times.kernels
+        )
         return replace(times, tuned_s=times.default_s, speedup=1.0, kernels=kernels)
 
 

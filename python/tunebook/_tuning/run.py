@@ -11,11 +11,11 @@ from tunebook._compiler.prepared import Prepared, at_sample_sizes
 from tunebook._dispatch.donors import Donors
 from tunebook._dispatch.history import History
 from tunebook._errors import TunebookError
+from tunebook._measure.footprint import footprints
 from tunebook._measure.measurer import Measurer
 from tunebook._records.notes import TrialNotes
 from tunebook._records.sources import damage
 from tunebook._tuning.finals import Finals
-from tunebook._tuning.footprint import footprints
 from tunebook._tuning.graph_search import GraphSearch
 from tunebook._tuning.leaderboard import Candidate
 from tunebook._tuning.loop import Loop

@@ -7,12 +7,12 @@ import zlib
 from tunebook._compiler.kernels import Kernel
 from tunebook._compiler.prepared import Prepared
 from tunebook._dispatch.history import History
+from tunebook._measure.footprint import Footprint
 from tunebook._measure.jobs import Failure, Subject
 from tunebook._measure.measurer import Measurer
 from tunebook._records.database import Trial, workload_key
 from tunebook._records.notes import COLD, WARM, TrialNotes, trace_digest, trace_text
 from tunebook._tuning.earlier_trials import read_earlier_trials
-from tunebook._tuning.footprint import Footprint
 from tunebook._tuning.leaderboard import Candidate, Leaderboard, RaceResult
 from tunebook._tuning.results import NOT_REACHED, KernelResult
 from tunebook._tuning.settings import Settings

@@ -128,7 +128,7 @@ class TaskScheduler:
         return pick.reason != "gain" or pick.score >= _RIVALLING * least
 
     def _end_finished(self) -> None:
-        timed = {t: t.leaderboard.best.cost for t in self._tasks.values() if t.leaderboard.best}
+        timed = {t: best.cost for t in self._tasks.values() if (best := t.leaderboard.best)}
         totals: dict[int, float] = defaultdict(float)
         for task, cost in timed.items():
             for number, calls in task.kernel.calls.items():

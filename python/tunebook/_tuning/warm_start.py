@@ -125,9 +125,7 @@ def _changed(task: Task, donor: Sketch, point: Point, source: str) -> list[_Idea
     ideas, its_default = [], donor.guesses()[0]
     for sketch in task.search.leading_sketches:
         if carried := sketch.carry(donor, point):
-            changes = {
-                k: value for k, value in carried.items() if point.get(k) != its_default.get(k)
-            }
+            changes = {k: carried[k] for k in carried if point.get(k) != its_default.get(k)}
             changed = sketch.settled(sketch.guesses()[0] | changes)
             if changed != sketch.guesses()[0] and sketch.allowed(changed):
                 ideas.append((sketch, changed, source))
