@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tvm import te
 from tvm_support import (
     HOST,
-    LaterIsFaster,
+    Pretending,
     commit_stock_record,
     commit_tiles,
     notes,
@@ -200,7 +200,8 @@ def test_siblings_pass_on_their_finds(tmp_path):
     # Whether a real gain is significant depends on the machine's noise.
     specs = ["matmul:96x128x128", "matmul:96x128x120"]
     turns = tunebook.search.Scheduler("round-robin", round_trials=2)
-    tune_with(LaterIsFaster, tvm_module(specs), tmp_path, trials=6, scheduler=turns)
+    in_single_file = type("InSingleFile", (Pretending,), {"capacity": 1})
+    tune_with(in_single_file, tvm_module(specs), tmp_path, trials=6, scheduler=turns)
     found, passed = notes(tmp_path)[3:5]
     assert (found["kernel"], passed["kernel"], passed["from"]) == ("k0", "k1", "k0")
     assert [passed["point"][knob] for knob in ("rows", "vectors")] == [

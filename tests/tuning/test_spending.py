@@ -50,17 +50,17 @@ def test_trials_that_were_asked_for_are_all_made(tmp_path, monkeypatch):
     assert (result.trials, result.stopped_early) == (30, "")
 
 
-def test_a_slow_build_holds_up_no_other_candidate(tmp_path):
+def test_a_slow_build_holds_up_no_other_build(tmp_path):
     slow, builds = Future(), []
 
     class OneSlow(Pretending):
         def build(self, job, deadline):
             builds.append(super().build(job, deadline))
-            if len(builds) == 40:
+            if len(builds) == 20:
                 slow.set_result(builds[1].result())
             return slow if len(builds) == 2 else builds[-1]
 
-    assert tune_with(OneSlow, SPECS[0], tmp_path, trials=40, tuner="random").trials == 40
+    assert tune_with(OneSlow, SPECS[0], tmp_path, trials=24, tuner="random").trials == 24
 
 
 def test_what_is_built_when_the_search_ends_is_still_timed(tmp_path, monkeypatch):

@@ -85,7 +85,8 @@ def test_a_run_follows_the_scheduler_and_plan_goes_on_from_its_rounds(tmp_path, 
     scheduler = tunebook.search.Scheduler(rule, round_trials=2)
     result = tune(tmp_path, tvm_module(specs), threads=1, trials=9, scheduler=scheduler)
 
-    rounds = sorted(note["round"] for note in notes(tmp_path))
+    rounds = [note["round"] for note in notes(tmp_path)]
+    assert rounds == sorted(rounds)
     assert [rounds.count(number) for number in (0, 1)] == [0, 3]
     assert max(map(rounds.count, rounds[3:])) == 2
     small, large, other = (kernel.trials for kernel in result.kernels)

@@ -1,8 +1,8 @@
 """Moves candidates through building and timing, and keeps every worker and device busy.
 
-On this machine each candidate is timed as soon as it is built, and the builders are paused for just
-that long. With remote devices many challengers race at once, each against its kernel's best at the
-time.
+On this machine candidates are timed in the order that they were asked for, so that a seeded search
+repeats. Builders work ahead of a slow build, and are paused for each race. With remote devices many
+challengers race at once, each against its kernel's best at the time.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,6 +25,9 @@ from tunebook._records.notes import TrialNotes
 from tunebook._tuning.leaderboard import Candidate, RaceResult
 from tunebook._tuning.sketch_search import Proposal
 from tunebook._tuning.task import Task
+
+# Behind a slow build, this many times the usual candidates may be under way.
+_AHEAD = 6
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,9 @@ class Measurement:
     library: str
     #: Why its kernel has no reference data, without which nothing is timed.
     reference_failure: Failure | None = None
-    #: Whether the job that makes that data has ended.
-    is_ready: bool = False
+    #: Whether the job that makes that data has ended, and whether it ended without any.
+    knows_reference: bool = False
+    is_abandoned: bool = False
     built: Outcome | None = None
     timed: Outcome | None = None
     #: The best candidate of the time, which it was timed beside.
@@ -78,9 +82,14 @@ class Measurement:
         return self.request.skips_repeats and self.digest in self.request.task.tally.known
 
     @property
+    def needs_race(self) -> bool:
+        is_built = self.built is not None and self.built.value is None
+        return is_built and not self.is_abandoned and not self.is_repeat
+
+    @property
     def result(self) -> Failure | list[list[float]] | None:
         """A failure, or its samples and then its rival's. None if it was never raced."""
-        if self.built and isinstance(self.built.value, Failure):
+        if self.built and isinstance(self.built.value, Failure) and not self.is_abandoned:
             return self.built.value
         return self.timed.value if self.timed else None
 
@@ -98,17 +107,21 @@ class Measurements:
     def __init__(self, measurer: Measurer) -> None:
         self._measurer = measurer
         self._building: dict[Future[Outcome | None], Measurement] = {}
+        #: Those that have not begun to race, the oldest first. Some are still being built.
         self._waiting: list[Measurement] = []
         self._racing: dict[Future[Outcome | None], Measurement] = {}
         #: The job that makes each task's reference data.
         self._references: dict[Task, Future[Outcome | None]] = {}
 
     def __len__(self) -> int:
-        return len(self._building) + len(self._waiting) + len(self._racing)
+        return len(self._waiting) + len(self._racing)
 
     @property
     def room(self) -> int:
-        return max(0, self._measurer.capacity - len(self))
+        capacity = self._measurer.capacity
+        if self._measurer.is_remote:
+            return max(0, capacity - len(self))
+        return max(0, min(capacity - len(self._building), _AHEAD * capacity - len(self)))
 
     @property
     def rivals(self) -> list[Candidate]:
@@ -125,9 +138,9 @@ class Measurements:
                 making = MakeReference(task.subject)
                 self._references[task] = self._measurer.make_reference(making, request.deadline)
             measurement = Measurement(request, library)
+            self._waiting.append(measurement)
             self._take_reference(measurement)
             if measurement.reference_failure:
-                self._waiting.append(measurement)
                 continue
             if isinstance(schedule, Candidate):
                 job = Build(task.subject, library, trace=schedule.trace)
@@ -149,16 +162,16 @@ class Measurements:
             yield from self._step(None)
 
     def _step(self, timeout_s: float | None) -> Iterator[Measurement]:
-        references = {self._references[m.request.task] for m in self._waiting if not m.is_ready}
         if self._racing and not self._measurer.is_remote:
             wait(self._racing)
-        else:
-            wait([*self._building, *self._racing, *references], timeout_s, FIRST_COMPLETED)
+        elif not any(self._next_up()):
+            tasks = {one.request.task for one in self._waiting if not one.knows_reference}
+            lacking = [self._references[task] for task in tasks]
+            wait([*self._building, *self._racing, *lacking], timeout_s, FIRST_COMPLETED)
         for future in [future for future in self._building if future.done()]:
             measurement = self._building.pop(future)
-            measurement.built = future.result()
-            self._measurer.require_room(measurement.built)
-            self._waiting.append(measurement)
+            self._measurer.require_room(built := future.result())
+            measurement.built = built
         for future in [future for future in self._racing if future.done()]:
             measurement = self._racing.pop(future)
             measurement.timed = future.result()
@@ -167,27 +180,32 @@ class Measurements:
             else:
                 yield from _handed_over(measurement)
         for measurement in self._waiting:
-            if not measurement.is_ready:
+            if not measurement.knows_reference:
                 self._take_reference(measurement)
-        for measurement in [waiting for waiting in self._waiting if waiting.is_ready]:
-            if len(self._racing) >= self._measurer.slots:
-                break
-            built = measurement.built
-            if built is None or built.value is not None or measurement.is_repeat:
-                self._waiting.remove(measurement)
-                yield from _handed_over(measurement)
-            elif self._can_race(measurement.request.task):
-                self._waiting.remove(measurement)
+        while measurement := next(self._next_up(), None):
+            self._waiting.remove(measurement)
+            if measurement.needs_race:
                 self._race(measurement)
+            else:
+                yield from _handed_over(measurement)
+
+    def _next_up(self) -> Iterator[Measurement]:
+        """Yield those that can go on now: to a race, or to the caller if they need none."""
+        building = set(self._building.values())
+        if len(self._racing) < self._measurer.slots:
+            for one in self._waiting if self._measurer.is_remote else self._waiting[:1]:
+                is_ready = one.knows_reference and one not in building
+                if is_ready and (not one.needs_race or self._can_race(one.request.task)):
+                    yield one
 
     def _take_reference(self, measurement: Measurement) -> None:
         reference = self._references[measurement.request.task]
         if not reference.done():
             return
-        outcome, measurement.is_ready = reference.result(), True
+        outcome, measurement.knows_reference = reference.result(), True
         self._measurer.require_room(outcome)
         if outcome is None or isinstance(outcome.value, Failure):
-            measurement.built = None
+            measurement.is_abandoned = True
             measurement.reference_failure = outcome.value if outcome else None
 
     def _can_race(self, task: Task) -> bool:
