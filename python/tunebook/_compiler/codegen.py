@@ -1,6 +1,7 @@
 """Generates the code of kernels, on all the cores that the process may use."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,6 +10,7 @@ import tvm
 from tvm import tirx
 from tvm.target import Target
 
+from tunebook._compiler import argument_checks
 from tunebook._compiler.passes.check_indices import check_indices
 from tunebook._runtime.threads import usable_cores
 from tunebook._schedules.analysis import find
@@ -31,12 +33,13 @@ def generate(mod: tvm.IRModule, target: Target, unscheduled: Mapping[str, tirx.P
     if not kernels:
         return None
 
-    def build(part: dict[Any, tirx.PrimFunc]) -> Any:
-        return build_kernels(tvm.IRModule(part, attrs=mod.attrs), target)
+    def build(part: dict[Any, tirx.PrimFunc], *, checks_arguments: bool = True) -> Any:
+        together = tvm.IRModule(part, attrs=mod.attrs)
+        return build_kernels(together, target, checks_arguments=checks_arguments)
 
     def build_or_fall_back(part: dict[Any, tirx.PrimFunc]) -> list[Any]:
         try:
-            return [build(part)]
+            return [build(part, checks_arguments=not unchecked.issuperset(part))]
         except TVM_ERRORS as error:
             if len(part) > 1:
                 return [built for var in part for built in build_or_fall_back({var: part[var]})]
@@ -54,8 +57,10 @@ def generate(mod: tvm.IRModule, target: Target, unscheduled: Mapping[str, tirx.P
     if not _can_split(kernels, target):
         return build(kernels)
     cores, modules, parts = usable_cores(), [], list[dict[Any, tirx.PrimFunc]]()
-    for is_by_hand in (False, True):
-        items = [item for item in kernels.items() if is_handwritten(item[1]) == is_by_hand]
+    unchecked, kinds = argument_checks.needless(mod), defaultdict(list)
+    for var, func in kernels.items():  # a part's kernels are built with the same options
+        kinds[is_handwritten(func), var in unchecked].append((var, func))
+    for items in kinds.values():
         count = -(-len(items) * min(len(kernels), _PARTS_PER_CORE * cores) // len(kernels))
         parts += (dict(items[start::count]) for start in range(count))
     # TVM releases the GIL while it works.
