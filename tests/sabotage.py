@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 
 from faulty_sketch import Faulty
-from tvm_support import HOST, notes
+from tvm_support import HOST, QUICK, notes
 
 from tunebook._measure.fleet import Fleet
 from tunebook._measure.forkserver import Forkserver
@@ -15,17 +15,31 @@ from tunebook._tuning.settings import Settings
 
 
 class Sabotaging(Measurer):
-    """Builds each candidate with the next of ``faults``, and soundly once those are used up."""
+    """Builds each candidate with the next of ``faults``, and soundly once those are used up.
+
+    Only one that hangs is given a short time, which a sound one might miss on a busy machine.
+    """
 
     def __init__(self, *arguments, faults=Faulty.FAULTS, **options):
         super().__init__(*arguments, **options)
-        self._faults, self._given = list(faults), {}
+        self._faults, self._given, self._hanging = list(faults), {}, None
 
     def build(self, job, deadline):
+        fault, usual = None, self.timing
         if self._faults and job.sketch:
             fault = self._given[json.dumps([job.sketch.name, job.point])] = self._faults.pop(0)
             job = replace(job, sketch=Faulty(), point={"fault": fault})
-        return super().build(job, deadline)
+        if fault == "hangs running":
+            self._hanging = job.library
+        if fault == "hangs building":
+            self.timing = replace(usual, build_timeout_s=1)
+        building, self.timing = super().build(job, deadline), usual
+        return building
+
+    def race(self, job, deadline):
+        if self._hanging in job.libraries:
+            job = replace(job, timing=replace(job.timing, run_timeout_s=1))
+        return super().race(job, deadline)
 
     def reasons(self, notes):
         """Return the reason that the notes give for each fault's candidate."""
@@ -33,11 +47,11 @@ class Sabotaging(Measurer):
         return {fault: note.get("reason") for fault, note in zip(faults, notes, strict=True)}
 
 
-def tune_with_faults(faults, db, timing, tracker=None):
+def tune_with_faults(faults, db, tracker=None):
     """Return the result of a run with one trial for each fault, and each fault's reason."""
     with Forkserver() as server:
         fleet = tracker and Fleet(server, tracker)
-        measurer = Sabotaging(server, timing, HOST, fleet, faults=faults)
+        measurer = Sabotaging(server, QUICK, HOST, fleet, faults=faults)
         settings = Settings(db, trials=len(faults), tuner="random")
         result = Run(["matmul:32x32x32"], settings, measurer, time.monotonic()).tune()
     return result, measurer.reasons(notes(db))

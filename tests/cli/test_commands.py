@@ -13,6 +13,7 @@ import time
 import numpy as np
 import psutil
 import pytest
+from processes import assert_all_end
 from tvm_support import (
     BENCHES,
     cli,
@@ -152,20 +153,19 @@ def test_stopping_a_run_keeps_its_trials_and_leaves_nothing_behind(tmp_path, how
         _, errors = tuner.communicate()
 
     assert len(workers) >= 3
-    _, left = psutil.wait_procs(workers, timeout=10)
-    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in left)
+    assert_all_end(workers)
     assert not [path for path in scratch.iterdir() if path.is_dir()]
     assert len(stock_database(db)) >= 3
     assert b"Traceback" not in errors
     assert how == signal.SIGKILL or b"run this again to go on" in errors
 
 
-def test_a_terminal_gets_a_live_table_and_the_time_limit_ends_the_run(tmp_path):
+def test_a_terminal_gets_a_live_table(tmp_path):
     screen, terminal = pty.openpty()
     command = [sys.executable, "-m", "tunebook", "tune", "matmul:32x32x32", "--db", tmp_path]
     env = os.environ | {"TERM": "xterm", "COLUMNS": "80", "NO_COLOR": "1"}
     with subprocess.Popen(
-        [*command, "--time", "25s"], stdout=subprocess.PIPE, stderr=terminal, env=env
+        [*command, "--trials", "4"], stdout=subprocess.PIPE, stderr=terminal, env=env
     ) as tuner:
         os.close(terminal)
         shown = b""

@@ -1,5 +1,7 @@
 """Dispatch: our reader and compiler on records that stock TVM wrote."""
 
+import sys
+
 import numpy as np
 import pytest
 import tvm
@@ -113,9 +115,10 @@ def test_a_tensor_intrinsic_needs_its_instructions():
 
 
 def test_stock_sketches_load_only_the_intrinsics_of_their_target():
-    import sys
+    def loaded():
+        return {name for name in sys.modules if name.startswith("tvm.s_tir.tensor_intrin")}
 
+    before = loaded()  # by earlier tests
     target = targets.resolve("llvm -mtriple=x86_64-linux-gnu -mcpu=cascadelake")
     assert meta_schedule.design_space(MATMUL, target)
-    loaded = [name for name in sys.modules if name.startswith("tvm.s_tir.tensor_intrin")]
-    assert loaded == ["tvm.s_tir.tensor_intrin.x86"]
+    assert loaded() == before | {"tvm.s_tir.tensor_intrin.x86"}

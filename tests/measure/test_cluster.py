@@ -16,6 +16,7 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from processes import assert_all_end
 from tvm_support import SHARED, invoke, stock_database
 
 import tunebook
@@ -112,8 +113,7 @@ def test_a_dask_worker_that_is_killed_while_building_costs_no_trial(cluster, tmp
     assert (result["trials"], result["failed"], result["warnings"]) == (12, 0, [])
     assert len(stock_database(tmp_path)) == 12
     assert orphans
-    _, left = psutil.wait_procs(orphans, timeout=5)
-    assert all(orphan.status() == psutil.STATUS_ZOMBIE for orphan in left)
+    assert_all_end(orphans)
 
 
 @pytest.mark.usefixtures("shared_forkserver")

@@ -9,6 +9,7 @@ from collections import Counter
 
 import psutil
 import pytest
+from processes import assert_all_end
 from tvm_support import commit_stock_record, invoke, notes, records, stock_database
 
 import tunebook
@@ -42,8 +43,7 @@ def test_kill_9_at_any_moment_loses_no_trial_and_leaves_no_worker(tmp_path):
             time.sleep(delay_s)
             finished, workers = whole_lines(tmp_path), psutil.Process(tuner.pid).children(True)
             tuner.kill()
-        _, left = psutil.wait_procs(workers, timeout=5)
-        assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in left)
+        assert_all_end(workers)
         assert whole_lines(tmp_path)[: len(finished)] == finished
 
     kept = len(whole_lines(tmp_path))

@@ -18,21 +18,20 @@ from tvm_support import records, stock_database
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._compiler.inputs import index_limit
 from tunebook._measure.forkserver import Forkserver
-from tunebook._measure.jobs import Failure, Timing
+from tunebook._measure.jobs import Failure
 from tunebook._measure.pool import Pool
 from tunebook._measure.worker import reference
 
 
 def test_each_fault_is_recorded_against_its_own_candidate_and_the_run_goes_on(tmp_path):
     others = set(psutil.Process().children(recursive=True))  # such as multiprocessing's tracker
-    timing = Timing(build_timeout_s=4, run_timeout_s=1)
-    result, reasons = tune_with_faults(Faulty.FAULTS, tmp_path, timing)
+    result, reasons = tune_with_faults(Faulty.FAULTS, tmp_path)
 
     assert reasons.pop("writes nothing").startswith("wrong output: 1024 of 1024 values")
     assert reasons == {
         "none": None,
         "raises": "invalid: no such loop",
-        "hangs building": "build timeout: over 4 s",
+        "hangs building": "build timeout: over 1 s",
         "dies building": "crash: the build worker ended with signal 9 (Killed)",
         "fills memory": "out of memory: MemoryError",
         "hangs running": "run timeout: over 1 s",

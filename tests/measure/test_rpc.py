@@ -17,7 +17,6 @@ from rpc_hosts import HOST, Hosts
 from sabotage import tune_with_faults
 from tvm import relax, rpc, tirx
 from tvm_support import (
-    QUICK,
     invoke,
     notes,
     onnx_outputs,
@@ -30,7 +29,6 @@ from tvm_support import (
 import tunebook
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._measure.fleet import Fleet
-from tunebook._measure.jobs import Timing
 from tunebook._measure.measurer import Measurer
 from tunebook._measure.tracker import Tracker
 
@@ -104,7 +102,7 @@ def test_one_candidate_takes_no_more_than_one_of_tvms_own_servers(hosts, tmp_pat
     hosts.add("abused", 4)
     faults = "none", "writes nothing", "hangs running", "dies running", "none again"
     tracker = Tracker(HOST, hosts.port, "abused")
-    result, reasons = tune_with_faults(faults, tmp_path, Timing(run_timeout_s=1), tracker)
+    result, reasons = tune_with_faults(faults, tmp_path, tracker)
 
     assert reasons.pop("writes nothing").startswith("wrong output")
     assert reasons == {
@@ -131,7 +129,7 @@ def test_our_own_server_outlives_every_crash_so_a_kernel_gets_a_second_try(hosts
                 ("none", "dies running", "none again"),
                 Tracker(HOST, hosts.port, "sturdy"),
             )
-            result, reasons = tune_with_faults(faults, tmp_path / "db", QUICK, tracker)
+            result, reasons = tune_with_faults(faults, tmp_path / "db", tracker)
             assert hosts.count("sturdy") == 1
         finally:
             server.send_signal(signal.SIGINT)

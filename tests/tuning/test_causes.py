@@ -54,6 +54,16 @@ def test_a_run_with_no_trial_names_what_ended_it(tune, options, cause):
         tune(**options)
 
 
+def test_the_time_limit_ends_a_run_that_has_trials(tune, monkeypatch):
+    real, skipped_s = time.monotonic, [0]
+    monkeypatch.setattr(time, "monotonic", lambda: real() + skipped_s[0])
+
+    def skip_an_hour(result):
+        skipped_s[0] = 3600 * (result.trials >= 3)
+
+    assert 3 <= tune(time_s=1800, trials=500, progress=skip_an_hour).trials < 100
+
+
 def test_earlier_failures_are_named_beside_the_limit_that_keeps_a_run_from_going_on(tune):
     with pytest.raises(TunebookError, match="all 3 trials failed:\n  3 x build: no luck"):
         tune(FailingBuilds, trials=3)
