@@ -35,7 +35,7 @@ def cut_out(mod: tvm.IRModule, variables: Sequence[Any]) -> tvm.IRModule | None:
         return None
     flow = Flow(mod)
     reads = {
-        binding.var: list(relax.analysis.free_vars(binding.value))
+        binding.var: [x for x in relax.analysis.free_vars(binding.value) if not _is_size(x)]
         for binding in block
         if isinstance(binding, relax.VarBinding)
     }
@@ -48,7 +48,8 @@ def cut_out(mod: tvm.IRModule, variables: Sequence[Any]) -> tvm.IRModule | None:
         return None
     attrs = {name: mod["main"].attrs[name] for name in _BOUNDS if name in mod["main"].attrs}
     sizes = [as_expr(size) for var in (*inputs, *made) for size in sizes_of(var) or ()]
-    symbols = list(dict.fromkeys(find(sizes, tvm.ir.Var)))
+    used = (x for var in made for x in relax.analysis.free_vars(flow.value(var)))
+    symbols = list(dict.fromkeys([*find(sizes, tvm.ir.Var), *filter(_is_size, used)]))
     if any(symbol.name not in attrs.get(_BOUNDS[1], ()) for symbol in symbols):
         return None
 
@@ -67,6 +68,10 @@ def cut_out(mod: tvm.IRModule, variables: Sequence[Any]) -> tvm.IRModule | None:
             result = builder.emit_output(relax.Tuple(outputs))
         builder.emit_func_output(result)
     return relax.transform.DeadCodeElimination()(builder.get())
+
+
+def _is_size(var: Any) -> bool:
+    return isinstance(var.ty, tvm.ir.PrimType)
 
 
 def _between(variables: Sequence[Any], reads: dict[Any, list[Any]]) -> set[Any]:

@@ -242,8 +242,12 @@ def _chance_of_wins(ratios: list[float]) -> float:
     return sum(math.comb(len(ratios), n) for n in range(losses + 1)) / (1 << len(ratios))
 
 
+def _cost(question: Question) -> float:
+    return question.costs[question.default]
+
+
 def _worth_building(question: Question) -> list[str]:
-    limit = _HOPELESS * question.costs[question.default]
+    limit = _HOPELESS * _cost(question)
     return [option for option, cost in question.costs.items() if cost <= limit]
 
 
@@ -253,11 +257,14 @@ def _stakes(prepared: Prepared) -> list[_Stake]:
     for number, own in enumerate(prepared.asked):
         work, first = defaultdict[Site, float](float), dict[Site, Asked]()
         for asked in own:
-            work[asked.question.site] += asked.question.costs[asked.question.default]
+            work[asked.question.site] += _cost(asked.question)
             first.setdefault(asked.question.site, asked)
         if max(work.values(), default=0) < _LEAST_WORK:
             continue
-        total = max(*work.values(), sum(k.calls[number] * k.steps for k in prepared.kernels))
+        # The sites miss the other kernels, and the kernels miss those that are written by hand.
+        total = sum({tuple(a.question.variables): _cost(a.question) for a in own}.values())
+        if not prepared.models[number].bounds:
+            total = max(total, sum(k.calls[number] * k.steps for k in prepared.kernels))
         for site, asked in first.items():
             if work[site] >= _LEAST_WORK and len(_worth_building(asked.question)) > 1:
                 stake = found.get(site, _Stake(asked, number, 0))

@@ -1,13 +1,16 @@
 """Lets a kernel read through the slices, joins, pads and enlargements that made its input."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import tvm
 from tvm import tirx
 
-from tunebook._compiler.passes.calls import op_name
-from tunebook._compiler.passes.flow import Flow, sizes_of
+from tunebook._compiler.choices import ask
+from tunebook._compiler.passes.calls import op_name, shape_of
+from tunebook._compiler.passes.flow import Flow, site_at, sizes_of
 from tunebook._schedules.analysis import constant
 from tunebook._tvm.statements import Expr, as_expr, scalar
 
@@ -48,6 +51,27 @@ def operand_of(flow: Flow, tensor: Any, lanes: int, may_choose: bool) -> Operand
     inner, sizes = operand_of(flow, call.args[0], lanes, True), sizes_of(call.args[0]) or []
     changed = _pad if op_name(call) == "nn.pad" else _enlarged
     return changed(inner, call, sizes) or itself
+
+
+def chosen_operand(
+    mod: tvm.IRModule, flow: Flow, var: Any, convolution: Any, lanes: int, *, pads: bool
+) -> Operand:
+    """Return a direct convolution's image: read through the copies before it, or as it is."""
+    image, sizes = convolution.args[0], sizes_of(convolution.args[1]) or []
+    through, is_fixed = (
+        operand_of(flow, image, lanes, True),
+        None not in (shape_of(image) or [None]),
+    )
+    if not is_fixed or through.sources[0].same_as(image):
+        return as_it_is(image)
+    copy = op_name(flow.maker(image))
+    form = f"{copy} of {len(through.sources)}, weights {'x'.join(map(str, sizes))}"
+    site = site_at(mod, "operand", form + ", padded" * pads, convolution)
+    assert site is not None
+    costs = dict.fromkeys(("read through", "copied"), math.prod([*site.sizes, *sizes[1:]]))
+    # A kernel that pads copies its input anyway. So it takes in the copies before it.
+    default = "read through" if pads or copy == "nn.pad" else "copied"
+    return as_it_is(image) if ask(site, costs, default, [var]) == "copied" else through
 
 
 def _slice(inner: Operand, call: Any) -> Operand | None:

@@ -23,7 +23,7 @@ from tunebook._compiler.passes.calls import (
     shape_of,
 )
 from tunebook._compiler.passes.flow import Flow, sizes_of
-from tunebook._compiler.passes.operands import Operand, as_it_is, operand_of
+from tunebook._compiler.passes.operands import Operand, chosen_operand
 from tunebook._compiler.passes.packing import ANCHOR, blocked, cropped
 from tunebook._compiler.passes.winograd import by_winograd
 from tunebook._schedules.sketch import divisors
@@ -145,15 +145,8 @@ def _convolution(
         if replacement is not None:
             return replacement
 
-    # A kernel that pads copies its input anyway. So it takes in the copies before it.
     sizes_in = sizes_of(call.args[0]) or []
-    is_fixed = all(isinstance(size, int) for size in sizes_in)
-    copies = any(padding) or flow.maker(call.args[0], "nn.pad") is not None
-    operand = (
-        operand_of(flow, call.args[0], lanes, True)
-        if is_fixed and copies
-        else as_it_is(call.args[0])
-    )
+    operand = chosen_operand(mod, flow, var, call, lanes, pads=any(padding))
 
     def convolve(*tensors: te.Tensor) -> te.Tensor:
         image, packed = tensors[0], tensors[-1]
