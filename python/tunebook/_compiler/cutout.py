@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from tunebook._compiler.passes.calls import calls, dtype_of, graphs, op_name
+from tunebook._compiler.passes.calls import calls, graphs, op_name
 from tunebook._compiler.passes.flow import Flow, number_of, sizes_of
 from tunebook._schedules.analysis import find
 from tunebook._tvm.statements import as_expr
@@ -18,7 +18,7 @@ _BEFORE = {*_VIEWS, "concat", "image.resize2d", "nn.pad"}
 _AFTER = {
     *_VIEWS,
     *("add", "clip", "divide", "erf", "maximum", "minimum", "multiply", "subtract", "where"),
-    *("nn.gelu", "nn.gelu_tanh", "nn.leakyrelu", "nn.prelu", "nn.relu", "nn.silu", "nn.softmax"),
+    *("nn.gelu", "nn.gelu_tanh", "nn.leakyrelu", "nn.prelu", "nn.relu", "nn.silu"),
     *("sigmoid", "tanh"),
 }
 _BOUNDS = ("tir_var_lower_bound", "tir_var_upper_bound")
@@ -89,12 +89,8 @@ def _with_epilogues(core: set[Any], reads: dict[Any, list[Any]], flow: Flow) -> 
     """Go on from each value until one is needed by something heavier."""
 
     def follows(var: Any) -> bool:
-        call = flow.value(var)
-        if var not in reads or not isinstance(call, tvm.ir.Call):
-            return False
-        # A product of two computed tensors belongs to attention, which reads its inputs in place.
-        is_attention = op_name(call) == "matmul" and len(reads[var]) == 2
-        return dtype_of(var) == "float32" and (is_attention or op_name(call) in _AFTER)
+        call = flow.value(var) if var in reads else None
+        return isinstance(call, tvm.ir.Call) and op_name(call) in _AFTER
 
     inside = set(core)
     for var in reads:

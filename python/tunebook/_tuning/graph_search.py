@@ -40,9 +40,9 @@ _TIME_SHARE, _TRIAL_S, _OVERRUN = 0.3, 0.2, 1.3
 # What a site is expected to take until one has been measured.
 _FIRST_SITE_S = 2.0
 # A site is worth measuring with this share of a model's work, and this many multiply-adds.
-_LEAST_SHARE, _LEAST_WORK = 0.015, 2e7
+_LEAST_SHARE, _LEAST_WORK = 0.015, 1e7
 # An option that the rule puts this far behind its default is not worth building.
-_HOPELESS = 1.5
+_HOPELESS = 1.3
 # A challenger must usually take less than this share of the time, and win so many turns that an
 # equal would do that by chance with this probability at most.
 _CLEAR_WIN, _CHANCE = 0.96, 0.01

@@ -30,7 +30,6 @@ from tunebook._tvm.statements import (
 
 # A block's scores and values, the queries and the results should stay near the first cache.
 _KEYS_IN_BLOCK = 48
-_BLOCKS = (24, 48, 96, 192)
 _MOST_ROWS = 8
 _LINE = 16  # elements in a line of the cache
 # What a varying number of queries is taken to be. Tiles for it waste little on short inputs.
@@ -38,6 +37,8 @@ _LIKELY_QUERIES = 32
 
 #: Given a head, returns a function from two indices to an element of that head's matrix.
 Matrices = Callable[[Expr], Callable[..., Any]]
+#: The rows and the vectors of a register tile.
+Tile = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -59,16 +60,7 @@ class Attention:
     gives_zeros: bool
 
 
-@dataclass(frozen=True)
-class Tiling:
-    #: The register tile.
-    rows: int
-    vectors: int
-    #: The keys in a block.
-    keys: int
-
-
-def tiling_of(queries: Any, keys: Any, cpu: Cpu, choose: Choose) -> Tiling:
+def tile_of(queries: Any, cpu: Cpu, choose: Choose) -> Tile:
     needed = -(-(queries if isinstance(queries, int) else _LIKELY_QUERIES) // cpu.lanes(4))
 
     def rows(vectors: int) -> int:
@@ -77,38 +69,37 @@ def tiling_of(queries: Any, keys: Any, cpu: Cpu, choose: Choose) -> Tiling:
     def cycles(vectors: int) -> float:
         return -(-needed // vectors) * (vectors + (vectors + rows(vectors)) / rows(vectors) / 3)
 
-    widest = max(needed, 1) if isinstance(queries, int) else math.inf
-    widths = [n for n in (1, 2, 3, 4) if rows(n) >= 4 and n <= widest]
-    vectors = choose("vectors", {n: cycles(n) for n in widths}, min(widths, key=cycles))
-    blocks = [
-        n for n in _BLOCKS if n <= _KEYS_IN_BLOCK or not isinstance(keys, int) or n < 2 * keys
-    ]
-    block = choose("keys", dict.fromkeys(blocks, 1), _KEYS_IN_BLOCK)
-    return Tiling(rows(vectors), vectors, block)
+    costs = {n: cycles(n) for n in (1, 2, 3, 4) if rows(n) >= 4}
+    usual = min(costs, key=costs.__getitem__)
+    # For a range, the cycles are those of a mere guess at its size.
+    vectors = choose(
+        "vectors", costs if isinstance(queries, int) else dict.fromkeys(costs, 1), usual
+    )
+    return rows(vectors), vectors
 
 
-def write_attention(attention: Attention, tiling: Tiling, cpu: Cpu) -> None:
-    width = tiling.vectors * cpu.lanes(4)
+def write_attention(attention: Attention, tile: Tile, cpu: Cpu) -> None:
+    rows, vectors = tile
+    width = vectors * cpu.lanes(4)
     groups = tirx.truncdiv(as_expr(attention.queries) + width - 1, width)
     with loop(attention.heads * groups, "parallel" if cpu.cores > 1 else "serial") as job:
         head, group = (
             Variable(i).value for i in coordinates(job, [as_expr(attention.heads), groups])
         )
-        _Job(attention, head, group * width, tiling, cpu.lanes(4)).write()
+        _Job(attention, head, group * width, rows, vectors, cpu.lanes(4)).write()
 
 
 class _Job:
     def __init__(
-        self, attention: Attention, head: Expr, first: Expr, tiling: Tiling, lanes: int
+        self, attention: Attention, head: Expr, first: Expr, rows: int, vectors: int, lanes: int
     ) -> None:
         self.attention, self.head, self.first = attention, head, first
-        self.rows, self.vectors, self.lanes = tiling.rows, tiling.vectors, lanes
-        self.block = tiling.keys
-        self.count = Variable(tirx.min(attention.queries - first, self.vectors * lanes)).value
+        self.rows, self.vectors, self.lanes = rows, vectors, lanes
+        self.count = Variable(tirx.min(attention.queries - first, vectors * lanes)).value
         self.queries = self.lines(attention.size)
         self.results = self.lines(attention.value_size)
-        self.scores = self.lines(self.block + self.rows)
-        self.values = scratch([self.block, attention.value_size], "float32")
+        self.scores = self.lines(_KEYS_IN_BLOCK + rows)
+        self.values = scratch([_KEYS_IN_BLOCK, attention.value_size], "float32")
         # For each query: its highest score so far, the sum of its weights on that scale, and by
         # how much the last block lowered the weights before it.
         self.highest, self.total, self.decay = (self.lines() for _ in range(3))
@@ -138,9 +129,9 @@ class _Job:
         self.across(lambda q: store(self.total, q, 0))
 
         keys = as_expr(attention.keys)
-        with loop(tirx.truncdiv(keys + self.block - 1, self.block)) as block:
-            start = block * self.block
-            count = Variable(tirx.min(keys - start, self.block)).value
+        with loop(tirx.truncdiv(keys + _KEYS_IN_BLOCK - 1, _KEYS_IN_BLOCK)) as block:
+            start = block * _KEYS_IN_BLOCK
+            count = Variable(tirx.min(keys - start, _KEYS_IN_BLOCK)).value
             self.write_scores(start, count)
             with apart("softmax"):
                 self.write_weights(start, count)
@@ -246,7 +237,7 @@ class _Job:
         self.across(rescale)
         with loop(count) as key:
             self.across(lambda q: weigh(key, q))
-            self.fetch(tirx.min(start + key + self.block, self.attention.keys - 1))
+            self.fetch(tirx.min(start + key + _KEYS_IN_BLOCK, self.attention.keys - 1))
         self.across(lambda q: store(self.total, q, total[q]))
 
     def fetch(self, key: Expr) -> None:

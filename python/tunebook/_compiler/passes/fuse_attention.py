@@ -18,7 +18,7 @@ from tvm.target import Target
 
 from tunebook._compiler.choices import ask, numbers_at
 from tunebook._compiler.passes import views
-from tunebook._compiler.passes.attention_kernel import Attention, Tiling, tiling_of, write_attention
+from tunebook._compiler.passes.attention_kernel import Attention, Tile, tile_of, write_attention
 from tunebook._compiler.passes.calls import array_of, dtype_of, op_name, rewrite
 from tunebook._compiler.passes.check_indices import SAFE_INDICES
 from tunebook._compiler.passes.flow import Flow, number_of, site_at, sizes_of
@@ -77,26 +77,26 @@ def fuse_attention(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         if op_name(call) == "nn.softmax" and (found := _match(flow, var, call)):
             matches[found.result] = found
         match = matches.get(var)
-        tiling = match and _chosen_tiling(mod, flow, match, cpu)
-        return match and tiling and _Kernel(builder, flow, match, tiling, cpu, transposed).call()
+        tile = match and _chosen_tile(mod, flow, match, cpu)
+        return match and tile and _Kernel(builder, flow, match, tile, cpu, transposed).call()
 
     return rewrite(mod, rule)
 
 
-def _chosen_tiling(mod: tvm.IRModule, flow: Flow, match: _Match, cpu: Cpu) -> Tiling | None:
+def _chosen_tile(mod: tvm.IRModule, flow: Flow, match: _Match, cpu: Cpu) -> Tile | None:
     """Return None if the steps are to stay apart."""
-    *_, queries, keys = sizes_of(match.first) or []
+    queries = (sizes_of(match.first) or [])[-2]
     size, value_size = ((sizes_of(t) or [])[-1] for t in (match.first.args[0], match.second))
     form = ", ".join([f"heads of {size} and {value_size}", *(op_name(c) for c, _ in match.steps)])
     site = site_at(mod, "attention", form, match.first)
     if site is None:
-        return tiling_of(queries, keys, cpu, lambda _name, _options, default: default)
+        return tile_of(queries, cpu, lambda _name, _options, default: default)
     # With few queries, the time goes into reading the keys and values.
     scores = math.prod(site.sizes[:-2]) * max(site.sizes[-2], cpu.lanes(4)) * site.sizes[-1]
     cost, variables = scores * (size + value_size + _SOFTMAX), [match.scores, match.result]
     if ask(site, {"fused": cost, "apart": cost}, "fused", variables) == "apart":
         return None
-    return tiling_of(queries, keys, cpu, numbers_at(site, cost, variables))
+    return tile_of(queries, cpu, numbers_at(site, cost, variables))
 
 
 def _keeps_matrices(a: Any, b: Any) -> bool:
@@ -185,12 +185,12 @@ class _Kernel:
         builder: Any,
         flow: Flow,
         match: _Match,
-        tiling: Tiling,
+        tile: Tile,
         cpu: Cpu,
         transposed: dict[Any, Any],
     ) -> None:
         self._builder, self._flow, self._match, self._cpu = builder, flow, match, cpu
-        self._tiling, self._transposed, self._params = tiling, transposed, dict[Any, Any]()
+        self._tile, self._transposed, self._params = tile, transposed, dict[Any, Any]()
         *self._heads, self._queries, self._keys = sizes_of(match.first) or []
 
     def call(self) -> Any:
@@ -225,7 +225,7 @@ class _Kernel:
         with writing() as writer:
             write_attention(
                 Attention(*extents, *matrices, adjust, put, match.gives_zeros),
-                self._tiling,
+                self._tile,
                 self._cpu,
             )
         func = with_vector_math(handwritten([*self._params.values(), output], writer.get()))
@@ -283,7 +283,7 @@ class _Kernel:
             return lambda _: lambda *_: scalar(number, "float32")
         # Any other variable may be read in a later block, which cannot see what this one makes.
         is_shared = isinstance(operand, tvm.ir.GenericConst | relax.DataflowVar)
-        key = operand, self._tiling.vectors
+        key = operand, self._tile[1]
         turned = self._transposed.get(key) if is_shared else None
         if turned is None:
             turned = self._transposed[key] = self._turned(operand)
@@ -294,7 +294,7 @@ class _Kernel:
         """Return a tensor as float32, with its queries last and padded to whole tiles."""
         sizes = [1, 1, *(sizes_of(operand) or [])][-max(2, operand.ty.ndim) :]
         *leading, queries, keys = sizes
-        width = self._tiling.vectors * self._cpu.lanes(4)
+        width = self._tile[1] * self._cpu.lanes(4)
         padded = 1 if is_equal(queries, 1) else (queries + width - 1) // width * width
         if (array := array_of(operand)) is not None:
             result = np.zeros([*leading, keys, padded], "float32")

@@ -1,6 +1,5 @@
 """Makes one matmul of those that project the same input into heads, such as attention's three."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,9 +7,8 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tunebook._compiler.choices import ask
 from tunebook._compiler.passes.calls import Array, array_of, is_weights, op_name, rewrite, shape_of
-from tunebook._compiler.passes.flow import Flow, site_at
+from tunebook._compiler.passes.flow import Flow
 
 
 def merge_projections(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
@@ -18,23 +16,11 @@ def merge_projections(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
     #: For each projection's last variable, the merged result and its own columns in that.
     places: dict[Any, tuple[Any, int, int]] = {}
 
-    seen: set[Any] = set()
-
-    def is_merged(source: Any, group: list[tuple[Any, Array, Array]]) -> bool:
-        seen.add(group[0][0])
-        widths = [len(bias) for *_, bias in group]
-        site = site_at(mod, "projections", f"to {'+'.join(map(str, widths))}", source)
-        if site is None:
-            return True
-        makers = [user for user in flow.users(source) if _projection(flow, user, source)]
-        cost = math.prod(site.sizes) * sum(widths)
-        return ask(site, {"merged": cost, "apart": cost}, "merged", makers) == "merged"
-
     def rule(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
         if op_name(call) == "matmul" and isinstance(call.args[0], relax.DataflowVar):
             found = (_projection(flow, user, call.args[0]) for user in flow.users(call.args[0]))
             group = [entry for entry in found if entry is not None]
-            if len(group) > 1 and group[0][0] not in seen and is_merged(call.args[0], group):
+            if len(group) > 1 and group[0][0] not in places:
                 results, weights, biases = zip(*group, strict=True)
                 merged = builder.emit(
                     relax.op.matmul(call.args[0], relax.const(np.hstack(weights)))

@@ -27,7 +27,7 @@ from tunebook._tvm.processor import Cpu
 from tunebook._tvm.statements import as_expr, new_buffer, writing
 
 # Small points keep the rounding errors small. One more lies at infinity.
-_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
+_POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 1, -1, 2, -0.5)}
 # Rough costs in multiply-adds of one vector, measured on whole models.
 _WEIGHT_VECTOR_FROM_MEMORY = 8
 _TRANSFORM_IN_ONE_KERNEL, _TRANSFORM_VECTOR, _TRANSFORM_THROUGH_MEMORY = 16, 24, 72
