@@ -78,7 +78,7 @@ def _totals(summary: Summary) -> dict[str, str]:
             totals["sum of best times"] = duration(sections[0].by_trial[-1][1])
         if compared := [(k.share, k.gain) for k in sections[0].kernels if k.share and k.gain]:
             gain = sum(share * gain for share, gain in compared) / sum(s for s, _ in compared)
-            totals["the defaults' speed"] = f"{gain:.2f}&times;"
+            totals["as fast as by default"] = f"{gain:.2f}&times;"
     totals |= {"trials": f"{stats.records:,}", "failed": f"{stats.failed:,}"}
     totals["kernel" if stats.workloads == 1 else "kernels"] = f"{stats.workloads:,}"
     if len(stats.by_target) > 1:

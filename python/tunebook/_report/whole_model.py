@@ -36,15 +36,15 @@ def parts_of(kernels: Sequence[KernelInModel]) -> list[Part]:
 
 
 def render_model(times: ModelTimes) -> str:
-    how = f"The whole model, timed in {counted(times.runs, 'turn')} with its untuned self"
+    how = f"The whole model, tuned and not, timed in turns: {counted(times.runs, 'run')} of each"
     if times.threads:
-        how += f", on {counted(times.threads, 'thread')}"
+        how += f", with {counted(times.threads, 'thread')}"
     if times.date:
         how += f", on {text(times.date[:10])}"
     headline = {
         "for a run, now": duration(times.tuned_s),
         "with default schedules": duration(times.default_s),
-        "the default's speed": f"{times.speedup:.2f}&times;",
+        "as fast as by default": f"{times.speedup:.2f}&times;",
     }
     return (
         f'<section class="model"><h2>{text(times.name, 160)}</h2><p>{how}.</p>'
