@@ -49,6 +49,7 @@ dist: .venv/dev.stamp
 	rm -rf dist
 	$(BIN)/maturin build --release --locked --sdist --out dist
 	for package in dist/*; do PYTHON=$(PYTHON) .ci/try-package $$package || exit; done
+	OLDEST=1 PYTHON=$(PYTHON) .ci/try-package dist/*.whl
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

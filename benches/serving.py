@@ -121,13 +121,16 @@ def compiled(model):
     return library
 
 
-def one_operator():
+def chain(operator, count, rows):
+    """Write a model that repeats one operator on ``rows`` rows of 16."""
     import onnx
 
-    text = '<ir_version: 8, opset_import: ["": 17]> g (float[1, 16] x) => (float[1, 16] y)'
-    onnx.save(onnx.parser.parse_model(text + "{ y = Relu(x) }"), WORK / "relu.onnx")
-    np.savez(WORK / "relu.npz", x=np.ones((1, 16), "float32"))
-    return WORK / "relu.onnx"
+    path, kind = WORK / f"{operator}-{count}-{rows}.onnx", f"float[{rows}, 16]"
+    head = f'<ir_version: 8, opset_import: ["": 17]> g ({kind} x0) => ({kind} x{count})'
+    nodes = " ".join(f"x{number + 1} = {operator}(x{number})" for number in range(count))
+    onnx.save(onnx.parser.parse_model(f"{head} {{ {nodes} }}"), path)
+    np.savez(path.with_suffix(".npz"), x0=np.ones((rows, 16), "float32"))
+    return path
 
 
 def minilm():
@@ -145,8 +148,13 @@ def main(models, turn_s):
         models = [minilm()]
     row("What", "Rival", "Its time", "Ours", "Speed")
     row(*["---"] * 5)
-    with engines(relu := one_operator(), compiled(relu)) as compare:
-        report("A call of one operator", "ONNX Runtime", compare("onnxruntime", 1, turn_s / 4))
+    for what, model in {
+        "A call of one operator": chain("Relu", 1, 1),
+        "200 tiny kernels": chain("Softmax", 200, 1),
+        "200 small kernels, which wake the threads": chain("Softmax", 200, 1024),
+    }.items():
+        with engines(model, compiled(model)) as compare:
+            report(what, "ONNX Runtime", compare("onnxruntime", 1, turn_s / 4))
     for model in models:
         library, name, inputs = compiled(model), model.stem, model.with_suffix(".npz")
         paths = {"onnxruntime": model, "tunebook": library}
