@@ -36,7 +36,7 @@ def test_the_ir_is_written_and_progress_is_logged_after_each_pass(tmp_path, monk
     assert "T.sigmoid" in dumps["schedule"]
     assert "T.sigmoid" not in dumps["vector_math"]
     assert sum(message.startswith("pass ") for message in caplog.messages) == len(names)
-    assert "generating code" in caplog.messages
+    assert {"scheduling kernel 1 of 1", "generating code"} <= set(caplog.messages)
 
 
 @pytest.mark.parametrize(("before", "after"), [(["-v"], []), ([], ["-v"]), (["-v"], ["-v"])])

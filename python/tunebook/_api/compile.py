@@ -1,5 +1,6 @@
 """Gives each kernel its best record, a borrowed schedule or a default, and builds the model."""
 
+import logging
 import tempfile
 import warnings
 from collections import defaultdict
@@ -33,6 +34,8 @@ from tunebook._tvm.workloads import normalize
 _HEAVY_STEPS, _HEAVY_SHARE = 5 * 10**6, 0.003
 
 NOT_CHECKED = Check("skipped", reason="it was turned off")
+
+_progress = logging.getLogger("tunebook.progress")
 
 
 @dataclass(frozen=True)
@@ -164,7 +167,8 @@ def compile_model(source: ModelLike, request: Request) -> Compiled:
     )
     mod, choices = prepared.models[0].mod.clone(), []
     samples = _samples(prepared.models[0]) if dispatch.logs else {}
-    for kernel in prepared.kernels:
+    for number, kernel in enumerate(prepared.kernels, 1):
+        _progress.info("scheduling kernel %d of %d", number, len(prepared.kernels))
         answer = dispatch.answer(kernel.mod, target)
         if isinstance(answer, str) and (own := samples.get(kernel.functions[0][0])):
             answer = answer_for_range(dispatch, kernel.mod, own, target)
