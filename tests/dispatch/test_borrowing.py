@@ -100,6 +100,21 @@ def test_the_donors_tile_is_the_borrowed_tile(tmp_path, spec):
     assert len(programs) == 3
 
 
+def test_a_donor_that_did_not_beat_its_default_leaves_a_kernel_its_own(tmp_path):
+    donor, mod = named_kernel("matmul:3x256x256"), named_kernel("matmul:96x256x256")
+    commit_tiles(tmp_path, donor, 1.0e-3)
+    commit_tiles(tmp_path, donor, 1.1e-3, rows=2, vectors=2)
+    found = answer(tmp_path, mod)
+    assert tvm_ffi.structural_equal(found.schedule.mod, backends.default_schedule(mod, HOST).mod)
+    assert "its default was not beaten" in found.note
+
+    commit_tiles(tmp_path, donor, 0.99e-3, rows=3, vectors=1)
+    assert "its default was not beaten" in answer(tmp_path, mod).note
+    commit_tiles(tmp_path, donor, 0.9e-3, rows=2, vectors=1)
+    loan = answer(tmp_path, mod).loan
+    assert (loan.is_default, loan.donor.cost_s) == (False, 0.9e-3)
+
+
 def test_donors_are_taken_in_the_stated_order_whatever_the_order_of_the_log(tmp_path):
     wanted = dense(64, 64, 64, lambda x: x)
     ladder = [

@@ -9,11 +9,14 @@ import math
 import os
 import random
 from dataclasses import dataclass
+from unittest import mock
 
 import onnx
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 from onnx_support import Builder, assert_agrees, session
+
+from tunebook._dispatch.graph_choices import GraphChoices
 
 EXAMPLES = int(os.environ.get("RANDOM_GRAPHS", 6))
 RANGES = {"batch": (1, 4), "height": (5, 21), "width": (6, 19)}
@@ -290,16 +293,24 @@ def graphs(draw, is_ranged=False):
     return *build(sizes, channels, steps, ranges), {"dims": ranges, "at": at}
 
 
+def any_options(seed):
+    """Have each choice about the graph made at random, as measuring might make it."""
+    r = random.Random(seed)
+    return mock.patch.object(GraphChoices, "__call__", lambda _, q: r.choice(list(q.costs)))
+
+
 @settings(max_examples=EXAMPLES)
-@given(graphs())
-def test_a_graph_agrees_with_the_rewrites_and_without(graph):
+@given(graphs(), st.integers(0, 99))
+def test_a_graph_agrees_with_the_rewrites_and_without(graph, seed):
     g, output, sizes = graph
     for rewrite in (True, False):
-        assert_agrees(g, output, **sizes, rewrite=rewrite)
+        with any_options(seed):
+            assert_agrees(g, output, **sizes, rewrite=rewrite)
 
 
 @settings(max_examples=EXAMPLES // 2)
-@given(graphs(is_ranged=True), st.sampled_from([True, True, False]))
-def test_a_graph_with_ranges_agrees_at_any_sizes(graph, rewrite):
+@given(graphs(is_ranged=True), st.sampled_from([True, True, False]), st.integers(0, 99))
+def test_a_graph_with_ranges_agrees_at_any_sizes(graph, rewrite, seed):
     g, output, sizes = graph
-    assert_agrees(g, output, **sizes, rewrite=rewrite)
+    with any_options(seed):
+        assert_agrees(g, output, **sizes, rewrite=rewrite)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from tunebook._errors import TunebookError
 from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import Timing
 from tunebook._measure.tracker import Tracker
+from tunebook._records import choices
 from tunebook._records.loading import load
 from tunebook._records.records import check_top
 from tunebook._records.sources import PathLike, damage, find_sources, require_apart
@@ -112,6 +114,8 @@ def replay(
         common = (work.loop.failures + work.skipped).most_common(3)
         causes = "".join(f"\n  {count} x {cause}" for cause, count in common)
         raise TunebookError(f"no record could be timed:{causes or ' all failed in an earlier run'}")
+    # Without the choices that they were made for, the new records would fit no model.
+    choices.add(Path(settings.db), choices.merged(choices.files_at(s.path for s in sources)))
     known = [kernel.correlation for kernel in kernels if kernel.correlation is not None]
     return ReplayResult(
         kernels=tuple(kernels),

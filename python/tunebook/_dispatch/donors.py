@@ -30,6 +30,8 @@ from tunebook._tvm.workloads import workload_line
 
 # Of each workload and target, this many of the best records are kept.
 _KEPT = 128
+# A default schedule that takes no more than this many times a record's time ties with it.
+_TIE = 1.02
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,18 @@ class Donors:
             mod, target = self.module(donor), targets.from_record(json.loads(donor.text)[1][2])
             self._decoders[key] = None if mod is None or target is None else Decoder(mod, target)
         return self._decoders[key]
+
+    def is_tie(self, donor: Donor) -> bool:
+        """Tell whether a record is its kernel's default schedule, or is hardly faster than that."""
+        if (decoder := self.decoder(donor)) is None:
+            return False
+        target = parse_target(donor.target)
+        hits = self._log.best(donor.key, target, "metaschedule", (False, False), _KEPT)
+        for rival in map(self._donor, hits):
+            is_close = donor.cost_s <= rival.cost_s <= _TIE * donor.cost_s
+            if is_close and rival.target == donor.target and decoder.is_default(rival.trace):
+                return True
+        return False
 
     def own(self, mod: tvm.IRModule, target: Target | None) -> list[Donor]:
         """Return the records of this very kernel, by device and then by time.

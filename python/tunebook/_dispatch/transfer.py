@@ -36,6 +36,8 @@ class Loan:
     donor: Donor
     sketch: Sketch
     point: Point
+    #: Whether the donor did no better than its default, and so this is the borrower's own default.
+    is_default: bool = False
 
     def __str__(self) -> str:
         donor = self.donor
@@ -48,7 +50,8 @@ class Loan:
             "near": "the nearest sizes",
             "other tail": "the same main operation",
         }
-        return f"from {donor.shapes} on {donor.device} ({how[donor.relation]})"
+        text = f"from {donor.shapes} on {donor.device} ({how[donor.relation]})"
+        return f"{text}: its default was not beaten, so ours stays" if self.is_default else text
 
 
 class Borrower:
@@ -82,6 +85,11 @@ class Borrower:
     def loans(self, donors: Donors, *, is_measured: bool) -> Iterator[Loan]:
         """Yield candidates, the likeliest first. Those that will not be measured take no risk."""
         for donor in itertools.islice(donors.donors(self._mod, self._target, _EACH), _MOST_DONORS):
+            if not is_measured and self._backend.runs_on_host and donors.is_tie(donor):
+                # What suited the donor's sizes by rule is no guide to ours.
+                usual = self._backend.sketches(self._mod)[0]
+                yield Loan(donor, usual, usual.guesses()[0], is_default=True)
+                continue
             fitted = self._fit_record(donor, donors, is_measured)
             if isinstance(fitted, str):
                 self._refuse(donor, fitted)

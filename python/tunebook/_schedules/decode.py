@@ -31,6 +31,13 @@ class Decoder:
         found = self.decode_or_explain(trace)
         return None if isinstance(found, str) else found
 
+    def is_default(self, trace: Any) -> bool:
+        """Tell whether a trace is the schedule that the kernel gets today with no measuring."""
+        sketch, point = self.decode(trace) or (None, {})
+        if sketch is None or sketch.is_stock or point != sketch.settled(sketch.guesses()[0]):
+            return False
+        return sketch.name == backend_of(self.target).sketches(self.mod)[0].name
+
     def decode_or_explain(self, trace: Any) -> tuple[Sketch, Point] | str:
         """As ``decode``, but in place of None, say what is wrong with the record."""
         try:
