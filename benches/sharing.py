@@ -1,20 +1,29 @@
 """What history is worth: borrowed schedules, warm starts, and translated Ansor logs.
 
-python benches/sharing.py [borrow warm ansor] [--time 60]
+    python benches/sharing.py [borrow warm ansor] [--time 60]
+    python benches/sharing.py borrow --zoo ZOO --case minilm:length=128,64,384 [--db DB] [--reuse]
+
+borrow tunes a model at the first size of a case, unless DB was tuned there. At each other size it
+races the default, a new tuning and what the first size lends, and gives the share of tuning's gain
+that borrowing keeps. --reuse keeps the databases of an earlier run.
 """
 
 import argparse
 import json
+import re
+import time
 from collections import defaultdict
+from pathlib import Path
 from statistics import fmean, geometric_mean
 
-from common import fresh, judge, outside_data, row, tunebook
+import numpy as np
+from common import WORK, fresh, judge, outside_data, row, tunebook
 from networks import Network
 
-RELATIVES = {
-    Network("minilm"): [Network("minilm", length=length) for length in (64, 384, 100, 131)],
-    Network("resnet18"): [Network("resnet18", batch=4)],
-}
+from tunebook import load
+
+# A smaller share of the time than this is lost in the noise.
+LEAST_GAIN = 0.015
 PAIRS = [
     ("matmul:128x768x768", "matmul:200x640x768"),
     ("matmul:16x1024x768", "matmul:24x1280x1024"),
@@ -23,17 +32,80 @@ PAIRS = [
 ]
 
 
-def borrow(seconds):
-    row("Model", "Batch", "Length", "Tuned anew", "Borrowed: speed", "Default: speed")
-    for donor, relatives in RELATIVES.items():
-        history, _ = donor.tune("donor", "--time", seconds)
-        for network in relatives:
-            anew, _ = network.tune("anew", "--time", seconds)
-            builds = {"anew": ["--db", anew], "borrowed": ["--db", history], "default": []}
-            results, _ = network.race(builds)
-            speeds = (f"{results[kind][1]:.2f}" for kind in ("borrowed", "default"))
-            length = network.length if network.name == "minilm" else ""
-            row(network.name, network.batch, length, f"{results['anew'][0] * 1e3:.2f} ms", *speeds)
+def borrow(options):
+    if options.db and len(options.cases) > 1:
+        raise SystemExit("--db is one model's database, so give one --case")
+    row("Model", "From", "To", "Default", "Tuned anew", "Borrowed", "Share kept", "Give or take")
+    gains = []
+    for case in options.cases:
+        name, dimension, sizes = re.fullmatch(r"(\w+):(batch|length)=([\d,]+)", case).groups()
+        donor, *others = (Resized(name, dimension, int(n), options) for n in sizes.split(","))
+        history = options.db or donor.tuned()
+        for model in others:
+            libraries = [model.compiled(db) for db in (None, model.tuned(), history)]
+            times = in_turns(libraries, model.feeds, options.race_time)
+            turns = 1 - times[:, 1:] / times[:, :1]
+            saved = np.median(turns, axis=0)
+            gains.append(saved)
+            # The spread of the share, over resamples of the turns.
+            drawn = np.random.default_rng(0).choice(turns, (200, len(turns)))
+            spread = np.std(np.median(drawn, axis=1), axis=0).sum() / abs(saved[0])
+            kept = (
+                (f"{saved[1] / saved[0]:.2f}", f"{spread:.2f}")
+                if saved[0] > LEAST_GAIN
+                else ("no gain to keep", "")
+            )
+            speeds = (f"{1 / (1 - share):.3f}" for share in saved)
+            default = f"{np.median(times[:, 0]) * 1e3:.2f} ms"
+            row(name, f"{dimension} {donor.size}", model.size, default, *speeds, *kept)
+    anew, borrowed = np.mean(gains, axis=0)
+    print(f"On average tuning anew saves {anew:.1%} of the time, and borrowing {borrowed:.1%}.")
+
+
+class Resized:
+    """A model with another batch or length: the first or the second size of every input."""
+
+    def __init__(self, name, dimension, size, options):
+        zoo, self.size, self.options = options.zoo, size, options
+        feeds = dict(np.load(zoo / f"{name}.npz")) if zoo else Network(name).feeds
+        axis = ["batch", "length"].index(dimension)
+        self.feeds = {key: np.take(x, range(size), axis, mode="wrap") for key, x in feeds.items()}
+        shapes = (f"--shape={key}={'x'.join(map(str, x.shape))}" for key, x in self.feeds.items())
+        self.arguments = [zoo / f"{name}.onnx" if zoo else Network(name).path, *shapes]
+        self.label = f"sharing-{name}-{dimension}-{size}-seed-{options.seed}"
+
+    def tuned(self):
+        if not (self.options.reuse and (WORK / self.label).exists()):
+            limits = "--time", self.options.time, "--seed", self.options.seed
+            tunebook("tune", *self.arguments, "--db", fresh(self.label), *limits)
+        return WORK / self.label
+
+    def compiled(self, db):
+        WORK.mkdir(exist_ok=True)
+        library = WORK / f"{self.label}.so"
+        tunebook(
+            "compile", *self.arguments, *(["--db", db] if db else []), "--no-check", "-o", library
+        )
+        model = load(library)
+        library.unlink()
+        return model
+
+
+def in_turns(models, feeds, seconds):
+    """Return a row of times for each turn. The models share their threads, so none must wait."""
+    usual, *others = (list(model(feeds).values()) for model in models)
+    for outputs in others:
+        for got, wanted in zip(outputs, usual, strict=True):
+            assert np.abs(got - wanted).max() <= 1e-3 * np.abs(wanted).max()
+    rng, rows, end = np.random.default_rng(0), [], time.monotonic() + seconds
+    while time.monotonic() < end or len(rows) < 15:
+        rows.append(np.zeros(len(models)))
+        for place in rng.permutation(len(models)):
+            models[place](feeds)
+            start = time.perf_counter()
+            models[place](feeds)
+            rows[-1][place] = time.perf_counter() - start
+    return np.array(rows)
 
 
 def warm(trials=120):
@@ -86,6 +158,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["borrow", "warm", "ansor"])
     parser.add_argument("--time", type=int, default=60)
+    parser.add_argument("--zoo", type=Path, help="a folder that zoo.py has filled")
+    parser.add_argument(
+        "--case", dest="cases", action="append", help="NAME:batch|length=FROM,TO..."
+    )
+    parser.add_argument("--db", type=Path)
+    parser.add_argument("--reuse", action="store_true")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--race-time", type=float, default=10)
     chosen = parser.parse_args()
+    chosen.cases = chosen.cases or ["minilm:length=128,64"]
     for part in chosen.parts:
-        {"borrow": lambda: borrow(chosen.time), "warm": warm, "ansor": ansor}[part]()
+        {"borrow": lambda: borrow(chosen), "warm": warm, "ansor": ansor}[part]()

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tvm_support import invoke, notes, stock_database
+from tvm_support import Net, invoke, notes, stock_database
 
 import tunebook
 from tunebook._dispatch.history import History
+from tunebook._records import choices
 from tunebook._runtime import signature
 from tunebook._schedules.decode import Decoder
 from tunebook._tvm import targets
@@ -65,3 +66,13 @@ def test_a_library_of_each_signature_version_loads_and_runs(version, tmp_path):
     found = {name: array.tolist() for name, array in outputs.items()}
     assert found == {"rows": [[5, 6], [1, 2]], "total": [[6, 7], [2, 3]]}
     assert "input   ids    int64" in invoke("info", tmp_path / "net.so").stdout
+
+
+@pytest.mark.parametrize("version", range(1, choices.VERSION + 1))
+def test_choices_of_each_version_are_repeated(version, tmp_path):
+    """Each has a 3x3 convolution take Winograd's tile of 2, where the rule has it direct."""
+    db, net = shutil.copytree(STORED / f"choices-{version}", tmp_path / "db"), Net(x=[1, 16, 4, 4])
+    model = net.model(net.op("Conv", "x", net.weights(16, 16, 3, 3), pads=[1] * 4))
+    with_choices, without = (tunebook.prepare(model, TARGET, db=path) for path in (db, None))
+    assert "winograd" in str(with_choices.get_global_vars())
+    assert "winograd" not in str(without.get_global_vars())

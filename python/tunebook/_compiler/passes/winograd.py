@@ -65,7 +65,7 @@ def by_winograd(
             is_far = transformed_bytes > 4 * cpu.cores * cpu.l2_bytes
             transform = _TRANSFORM_THROUGH_MEMORY if is_far else _TRANSFORM_VECTOR
         products = depth * filters * (count + _WEIGHT_VECTOR_FROM_MEMORY)
-        return (tile + 2) ** 2 * (products + transform * count * (depth + filters))
+        return float((tile + 2) ** 2 * (products + transform * count * (depth + filters)))
 
     ways = {_name(tile, whole): (tile, whole) for tile in _POINTS for whole in (False, True)}
     costs = {name: cost(*way) for name, way in ways.items()}

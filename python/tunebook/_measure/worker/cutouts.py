@@ -71,7 +71,7 @@ class _Entrant:
     def __init__(self, library: str, threads: int) -> None:
         self._model = Model(*open_library(Path(library)), threads)
         self.weights = list(read_arrays(Path(weights_file(library))).values())
-        self._copies = itertools.repeat(self.weights)
+        self._copies = itertools.cycle([self.weights])
         self.samples: list[float] = []
 
     def outputs(self, inputs: list[Array]) -> list[Array]:
