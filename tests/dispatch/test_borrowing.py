@@ -115,6 +115,14 @@ def test_a_donor_that_did_not_beat_its_default_leaves_a_kernel_its_own(tmp_path)
     assert (loan.is_default, loan.donor.cost_s) == (False, 0.9e-3)
 
 
+def test_a_donor_that_kept_its_default_tile_lends_only_what_it_changed(tmp_path):
+    donor, mod = named_kernel("matmul:2x256x256"), named_kernel("matmul:96x256x256")
+    theirs, ours = (backends.own_sketches(kernel, HOST)[0].guesses()[0] for kernel in (donor, mod))
+    assert theirs["rows"] != ours["rows"]
+    commit_tiles(tmp_path, donor, 1e-3, rows=theirs["rows"], vectors=theirs["vectors"], unroll=2)
+    assert answer(tmp_path, mod).loan.point == ours | {"unroll": 2}
+
+
 def test_donors_are_taken_in_the_stated_order_whatever_the_order_of_the_log(tmp_path):
     wanted = dense(64, 64, 64, lambda x: x)
     ladder = [

@@ -23,6 +23,12 @@ _FOREIGN_SLACK = 1.1
 def fit(donor: Tiles, point: Point, sketch: Tiles, carried: Point) -> Point | None:
     """Return the point nearest to ``carried`` that suits the kernel as ``point`` did the donor."""
     behind = max(1, donor.model.cycles(donor.settled(point)) / donor.cycles)
+    usual = donor.guesses()[0]
+    changed = {knob: carried[knob] for knob in carried if point[knob] != usual[knob]}
+    if changed and not changed.keys() & {"rows", "vectors"}:
+        # The tile was only the rule's answer to the donor's sizes. What tuning found is the rest.
+        departed = sketch.settled(sketch.guesses()[0] | changed)
+        carried = departed if sketch.model.allowed(departed) else carried
     return _within(sketch, carried, _SLACK * behind)
 
 
