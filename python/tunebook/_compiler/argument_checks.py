@@ -19,7 +19,7 @@ def needless(mod: tvm.IRModule) -> set[Any]:
     A caller's tensor is checked for its shape at the door, but only a kernel checks its strides.
     """
     kernels = {var: func for var, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)}
-    called, doubted = set(), set()
+    called, doubted = set[Any](), set[Any]()
     for _, graph in graphs(mod):
         made: set[Any] = set()
         # An outer block comes after those inside it, and is needed first.

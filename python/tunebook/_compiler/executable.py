@@ -30,7 +30,7 @@ class CompiledModel(Built):
     """An executable for ``relax.VirtualMachine``, which can also be called as a loaded model is."""
 
     def __init__(self, built: Built, signature: Signature) -> None:
-        vars(self).update(vars(built))  # making the program again would hash every weight
+        self.__dict__.update(built.__dict__)  # making the program again would hash every weight
         self.signature = signature
         start_runtime()  # before anything makes TVM link the kernels to its own thread pool
 
