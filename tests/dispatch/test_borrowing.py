@@ -123,6 +123,11 @@ def test_a_donor_that_kept_its_default_tile_lends_only_what_it_changed(tmp_path)
     assert answer(tmp_path, mod).loan.point == ours | {"unroll": 2}
 
 
+def test_a_borrowed_tile_is_evened_out_over_the_new_rows(tmp_path):
+    commit_tiles(tmp_path, named_kernel("matmul:24x256x256"), 1e-3, rows=5, vectors=2)
+    assert answer(tmp_path, "matmul:16x256x256").loan.point["rows"] == 4
+
+
 def test_donors_are_taken_in_the_stated_order_whatever_the_order_of_the_log(tmp_path):
     wanted = dense(64, 64, 64, lambda x: x)
     ladder = [

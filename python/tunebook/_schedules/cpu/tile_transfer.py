@@ -29,7 +29,15 @@ def fit(donor: Tiles, point: Point, sketch: Tiles, carried: Point) -> Point | No
         # The tile was only the rule's answer to the donor's sizes. What tuning found is the rest.
         departed = sketch.settled(sketch.guesses()[0] | changed)
         carried = departed if sketch.model.allowed(departed) else carried
-    return _within(sketch, carried, _SLACK * behind)
+    return _within(sketch, _evened(sketch, carried), _SLACK * behind)
+
+
+def _evened(sketch: Tiles, point: Point) -> Point:
+    """Share the rows evenly among as many tiles, if the last tile would be nearly empty."""
+    model, tiles = sketch.model, math.ceil(sketch.shape.rows / point["rows"])
+    even = point | {"rows": math.ceil(sketch.shape.rows / tiles)}
+    is_better = model.allowed(even) and model.cycles(even) < model.cycles(point)
+    return even if is_better else point
 
 
 def with_tile(sketch: Tiles, point: Point) -> Point | None:
