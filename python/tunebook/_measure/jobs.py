@@ -184,6 +184,8 @@ class RaceInModel:
     times_whole: bool = False
     #: The bytes to measure the memory's speed on. With 0, the machine's rates are not measured.
     working_set: int = 0
+    #: Another graph of the same model, to time as a whole with the first libraries.
+    other_graph: PrepareModel | None = None
 
 
 @dataclass(frozen=True)
@@ -206,7 +208,7 @@ class InModel:
     others: dict[str, list[float]]
     #: The calls of each kernel and other function in one run.
     calls: dict[str, int]
-    #: Samples of a whole run, for each place among the libraries.
+    #: Samples of a whole run, for each place among the libraries, and then of the other graph.
     whole: list[list[float]]
     #: What one turn took, with all that it costs to time each call.
     turn_s: float

@@ -4,11 +4,13 @@ The large weights become further parameters of ``main``, and their bytes follow 
 """
 
 import pickle
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tvm
+import tvm_ffi
 
 from tunebook._compiler.kernels import Kernel
 from tunebook._compiler.lifting import without_weights
@@ -27,6 +29,16 @@ class SavedModel:
     kernels: list[tuple[Kernel, list[str]]]
     rewrite: bool
     weight_count: int
+
+
+def with_names_of(prepared: Prepared, known: Sequence[Kernel]) -> Prepared:
+    """Give each kernel the name of its equal among ``known``, or else a name of its own."""
+    names = {tvm_ffi.StructuralKey(kernel.mod): kernel.name for kernel in known}
+    kernels = [
+        replace(kernel, name=names.get(tvm_ffi.StructuralKey(kernel.mod), f"other {kernel.name}"))
+        for kernel in prepared.kernels
+    ]
+    return replace(prepared, kernels=kernels)
 
 
 def save(prepared: Prepared, number: int, path: str) -> None:

@@ -129,7 +129,7 @@ class Finals:
                 task
                 for comparison in found.values()
                 for task, (_, ratio) in comparison.bests.items()
-                if (ratio > 1 if is_first and has_time else comparison.times.speedup < 1)
+                if (ratio > 1 if is_first and has_time else comparison.gain < 1)
             }
             for task in losers:
                 task.leaderboard.fall_back()

@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from tunebook._compiler.choices import Asked, Question, Site
+from tunebook._compiler.choices import Asked, Question, Site, by_rule
 from tunebook._compiler.cutout import cut_out
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.lifting import without_weights
@@ -73,11 +73,14 @@ class GraphSearch:
         #: The library with the best answers so far, for the variables that they are about.
         self._incumbents: dict[Any, str] = {}
         self.warnings: list[str] = []
+        #: The models as they are prepared with no database, where a choice makes them differ.
+        self.by_rule: Prepared | None = None
 
     def prepare(self, models: Sequence[Any], deadline: float) -> Prepared:
         settings, started = self._settings, time.monotonic()
         arguments = self._measurer.target, settings.shapes, settings.rewrite, settings.dims
         prepared = prepare_all(models, *arguments, self._stored, keeps_questions=True)
+        first = prepared
         # Patterns select kernels by name, and other choices would give other kernels.
         if not (self._measurer.is_remote or settings.only or settings.skip):
             now = time.monotonic()
@@ -88,6 +91,8 @@ class GraphSearch:
             while self._measure_all(prepared, now + budget_s, now + _OVERRUN * budget_s):
                 prepared = prepare_again(prepared, self._stored)
         self._note_the_rest(prepared)
+        if any(a.answer != a.question.default for own in prepared.asked for a in own):
+            self.by_rule = replace(prepare_again(first, by_rule), asked=[])
         return replace(prepared, asked=[])
 
     def _measure_all(self, prepared: Prepared, end: float, deadline: float) -> bool:

@@ -17,11 +17,13 @@ from tunebook._compiler.pipeline import has_main
 from tunebook._compiler.prepared import Prepared
 from tunebook._measure.jobs import Failure, InModel, Outcome, PrepareModel, RaceInModel, Rates
 from tunebook._measure.measurer import Measurer
+from tunebook._measure.saved_model import with_names_of
+from tunebook._records.files import CHOICES_FILE
 from tunebook._records.notes import KernelInModel, ModelTimes
 from tunebook._schedules.backends import backend_of
 from tunebook._tuning.leaderboard import FINALISTS, Candidate
 from tunebook._tuning.task import Task
-from tunebook.search._significance import paired_ratio
+from tunebook.search._significance import clearly_beats, paired_ratio
 
 # The samples of a profile. A finalist gets as many as this share of the time limit allows.
 _PROFILE_SAMPLES, _SHARE = 3, 0.05
@@ -48,28 +50,41 @@ class Comparison:
     times: ModelTimes
     #: The best of each kernel that was timed, and its time over the default's.
     bests: dict[Task, tuple[Candidate | None, float]]
+    #: The part of the speedup that is due to schedules, and not to choices about the graph.
+    gain: float
 
     @property
     def is_current(self) -> bool:
         return all(task.leaderboard.best is best for task, (best, _) in self.bests.items())
 
     def by_default(self) -> ModelTimes:
-        """Return the times of the model that has nothing but defaults."""
+        """Return the times of the model whose kernels all have their defaults."""
         times = self.times
         kernels = tuple(
             replace(k, tuned_s=k.default_s, limit_s=k.limit_s and min(k.limit_s, k.default_s))
             for k in times.kernels
         )
-        return replace(times, tuned_s=times.default_s, speedup=1.0, kernels=kernels)
+        tuned_s, speedup = times.tuned_s * self.gain, times.speedup / self.gain
+        return replace(times, tuned_s=tuned_s, speedup=speedup, kernels=kernels)
 
 
 class ModelRaces:
-    """The models that can be run here. One that fails is dropped, with a warning."""
+    """The models that can be run here. One that fails is dropped, with a warning.
+
+    ``by_rule`` has the same models with no measured choices about their graphs, if they have any.
+    """
 
     def __init__(
-        self, prepared: Prepared, tasks: list[Task], measurer: Measurer, limit_s: float
+        self,
+        prepared: Prepared,
+        tasks: list[Task],
+        measurer: Measurer,
+        limit_s: float,
+        by_rule: Prepared | None = None,
     ) -> None:
         self._prepared, self._tasks, self._measurer = prepared, tasks, measurer
+        self._by_rule = by_rule
+        self._untuned_graphs: dict[int, tuple[PrepareModel, Future[Outcome | None]]] = {}
         self._limit_s = limit_s
         self.warnings: list[str] = []
         models = enumerate(prepared.models) if times_on_host(measurer) else ()
@@ -93,6 +108,18 @@ class ModelRaces:
             job = PrepareModel(path, frozenset(task.name for task in self.tasks_of(number)))
             self._built[number] = path, self._measurer.prepare_model(job, deadline)
 
+    def begin_untuned_graphs(self, deadline: float) -> None:
+        """Have the graphs built that a user would get with no database, to compare with."""
+        by_rule, self._by_rule = self._by_rule, None
+        if by_rule is None:
+            return
+        for number in self.numbers:
+            # It takes the default libraries of the kernels that the two graphs share.
+            shared = [task.kernel for task in self.tasks_of(number) if task.leaderboard.best]
+            path = self._measurer.save_model(with_names_of(by_rule, shared), number)
+            job = PrepareModel(path, frozenset(kernel.name for kernel in shared))
+            self._untuned_graphs[number] = job, self._measurer.prepare_model(job, deadline)
+
     @property
     def samples(self) -> int:
         """The samples that each finalist gets."""
@@ -103,7 +130,8 @@ class ModelRaces:
 
     def expected_s(self) -> float:
         """Estimate what the race and the comparisons will take."""
-        return 0.3 * len(self.numbers) + _RUNS_A_SAMPLE * (1 + self.samples) * self._runs_s()
+        runs = _RUNS_A_SAMPLE + 2 * bool(self._untuned_graphs)
+        return 0.3 * len(self.numbers) + runs * (1 + self.samples) * self._runs_s()
 
     def _runs_s(self) -> float:
         return sum(map(self._run_s, self.numbers))
@@ -130,7 +158,8 @@ class ModelRaces:
         return {task: found.samples[task.name] for task in entrants} if found else {}
 
     def comparison_s(self) -> float:
-        return 0.2 * len(self.numbers) + 4 * (1 + self._pairs) * self._runs_s()
+        runs = 6 if self._untuned_graphs else 4
+        return 0.2 * len(self.numbers) + runs * (1 + self._pairs) * self._runs_s()
 
     @property
     def _pairs(self) -> int:
@@ -170,7 +199,14 @@ class ModelRaces:
             kernels.append(KernelInModel(name, found.calls[name], median(samples), median(samples)))
         kernels.sort(key=lambda kernel: -kernel.calls * kernel.tuned_s)
         is_tuned = any(best is not default for default, best in pairs.values())
-        speedup = paired_ratio(*found.whole) if is_tuned else 1.0
+        gain = speedup = paired_ratio(*found.whole[:2]) if is_tuned else 1.0
+        for untuned in found.whole[2:]:
+            speedup = paired_ratio(untuned, found.whole[1])
+            if clearly_beats(untuned, found.whole[1]) and speedup < gain:
+                self.warnings.append(
+                    f"{self._name(number)} is slower with its measured choices about the graph "
+                    f"than without; delete {CHOICES_FILE} from the database to drop them"
+                )
         tuned_s, date = median(found.whole[1]), datetime.now(UTC).isoformat(timespec="seconds")
         times = ModelTimes(
             name=self._name(number),
@@ -182,7 +218,7 @@ class ModelRaces:
             threads=self._measurer.threads,
             date=date,
         )
-        return Comparison(times, bests)
+        return Comparison(times, bests, gain)
 
     def _name(self, number: int) -> str:
         """A model with a range is tuned at several sizes, under one name."""
@@ -207,7 +243,8 @@ class ModelRaces:
         if outcome and not isinstance(outcome.value, Failure):
             libraries = {t.name: tuple(str(c.library) for c in own) for t, own in entrants.items()}
             working_set = max(1, *(t.footprint.working_set for t in entrants)) * finds_limits
-            job = RaceInModel(path, libraries, samples, deadline, times_whole, working_set)
+            other = self._untuned_graph(number) if times_whole else None
+            job = RaceInModel(path, libraries, samples, deadline, times_whole, working_set, other)
             outcome = self._measurer.race_in_model(job, self._run_s(number))
         if outcome is None or isinstance(outcome.value, Failure):
             self._leave(number, str(outcome.value) if outcome else "the time ran out")
@@ -216,6 +253,16 @@ class ModelRaces:
         if found.rates:
             _set_limits(list(entrants), found, found.rates)
         return found
+
+    def _untuned_graph(self, number: int) -> PrepareModel | None:
+        if number not in self._untuned_graphs:
+            return None
+        job, building = self._untuned_graphs[number]
+        if (outcome := building.result()) and not isinstance(outcome.value, Failure):
+            return job
+        cause = outcome.value if outcome else "the time ran out"
+        self.warnings.append(f"the model's gain leaves out that of its graph's choices: {cause}")
+        return None
 
     def _leave(self, number: int, cause: str) -> None:
         self.numbers.remove(number)

@@ -87,7 +87,8 @@ class Run:
                 f"the rank model does not cover {', '.join(names)}; auto tunes them instead"
             )
         self._loop = Loop(measurer, database)
-        self._models = ModelRaces(prepared, self._tasks, measurer, settings.limit_s)
+        by_rule = graph_search.by_rule and at_sample_sizes(graph_search.by_rule, settings.sizes)
+        self._models = ModelRaces(prepared, self._tasks, measurer, settings.limit_s, by_rule)
         self._finals = Finals(self._tasks, measurer, self._loop, self._models)
         warm_start = WarmStart(self._tasks, donors, measurer.target, str(database.record_file))
         self._scheduler = TaskScheduler(
@@ -136,6 +137,8 @@ class Run:
         )
         if not self._reached_limit(end := self._end_of_search()):
             self._models.profile(end)
+        if self._loop.trials or not self._reached_limit(end):
+            self._models.begin_untuned_graphs(self._deadline)
 
     def _time_again(self, stored: list[tuple[Task, Candidate]]) -> None:
         def ask(room: int) -> list[Request]:

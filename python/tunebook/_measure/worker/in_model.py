@@ -8,7 +8,7 @@ kernels one by one, a further machine has each of its calls caught.
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from statistics import fmean, median
 from typing import Any
 
@@ -106,23 +106,30 @@ def race(job: RaceInModel, threads: int, report: Report) -> InModel:
     plain = [model.machine(of_turn(place))["main"] for place in range(places * job.times_whole)]
     samples: dict[str, list[list[float]]] = {k: [[] for _ in own] for k, own in mains.items()}
     others, counts = defaultdict[str, list[float]](list), dict[str, int]()
-    whole: list[list[float]] = [[] for _ in plain]
+    runs = [functools.partial(main, *model.inputs) for main in plain]
+    if job.other_graph:
+        other = _hollow_model(job.other_graph.model, job.other_graph.tuned, threads)
+        runs.append(functools.partial(other.machine(of_turn(0))["main"], *other.inputs))
+    whole: list[list[float]] = [[] for _ in runs]
     turns_s, flops = [0.0], list[float]()
     # The first turn of each library only warms it up.
     for turn in range(-places, places * job.samples):
         started = time.monotonic()
-        if started + 2 * turns_s[-1] + _ANSWERING_S > job.deadline:
+        if started + 2 * max(turns_s[-2:]) + _ANSWERING_S > job.deadline:
             break
         report(None)
         calls = model.time_calls(caught, of_turn(turn))
-        whole_s = _time(plain[turn % places], model.inputs) if plain else 0
+        whole_s = {turn % places: _time(runs[turn % places])} if runs else {}
+        if job.other_graph and turn % places == places - 1:
+            runs[-1]()  # every other timed run also follows one with the same weights
+            whole_s[places] = _time(runs[-1])
         if job.working_set:
             flops.append(model.probes.flops())
         turns_s.append(time.monotonic() - started)
         if turn < 0:
             continue
-        if plain:
-            whole[turn % places].append(whole_s)
+        for place, seconds in whole_s.items():
+            whole[place].append(seconds)
         for kernel, times in calls.items():
             own = samples.get(kernel) or [others[kernel]]
             own[turn % len(own)].append(fmean(times))
@@ -131,7 +138,7 @@ def race(job: RaceInModel, threads: int, report: Report) -> InModel:
     return InModel(samples, dict(others), counts, whole, median(turns_s[1:] or turns_s), rates)
 
 
-def _time(main: Any, inputs: list[Any]) -> float:
+def _time(run: Callable[[], object]) -> float:
     start = time.perf_counter()
-    main(*inputs)
+    run()
     return time.perf_counter() - start
