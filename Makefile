@@ -26,8 +26,7 @@ lint: .venv/dev.stamp
 # Needs an idle machine and about three hours. A benchmark that lacks its outside data is skipped.
 bench: .venv/bench.stamp
 	$(BIN)/python benches/kernel_speed.py
-	$(BIN)/python benches/trial_rate.py
-	$(BIN)/python benches/model_speed.py
+	$(if $(RELEASE),$(BIN)/python benches/trial_rate.py $(RELEASE),@echo Skipped: set RELEASE to a folder with an earlier tunebook.)
 	$(if $(ZOO),$(BIN)/python benches/zoo_speed.py $(ZOO) --one-thread,@echo $(NO_ZOO))
 	$(if $(ZOO),$(BIN)/python benches/zoo_table.py)
 	$(if $(ZOO),$(BIN)/python benches/ranges.py $(ZOO),@echo $(NO_ZOO))
@@ -35,7 +34,8 @@ bench: .venv/bench.stamp
 	$(BIN)/python benches/compile_memory.py
 	$(BIN)/python benches/tuner_regret.py
 	$(BIN)/python benches/tuner_live.py
-	$(BIN)/python benches/scheduling.py
+	$(if $(ZOO),for name in zoo_tuned cold_weights scheduling warm_starts; do \
+		$(BIN)/python benches/$$name.py $(ZOO) || exit; done,@echo $(NO_ZOO))
 	$(BIN)/python benches/sharing.py
 	$(BIN)/python benches/fleet.py
 	$(BIN)/python benches/soak.py

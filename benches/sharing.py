@@ -1,6 +1,6 @@
-"""What history is worth: borrowed schedules, warm starts, and translated Ansor logs.
+"""What history is worth: borrowed schedules, and translated Ansor logs.
 
-    python benches/sharing.py [borrow warm ansor] [--time 60]
+    python benches/sharing.py [borrow ansor] [--time 60]
     python benches/sharing.py borrow --zoo ZOO --case minilm:length=128,64,384 [--db DB] [--reuse]
 
 borrow tunes a model at the first size of a case, unless DB was tuned there. At each other size it
@@ -17,19 +17,13 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 
 import numpy as np
-from common import WORK, fresh, judge, outside_data, row, tunebook
+from common import WORK, fresh, outside_data, row, tunebook
 from networks import Network
 
 from tunebook import load
 
 # A smaller share of the time than this is lost in the noise.
 LEAST_GAIN = 0.015
-PAIRS = [
-    ("matmul:128x768x768", "matmul:200x640x768"),
-    ("matmul:16x1024x768", "matmul:24x1280x1024"),
-    ("conv2d:1x64x28x64x3x1", "conv2d:1x96x30x128x3x1"),
-    ("depthwise:1x96x56x3x1", "depthwise:1x192x48x3x1"),
-]
 
 
 def borrow(options):
@@ -108,27 +102,6 @@ def in_turns(models, feeds, seconds):
     return np.array(rows)
 
 
-def warm(trials=120):
-    row(
-        "Kernel",
-        "History",
-        f"Cold, {trials} trials",
-        f"Warm, {trials // 5}: speed",
-        f"Cold, {trials // 5}",
-    )
-    speeds = []
-    for donor, spec in PAIRS:
-        history, cold, started, short = map(fresh, ("history", "cold", "warm", "short"))
-        tunebook("tune", donor, "--db", history, "--trials", trials)
-        tunebook("tune", spec, "--db", cold, "--trials", trials)
-        tunebook("tune", spec, "--db", started, "--trials", trials // 5, "--from", history)
-        tunebook("tune", spec, "--db", short, "--trials", trials // 5)
-        (ms, _), *others = judge(spec, cold, started, short)
-        speeds.append([speed for _, speed in others])
-        row(f"`{spec}`", f"`{donor}`", f"{ms:.3f} ms", *(f"{s:.2f}" for s in speeds[-1]))
-    row("Geometric mean", "", "", *(f"{geometric_mean(c):.2f}" for c in zip(*speeds, strict=True)))
-
-
 def ansor():
     """One run measures both kinds, each candidate in turns with the kernel's best so far."""
     logs = outside_data("corpus/ansor/AndrewZhaoLuo__TVM-Sandbox")
@@ -141,7 +114,7 @@ def ansor():
     times = defaultdict(lambda: defaultdict(list))
     lines = (db / "database_tuning_record.json").read_text().splitlines()
     notes = [json.loads(line) for line in (db / "tunebook_notes.jsonl").read_text().splitlines()]
-    for line, note in zip(lines, (note for note in notes if note["recorded"]), strict=True):
+    for line, note in zip(lines, (note for note in notes if note.get("recorded")), strict=True):
         workload, (_, run_secs, _, _) = json.loads(line)
         times[workload][note["notes"]["origin"]].append(fmean(run_secs))
     both = [own for own in times.values() if own["translated"] and own["random"]]
@@ -156,7 +129,7 @@ def ansor():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["borrow", "warm", "ansor"])
+    parser.add_argument("parts", nargs="*", default=["borrow", "ansor"])
     parser.add_argument("--time", type=int, default=60)
     parser.add_argument("--zoo", type=Path, help="a folder that zoo.py has filled")
     parser.add_argument(
@@ -169,4 +142,4 @@ if __name__ == "__main__":
     chosen = parser.parse_args()
     chosen.cases = chosen.cases or ["minilm:length=128,64"]
     for part in chosen.parts:
-        {"borrow": lambda: borrow(chosen), "warm": warm, "ansor": ansor}[part]()
+        {"borrow": lambda: borrow(chosen), "ansor": ansor}[part]()
