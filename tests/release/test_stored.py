@@ -13,6 +13,8 @@ from tvm_support import Net, invoke, notes, stock_database
 import tunebook
 from tunebook._dispatch.history import History
 from tunebook._records import choices
+from tunebook._records.notes import read_model_times
+from tunebook._records.sources import find_sources
 from tunebook._runtime import signature
 from tunebook._schedules.decode import Decoder
 from tunebook._tvm import targets
@@ -53,6 +55,18 @@ def test_records_serve_their_own_shape_and_others_and_tuning_goes_on(stored):
     options = {"tuner": "round", "rank_model": stored / "rank.json", "target": TARGET}
     result = tunebook.tune(KERNELS, db=stored / "db", trials=22, **options)
     assert (result.new_trials, result.warnings) == (2, ())
+
+
+def test_notes_of_version_2_give_the_winner_and_the_models_times():
+    folder = STORED / "notes-2/database"
+    history, (times,) = History(folder), read_model_times(find_sources([folder]))
+    (kernel,) = times.kernels
+    ((_, line),) = history.database.workloads(kernel.workload)
+    winner = next(history.exact(history.module(line), targets.resolve(TARGET))).trial
+
+    assert (times.name, times.runs, kernel.calls) == ("net", 7, 4)
+    assert (winner.has_won, winner.notes.timing) == (True, "cold")
+    assert len(notes(folder)) == len(stock_database(folder)) == 4
 
 
 @pytest.mark.parametrize("version", range(1, signature.VERSION + 1))

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from concurrent.futures import Future
 from pathlib import Path
 from statistics import fmean
 
@@ -15,11 +16,12 @@ import tunebook
 from tunebook._compiler.prepared import prepare_all
 from tunebook._dispatch.history import History
 from tunebook._measure.footprint import Footprint, footprints
-from tunebook._measure.jobs import InModel, Outcome, Rates, Subject
+from tunebook._measure.jobs import Failure, InModel, Outcome, Rates, Subject
 from tunebook._measure.measurer import Measurer
 from tunebook._measure.worker.cold import cold_arguments
 from tunebook._records.notes import read_model_times
 from tunebook._records.sources import find_sources
+from tunebook._tuning.graph_search import GraphSearch
 
 pytestmark = pytest.mark.usefixtures("shared_forkserver")
 
@@ -111,6 +113,56 @@ def test_only_a_clear_win_inside_the_model_is_picked(
     assert times.speedup == pytest.approx(speedup)
     assert times.default_s / times.tuned_s == pytest.approx(speedup)
     assert (picked(tmp_path, kernel).notes.origin == "default") == (speedup == 1)
+
+
+def test_a_schedule_that_had_no_finals_is_not_picked_until_a_later_run_races_it(
+    tmp_path, model, kernel
+):
+    class OutOfTime(scripted()):
+        def race(self, job, deadline):
+            if job.is_challenge:
+                return super().race(job, deadline)
+            (late := Future()).set_result(None)
+            return late
+
+        def race_in_model(self, job, expected_run_s):
+            return None
+
+    result = tune_with(OutOfTime, model, tmp_path, trials=3, tuner="random")
+    assert "the new schedules of 1 kernel had no finals" in result.warnings[-1]
+    assert picked(tmp_path, kernel).notes.origin == "default"
+    fastest = min(notes(tmp_path), key=lambda note: note["steady_s"])
+
+    class NothingNewBuilds(scripted()):
+        def build(self, job, deadline):
+            return done(Failure("build", "no")) if job.sketch else super().build(job, deadline)
+
+    tune_with(NothingNewBuilds, model, tmp_path, trials=4, tuner="random")
+    assert picked(tmp_path, kernel).notes.program == fastest["program"]
+
+
+def test_a_graph_with_other_choices_is_timed_with_the_kernels_that_it_shares(tmp_path, model):
+    """Here the other graph is another model, with a kernel of its own."""
+    net = Net(x=[4, WIDTH])
+    other = net.model(net.op("Softmax", net.op("MatMul", "x", net.weights(WIDTH, WIDTH))))
+    prepare, races = GraphSearch.prepare, []
+
+    def with_other_graph(search, *arguments):
+        search.by_rule = prepare_all([other], HOST, None, True)
+        return prepare(search, *arguments)
+
+    class Watching(Measurer):
+        def race_in_model(self, job, expected_run_s):
+            races.append(super().race_in_model(job, expected_run_s).value)
+            return Outcome(races[-1])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(GraphSearch, "prepare", with_other_graph)
+        (times,) = tune_with(Watching, model, tmp_path, trials=1).models
+
+    _, tuned, untuned = races[-1].whole
+    assert len(untuned) == len(tuned) == times.runs
+    assert times.speedup == pytest.approx(np.median(np.divide(untuned, tuned)))
 
 
 def test_warm_records_keep_their_times_recoverable_and_never_outrank_a_cold_winner(

@@ -186,6 +186,8 @@ class RaceInModel:
     working_set: int = 0
     #: Another graph of the same model, to time as a whole with the first libraries.
     other_graph: PrepareModel | None = None
+    #: How long after the deadline a turn that is under way may still end.
+    grace_s: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -158,7 +158,7 @@ class Measurer:
         """Race on this machine, and wait for the outcome."""
         timeout_s = self.timing.run_timeout_s + _MODEL_RUN_S + _MODEL_SLOWDOWN * expected_run_s
         with timing_turn(job.deadline), self._building.paused():
-            return self._modelling.submit(job, timeout_s, job.deadline).result()
+            return self._modelling.submit(job, timeout_s, job.deadline + job.grace_s).result()
 
 
 def open_measurer(

@@ -58,6 +58,10 @@ def read_earlier_trials(trials: Sequence[UnparsedTrial], target: Any, timing: st
     found.others = [trial for trial in ours if trial.line not in lines]
     alike = [candidate for candidate in found.candidates if candidate.notes.trial_timing == timing]
     found.leaders = alike[:1] + [c for c in found.candidates[:_UNLIKE] if c not in alike]
+    # One that was set behind the winner without a race may be the best that a search has found.
+    fastest = min(alike, key=lambda candidate: candidate.cost, default=None)
+    if fastest and fastest.scaled_by and not fastest.notes.retimed:
+        found.leaders = list(dict.fromkeys([*found.leaders, fastest]))
     if leader := _foreign_leader(foreign, Rule(target)):
         found.candidates.append(Candidate(leader, is_ours=False))
         found.leaders.append(found.candidates[-1])

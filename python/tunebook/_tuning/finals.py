@@ -21,6 +21,7 @@ from tunebook._tuning.loop import Loop
 from tunebook._tuning.measurements import Request
 from tunebook._tuning.model_races import Comparison, ModelRaces
 from tunebook._tuning.task import Task
+from tunebook._units import counted
 
 # The samples of each finalist, the fewest that can decide a race, and the most races of a kernel.
 _SAMPLES, _FEWEST_SAMPLES, _HEATS = 15, 4, 4
@@ -62,8 +63,14 @@ class Finals:
         tasks = [task for task in self._tasks if task.leaderboard.best]
         entrants = self._built({task: task.leaderboard.finalists() for task in tasks}, deadline)
         settled = self._race_in_models(self._models, entrants, deadline) if self._models else set()
-        self._race_alone({t: own for t, own in entrants.items() if t not in settled}, deadline)
+        settled |= self._race_alone({t: entrants[t] for t in tasks if t not in settled}, deadline)
         if self._models:
+            unraced = [task for task in tasks if task in self._models.tasks - settled]
+            if dropped := sum(task.leaderboard.keep_what_is_proven() for task in unraced):
+                self.warnings.append(
+                    f"the new schedules of {counted(dropped, 'kernel')} had no finals, and are "
+                    "not used; tune again to race them"
+                )
             self._compare(self._models, deadline)
         for task in tasks:
             task.leaderboard.crown()
@@ -78,7 +85,7 @@ class Finals:
     def _race_in_models(
         self, models: ModelRaces, entrants: _Entrants, deadline: float
     ) -> set[Task]:
-        """Return the tasks that need no race alone."""
+        """Return the tasks that have been settled."""
         settled, numbers = set[Task](), list(models.numbers)
         for place, number in enumerate(numbers):
             own = {task: entrants[task] for task in models.tasks_of(number) if task in entrants}
@@ -94,11 +101,11 @@ class Finals:
                     task.leaderboard.settle(own[task], samples, IN_MODEL)
                     settled.add(task)
         self.in_model |= settled
-        inside = {task for number in models.numbers for task in models.tasks_of(number)}
-        return settled | {task for task in inside if len(entrants.get(task, ())) == 1}
+        return settled
 
-    def _race_alone(self, entrants: _Entrants, deadline: float) -> None:
-        timing = replace(self._measurer.timing, repeat=_SAMPLES)
+    def _race_alone(self, entrants: _Entrants, deadline: float) -> set[Task]:
+        """Return the tasks that have been settled."""
+        timing, settled = replace(self._measurer.timing, repeat=_SAMPLES), set[Task]()
         for _ in range(_HEATS):
             races = {}
             for task, own in entrants.items():
@@ -111,10 +118,13 @@ class Finals:
                     self.warnings.append(f"the finals of {task.name} failed: {outcome.value}")
                 elif outcome and min(map(len, outcome.value)) >= _FEWEST_SAMPLES:
                     task.leaderboard.settle(entrants[task], outcome.value)
-            entrants = {task: task.leaderboard.undercutting() for task in entrants}
+                    settled.add(task)
+            alone = (t for t in entrants if not (self._models and t in self._models.tasks))
+            entrants = {task: task.leaderboard.undercutting() for task in alone}
             if all(len(own) == 1 for own in entrants.values()) or time.monotonic() > deadline:
-                return
+                break
             entrants = self._built(entrants, deadline)
+        return settled
 
     def _compare(self, models: ModelRaces, deadline: float) -> None:
         """Compare each model with its defaults, and take back the winners that prove slower."""

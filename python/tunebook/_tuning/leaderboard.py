@@ -128,6 +128,8 @@ class Leaderboard:
         self.default: Candidate | None = None
         #: The best when the finals last ended, which readers of the database must get.
         self.winner: Candidate | None = None
+        #: The winner of the last finals, in this run or in one that named it in the notes.
+        self.proven: Candidate | None = None
         #: A call's time in its model over its cost alone, as a profile found it.
         self.slowdown = 1.0
         self._built: list[Candidate] = []
@@ -203,14 +205,16 @@ class Leaderboard:
         self._built.remove(candidate)
 
     def finalists(self) -> list[Candidate]:
-        """Return the best, the default, and those that are close to the best."""
+        """Return the best, the default, the last winner, and those that are close to the best."""
         assert self.best is not None
         built = sorted(self._built, key=lambda candidate: candidate.cost)
         limit = _CLOSE * self.best.cost
         if self.default and self._compares(self.default):
             limit = min(limit, _NEAR_DEFAULT * self.default.cost)
+        proven = self.proven if self.proven in self.candidates else None
         close = [candidate for candidate in built if candidate.cost < limit]
-        return list(dict.fromkeys(filter(None, [self.best, self.default, *close])))[:FINALISTS]
+        wanted = filter(None, [self.best, self.default, proven, *close])
+        return list(dict.fromkeys(wanted))[:FINALISTS]
 
     def undercutting(self) -> list[Candidate]:
         """Return the best, and the records of ours that have not raced it and are stored lower."""
@@ -250,6 +254,12 @@ class Leaderboard:
         """Make the default the best again."""
         self.best = self.default or self.best
 
+    def keep_what_is_proven(self) -> bool:
+        """Drop a best that has had no finals, and return whether it was a new one."""
+        best, proven = self.best, self.proven if self.proven in self.candidates else None
+        self.best = proven or self.default or best
+        return self.best is not best
+
     def report(self, best_s: float, default_s: float) -> None:
         """Take the last word on what the best and the default take."""
         for candidate, seconds in ((self.default, default_s), (self.best, best_s)):
@@ -258,7 +268,7 @@ class Leaderboard:
 
     def crown(self) -> None:
         """End the finals."""
-        self.winner = self.best
+        self.winner = self.proven = self.best
 
     def seconds(self, candidate: Candidate) -> float:
         """Return the time to report: that of the finals, or else that of the search."""

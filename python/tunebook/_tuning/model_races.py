@@ -4,9 +4,10 @@ That is done three times: a *profile* before the search, which weighs the kernel
 finalists; and a *comparison* of the winners with the defaults, on fresh samples.
 """
 
+import math
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -85,11 +86,13 @@ class ModelRaces:
         self._prepared, self._tasks, self._measurer = prepared, tasks, measurer
         self._by_rule = by_rule
         self._untuned_graphs: dict[int, tuple[PrepareModel, Future[Outcome | None]]] = {}
-        self._limit_s = limit_s
+        self._limit_s, self._deadline = limit_s, math.inf
         self.warnings: list[str] = []
         models = enumerate(prepared.models) if times_on_host(measurer) else ()
         #: By their places among the prepared models.
         self.numbers = [n for n, model in models if has_main(model.mod) and self.tasks_of(n)]
+        #: The tasks of those models, which stay here if one is dropped.
+        self.tasks = {task for number in self.numbers for task in self.tasks_of(number)}
         self._built: dict[int, tuple[str, Future[Outcome | None]]] = {}
         self._turn_s: dict[int, float] = {}
 
@@ -97,7 +100,8 @@ class ModelRaces:
         return [task for task in self._tasks if number in task.kernel.functions]
 
     def begin(self, deadline: float) -> None:
-        """Have the models built, beside the first candidates."""
+        """Have the models built, beside the first candidates. ``deadline`` is that of the run."""
+        self._deadline = deadline
         # The kernels that we tune are left out of a model, and cost little.
         building_s = 1.0 + 0.2 * len(self._prepared.kernels) - 0.18 * len(self._tasks)
         for number in list(self.numbers):
@@ -108,7 +112,7 @@ class ModelRaces:
             job = PrepareModel(path, frozenset(task.name for task in self.tasks_of(number)))
             self._built[number] = path, self._measurer.prepare_model(job, deadline)
 
-    def begin_untuned_graphs(self, deadline: float) -> None:
+    def begin_untuned_graphs(self) -> None:
         """Have the graphs built that a user would get with no database, to compare with."""
         by_rule, self._by_rule = self._by_rule, None
         if by_rule is None:
@@ -118,12 +122,12 @@ class ModelRaces:
             shared = [task.kernel for task in self.tasks_of(number) if task.leaderboard.best]
             path = self._measurer.save_model(with_names_of(by_rule, shared), number)
             job = PrepareModel(path, frozenset(kernel.name for kernel in shared))
-            self._untuned_graphs[number] = job, self._measurer.prepare_model(job, deadline)
+            self._untuned_graphs[number] = job, self._measurer.prepare_model(job, self._deadline)
 
     @property
     def samples(self) -> int:
         """The samples that each finalist gets."""
-        if self._limit_s == float("inf"):
+        if self._limit_s == math.inf:
             return _USUAL_SAMPLES
         affordable = _SHARE * self._limit_s / (_RUNS_A_SAMPLE * self._runs_s() or 1)
         return max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, int(affordable)))
@@ -144,6 +148,9 @@ class ModelRaces:
     def profile(self, deadline: float) -> None:
         """Tell each task what its best takes inside the model, and the least that it could take."""
         for number in list(self.numbers):
+            left_s = None if deadline == math.inf else deadline - time.monotonic()
+            if wait([self._built[number][1]], left_s).not_done:
+                return
             bests = {t: [t.leaderboard.best] for t in self.tasks_of(number) if t.leaderboard.best}
             if found := self._race(number, bests, _PROFILE_SAMPLES, deadline, finds_limits=True):
                 self._turn_s[number] = found.turn_s
@@ -170,8 +177,8 @@ class ModelRaces:
         pairs = {}
         for task in self.tasks_of(number):
             best, default = task.leaderboard.best, task.leaderboard.default
-            if best and not (default and default.library):
-                self.warnings.append(f"{_NOT_COMPARED}, as that of {task.name} was not built")
+            if best and not (best.library and default and default.library):
+                self.warnings.append(f"{_NOT_COMPARED}, as a schedule of {task.name} was not built")
                 return None
             if best and default:
                 pairs[task] = [default, best]
@@ -244,7 +251,10 @@ class ModelRaces:
             libraries = {t.name: tuple(str(c.library) for c in own) for t, own in entrants.items()}
             working_set = max(1, *(t.footprint.working_set for t in entrants)) * finds_limits
             other = self._untuned_graph(number) if times_whole else None
-            job = RaceInModel(path, libraries, samples, deadline, times_whole, working_set, other)
+            grace_s = self._deadline - deadline if deadline < self._deadline else 0
+            job = RaceInModel(
+                path, libraries, samples, deadline, times_whole, working_set, other, grace_s
+            )
             outcome = self._measurer.race_in_model(job, self._run_s(number))
         if outcome is None or isinstance(outcome.value, Failure):
             self._leave(number, str(outcome.value) if outcome else "the time ran out")

@@ -125,8 +125,8 @@ class Run:
     def _begin(self) -> None:
         """Time what the database holds and the defaults, and weigh the kernels by a profile."""
         self._most_finals_s = (self._deadline - time.monotonic()) / 3
-        if not self._reached_limit(end := self._end_of_search()):
-            self._models.begin(end)
+        if not self._reached_limit(self._end_of_search()):
+            self._models.begin(self._deadline)
         self._time_again([(t, leader) for t in self._tasks for leader in t.earlier_leaders])
         if self._measurer.is_remote or (len(self._tasks) == 1 and not self._models.numbers):
             return
@@ -138,7 +138,7 @@ class Run:
         if not self._reached_limit(end := self._end_of_search()):
             self._models.profile(end)
         if self._loop.trials or not self._reached_limit(end):
-            self._models.begin_untuned_graphs(self._deadline)
+            self._models.begin_untuned_graphs()
 
     def _time_again(self, stored: list[tuple[Task, Candidate]]) -> None:
         def ask(room: int) -> list[Request]:

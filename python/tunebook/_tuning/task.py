@@ -75,6 +75,9 @@ class Task:
         )
         defaults = (c for c in earlier.candidates if c.is_ours and self.search.is_default(c.notes))
         self.leaderboard.default = next(defaults, None)
+        if won := next(history.database.winners(self.number), None):
+            standing = (c for c in earlier.candidates if c.record.line == won.line)
+            self.leaderboard.proven = next(standing, None)
         self.has_tried_default = self.leaderboard.default is not None
         #: Why no candidate of it can be measured, if that is so.
         self.obstacle: str | None = None

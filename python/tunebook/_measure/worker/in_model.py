@@ -31,8 +31,8 @@ _GO_ON, _SKIP_THE_CALL = 0, 1
 _BUILTIN = "vm.builtin."
 # Building a model is no candidate's work, so the user's limits do not apply to it.
 _BUILDING_S = 1800.0
-# Left before the deadline for sending the samples back.
-_ANSWERING_S = 0.05
+# Left before the deadline for sending the samples back, and for measuring the memory's speed.
+_ANSWERING_S, _PROBING_S = 0.05, 1.0
 
 #: The function to call for each kernel, by its name.
 _Mains = Mapping[str, Any]
@@ -134,7 +134,8 @@ def race(job: RaceInModel, threads: int, report: Report) -> InModel:
             own = samples.get(kernel) or [others[kernel]]
             own[turn % len(own)].append(fmean(times))
             counts[kernel] = len(times)
-    rates = model.probes.rates(flops, job.working_set) if flops else None
+    has_time = time.monotonic() + _PROBING_S < job.deadline + job.grace_s
+    rates = model.probes.rates(flops, job.working_set) if flops and has_time else None
     return InModel(samples, dict(others), counts, whole, median(turns_s[1:] or turns_s), rates)
 
 
