@@ -125,6 +125,13 @@ def describe(func: tirx.PrimFunc) -> list[Stage] | None:
     return None if any(0 in stage.extents for stage in stages) else stages
 
 
+def describe_blocks(func: tirx.PrimFunc) -> list[tuple[Stage, Any]]:
+    """Return each stage and its block, where plain nests have had only their loops rearranged."""
+    root = func.body.block
+    buffers, blocks = [*func.params, *root.alloc_buffers], find(root.body, s_tir.SBlock)
+    return [(_stage(n, block, buffers, len(func.params)), block) for n, block in enumerate(blocks)]
+
+
 def _is_plain(nest: Any, loops: list[Any]) -> bool:
     if not isinstance(nest, s_tir.SBlockRealize):
         return False

@@ -34,6 +34,8 @@ class Sketch(abc.ABC):
     has_tiles = False
     #: Whether a point of it serves a whole range of sizes.
     serves_any_size = False
+    #: Whether it goes before the sketches that the back end lists earlier, for this kernel.
+    leads = False
     #: Why its schedules are slow for this kernel, if they are.
     shortcoming = ""
     #: A rough cost of its best guess, to compare it with other sketches of the same kernel.

@@ -21,6 +21,8 @@ class Cpu:
     l1_bytes: int
     l2_bytes: int
     cores: int
+    #: The best of its instruction sets for sums of 8-bit products, if it has one.
+    products: str = ""
 
     def lanes(self, item_bytes: int) -> int:
         return max(1, self.vector_bytes // item_bytes)
@@ -32,11 +34,18 @@ _FAMILIES: Mapping[str, tuple[int, int, int, int]] = {
     "avx": (32, 16, 32 * _KIB, 512 * _KIB),
     "neon": (16, 32, 32 * _KIB, 512 * _KIB),
 }
+# For each of those, the sets that work on vectors of its width, the best first.
+_PRODUCTS = {
+    "avx512f": ("avx512vnni", "avx512bw"),
+    "avx": ("avxvnni", "avx2"),
+    "neon": ("i8mm", "dotprod"),
+}
 
 
 def cpu_of(target: Target) -> Cpu:
     cores = int(target.attrs.get("num-cores", 1))
     for feature, sizes in _FAMILIES.items():
         if has_feature(target, feature):
-            return Cpu(*sizes, cores)
+            sets = (name for name in _PRODUCTS[feature] if has_feature(target, name))
+            return Cpu(*sizes, cores, next(sets, ""))
     return Cpu(16, 16, 32 * _KIB, 256 * _KIB, cores)

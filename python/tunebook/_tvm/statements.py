@@ -78,6 +78,11 @@ def store(buffer: Any, index: Any, value: Any) -> None:
     T.buffer_store(buffer, scalar(value, str(buffer.dtype)), [as_expr(i) for i in indices])
 
 
+def store_vector(buffer: Any, index: Sequence[Expr], value: Expr) -> None:
+    """Store at an index whose last entry is a ramp."""
+    T.buffer_store(buffer, value, list(index))
+
+
 def prefetch(load: Expr) -> None:
     """Ask for the line of a load to be brought into the second cache. This never faults."""
     arguments = tirx.address_of(load), *(tirx.const(n, "int32") for n in (0, 2, 1))
@@ -104,7 +109,7 @@ def transpose(lanes: int, load: Callable[[Expr, Expr], Expr], put: Callable[...,
             for side in (0, 1):
                 order = [side * half + n // 2 + n % 2 * lanes for n in range(lanes)]
                 mixed = tirx.Shuffle([before[row, whole], before[row + half, whole]], order)
-                T.buffer_store(square, mixed, [2 * row + side, whole])
+                store_vector(square, (2 * row + side, whole), mixed)
     with loop(lanes, "unroll") as row, loop(lanes, "vectorized") as column:
         put(row, column, square[row, column])
 

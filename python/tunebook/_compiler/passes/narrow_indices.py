@@ -30,7 +30,7 @@ def _fits_32_bits(func: tirx.PrimFunc) -> bool:
         return False
     buffers = [*func.params, *func.body.block.alloc_buffers]
     sizes = [math.prod(constant(n) or _LIMIT for n in buffer.shape) for buffer in buffers]
-    if max(sizes) >= _LIMIT or any("int" in str(buffer.dtype) for buffer in buffers):
+    if max(sizes) >= _LIMIT or any("int64" in str(buffer.dtype) for buffer in buffers):
         return False
     is_small = all(abs(n.value) < _LIMIT for n in find(func, tirx.IntImm))
     return is_small and all(map(_computes_small_integers, find(func.body.block.body, s_tir.SBlock)))

@@ -4,7 +4,7 @@ import tvm
 
 from tunebook._schedules import outer_loops
 from tunebook._schedules.base_backend import Backend
-from tunebook._schedules.cpu import lines, panels, rows, tiles
+from tunebook._schedules.cpu import lines, panels, rows, tiles, written
 from tunebook._schedules.sketch import Sketch
 from tunebook._schedules.traced import Traced
 from tunebook._tvm.processor import cpu_of
@@ -15,6 +15,8 @@ class CpuBackend(Backend):
 
     passes = frozenset(
         {
+            "integer_graph",
+            "pack_blocks",
             "fold_constants",
             "restore_clips",
             "fold_into_weights",
@@ -22,6 +24,7 @@ class CpuBackend(Backend):
             "merge_projections",
             "fuse_attention",
             "channels_last",
+            "pack_integers",
             "pack_weights",
             "turn_in_registers",
             "keep_views",
@@ -41,7 +44,9 @@ class CpuBackend(Backend):
 
     def sketches(self, mod: tvm.IRModule) -> list[Sketch]:
         found = super().sketches(mod)
-        return [sketch for sketch in found if sketch.serves_any_size] or found
+        if written.varies(mod):
+            return [sketch for sketch in found if sketch.serves_any_size] or found
+        return sorted(found, key=lambda sketch: not sketch.leads)
 
     def _from_stock(self, trace: object, mod: tvm.IRModule) -> Sketch:
         return Traced(trace, lanes=cpu_of(self.target).lanes(4))

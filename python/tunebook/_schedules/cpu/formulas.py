@@ -9,7 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tunebook._schedules.analysis import Stage, constant, describe, find
+from tunebook._schedules.analysis import Stage, constant, describe_blocks, find
 from tunebook._tvm.statements import Expr, scalar, store, substituted
 
 #: A value for some of a stage's axes, by their positions.
@@ -75,10 +75,7 @@ class Formula:
 
 
 def formulas_of(func: tirx.PrimFunc) -> list[Formula]:
-    stages = describe(func)
-    assert stages is not None, "only plain nests are given to these sketches"
-    blocks = find(func.body.block.body, tvm.s_tir.SBlock)
-    return [Formula(stage, block) for stage, block in zip(stages, blocks, strict=True)]
+    return [Formula(stage, block) for stage, block in describe_blocks(func)]
 
 
 def ceiling(a: Expr, b: Any) -> Expr:

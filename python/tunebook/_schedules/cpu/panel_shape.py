@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tunebook._schedules.analysis import Stage
+from tunebook._schedules.analysis import Access, Stage
 from tunebook._tvm.processor import Cpu
 
 
@@ -20,6 +20,31 @@ class PanelShape:
     batch_axes: tuple[int, ...]
     #: Whether each row broadcasts its values, as in a matmul, or loads vectors, as in a pool.
     is_contraction: bool
+    #: How many neighbouring 8-bit weights belong to one lane, as a dot product takes them.
+    group: int
+    #: Whether the weights are stored in fewer bits than their floats have, perhaps with scales.
+    is_widened: bool
+
+    @property
+    def weights(self) -> Access:
+        return self.anchor.reads[self.shared or 0]
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether the weights are stored in blocks of one vector."""
+        return self.is_contraction and self.vector not in self.weights.plain
+
+    @property
+    def inner(self) -> int | None:
+        """The axis of the reduction that runs inside one lane's word of weights, if any does."""
+        last = self.anchor.reduced[-1]
+        is_field = self.is_widened and last not in self.weights.strides and self.anchor.reduced[1:]
+        return last if self.group > 1 or (is_field and self.anchor.size([last]) <= 16) else None
+
+    @property
+    def stepped(self) -> list[int]:
+        """The other axes of the reduction."""
+        return [axis for axis in self.anchor.reduced if axis != self.inner]
 
     @property
     def blocks(self) -> int:
@@ -33,7 +58,7 @@ class PanelShape:
     @property
     def cut(self) -> int:
         """The axis of the reduction that is cut into slices."""
-        return max(self.anchor.reduced, key=lambda axis: self.anchor.size([axis]))
+        return max(self.stepped, key=lambda axis: self.anchor.size([axis]))
 
 
 def panel_shape(stages: list[Stage], cpu: Cpu) -> PanelShape | None:
@@ -49,14 +74,34 @@ def panel_shape(stages: list[Stage], cpu: Cpu) -> PanelShape | None:
         return None
     vector, columns = anchor.spatial[-1], anchor.extents[anchor.spatial[-1]]
     strides = [read.strides.get(vector, 0) for read in anchor.reads]
-    if columns is None or 1 not in strides or not {*strides} <= {0, 1}:
+    group = _group(anchor, vector)
+    if columns is None or group not in strides or not {*strides} <= {0, group}:
         return None
     lanes = math.gcd(columns, cpu.lanes(anchor.write.item_bytes))
     if lanes < min(4, cpu.lanes(anchor.write.item_bytes)):
         return None
     loaded = [place for place, stride in enumerate(strides) if stride]
-    shared = min(loaded, key=lambda p: len(anchor.reads[p].strides)) if len(strides) > 1 else None
+    # Beside broadcast data, the weights use the most axes, since scales serve many steps each.
+    pick = max if 0 in strides else min
+    shared = pick(loaded, key=lambda p: len(anchor.reads[p].strides)) if len(strides) > 1 else None
     others = [axis for axis in anchor.spatial[:-1] if anchor.extents[axis] != 1]
     batch = [axis for axis in others if shared is not None and axis in anchor.reads[shared].strides]
     rows = tuple(axis for axis in others if axis not in batch)
-    return PanelShape(anchor, vector, lanes, shared, rows, tuple(batch), 0 in strides)
+    is_contraction, sizes = 0 in strides, [read.item_bytes for read in anchor.reads]
+    is_narrow = len(loaded) > 1 or sizes[loaded[0]] < anchor.write.item_bytes
+    is_fixed = all(anchor.extents[axis] for axis in anchor.reduced)
+    is_widened = is_contraction and is_narrow and is_fixed and sizes[strides.index(0)] == 4
+    return PanelShape(
+        anchor, vector, lanes, shared, rows, tuple(batch), is_contraction, group, is_widened
+    )
+
+
+def _group(anchor: Stage, vector: int) -> int:
+    """Find weights that lie lane by lane, each lane's bytes meeting one word of the data."""
+    last = anchor.reduced[-1]
+    if len(anchor.reads) != 2 or len(anchor.reduced) < 2 or anchor.extents[last] not in (2, 4):
+        return 1
+    size, (data, weights) = anchor.size([last]), anchor.reads
+    is_in_order = data.strides.get(last) == weights.strides.get(last) == 1
+    is_word = (data.item_bytes * size, weights.item_bytes) == (4, 1)
+    return size if is_in_order and is_word and weights.strides.get(vector) == size else 1

@@ -1,7 +1,8 @@
 """Writes the loops of one point of the panels sketch. ``panels`` shows them."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tvm import tirx
@@ -10,6 +11,7 @@ from tunebook._schedules.analysis import constant
 from tunebook._schedules.cpu.formulas import Formula, Place, ceiling, is_same_extent
 from tunebook._schedules.cpu.line_writer import write_lines
 from tunebook._schedules.cpu.panel_shape import PanelShape, panel_shape
+from tunebook._schedules.cpu.panel_steps import WideningStep, step_of
 from tunebook._schedules.sketch import Point
 from tunebook._tvm.processor import Cpu
 from tunebook._tvm.statements import (
@@ -66,6 +68,11 @@ class _Writer:
         self.slices = 1 if length is None else length // point["depth"]
         self.depth = anchor.extent(shape.cut) if self.slices == 1 else anchor.index(point["depth"])
         self.most_tiles = -(-point["chunk"] // self.rows)
+        self.step = step_of(anchor, shape, self.vectors, cpu)
+        self.step_axes = [a for a in shape.stepped if a == shape.cut or anchor.long([a])]
+        self.step_extents = [
+            self.depth if axis == shape.cut else anchor.extent(axis) for axis in self.step_axes
+        ]
 
     def write(self) -> None:
         anchor, shape, cores = self.anchor, self.shape, self.cpu.cores
@@ -89,7 +96,17 @@ class _Writer:
                 )
                 for n in (0, 1)
             )
-            self.write_job(panel, first, end - first)
+            self.likely_tiles = max(1, (constant(tiles) or self.vectors) // (constant(chunks) or 1))
+            widens = bool(self.point.get("widen")) and isinstance(self.step, WideningStep)
+            if widens and shape.rows is None:
+                # One tile alone has nobody to share the widened weights with.
+                with when(tiles > 1):
+                    self.write_job(panel, first, end - first, widens)
+                with when(tiles <= 1):
+                    self.likely_tiles = 1
+                    self.write_job(panel, first, end - first, False)
+            else:
+                self.write_job(panel, first, end - first, widens)
 
     def held(self, value: Expr) -> Expr:
         """Work out an index once. TVM would otherwise analyse its formula at every use."""
@@ -97,22 +114,43 @@ class _Writer:
             return self.anchor.index(value)
         return Variable(value, str(self.anchor.index(0).ty.dtype)).value
 
-    def write_job(self, panel: Expr, first_tile: Expr, tiles: Expr) -> None:
+    def write_job(self, panel: Expr, first_tile: Expr, tiles: Expr, widens: bool) -> None:
+        """With ``widens``, narrow weights are widened once for all the tiles of a slice."""
         anchor, index = self.anchor, self.anchor.index
         is_cut = self.slices > 1
         size = [(self.most_tiles if is_cut else 1) * self.rows, self.vectors, self.shape.lanes]
         self.results = scratch(size, anchor.dtype)
-        with loop(index(self.slices)) as part, loop(tiles) as tile:
-            self.part, self.tile = part, tile
-            self.slot = tile * self.rows if is_cut else index(0)
-            start = self.held((first_tile + tile) * self.rows)
-            left = self.held(tirx.min(self.all_rows - start, index(self.rows)))
-            heights = self.heights()
-            for lower, height in zip([0, *heights], heights, strict=False):
-                with when(tirx.all(left > lower, left <= height) if len(heights) > 1 else True):
-                    self.write_tile(panel, start, height)
-            with when(part == self.slices - 1), apart("epilogue"):
-                self.write_epilogue(panel, start, left)
+        self.columns = lambda vector: self.block(panel, vector) * self.shape.lanes
+        with loop(index(self.slices)) as part:
+            self.part = part
+            self.wide = self.widened_slice() if widens else None
+            with loop(tiles) as tile:
+                self.tile, self.slot = tile, tile * self.rows if is_cut else index(0)
+                start = self.held((first_tile + tile) * self.rows)
+                left = self.held(tirx.min(self.all_rows - start, index(self.rows)))
+                heights = self.heights()
+                for lower, height in zip([0, *heights], heights, strict=False):
+                    with when(tirx.all(left > lower, left <= height) if heights[1:] else True):
+                        self.write_tile(panel, start, height)
+                with when(part == self.slices - 1), apart("epilogue"):
+                    self.write_epilogue(panel, start, left)
+
+    @contextlib.contextmanager
+    def steps(self) -> Iterator[tuple[Sequence[Expr], Place]]:
+        """Run through the present slice. Give the loops' own values, and the place of the step."""
+        cut = self.shape.cut
+        with loops(self.step_extents) as values:
+            step = dict(zip(self.step_axes, values, strict=True))
+            yield values, {**self.job, **step, cut: self.part * self.depth + step[cut]}
+
+    def widened_slice(self) -> Any:
+        assert isinstance(self.step, WideningStep)
+        shape = self.shape
+        inner = 1 if shape.inner is None else shape.anchor.size([shape.inner])
+        wide = scratch([*self.step_extents, inner, self.vectors, shape.lanes], self.anchor.dtype)
+        with self.steps() as (values, step):
+            self.step.widen(wide, values, step, self.columns)
+        return wide
 
     def heights(self) -> list[int]:
         """Return the tiles that the kernel has code for. A partial one takes the next up."""
@@ -154,39 +192,37 @@ class _Writer:
                 for_sums(lambda own, kept: store(sums, own, self.results[kept]))
         with when(self.part == 0):
             for_sums(lambda own, _: store(sums, own, anchor.first_value({})))
-        axes = anchor.long(shape.anchor.reduced)
-        extents = [self.depth if axis == shape.cut else anchor.extent(axis) for axis in axes]
         ahead = self.next_weights(panel)
-        with loops(extents) as steps:
-            step = dict(zip(axes, steps, strict=True))
-            within = step.get(shape.cut, index(0))
-            if ahead:
-                column, offset = ahead
-                later = self.job | step | {shape.vector: column, shape.cut: offset + within}
+        with self.steps() as (values, step):
+            for later in ahead(step, values[self.step_axes.index(shape.cut)]):
                 prefetch(anchor.at(anchor.loads[shape.shared or 0], later))
-            step[shape.cut] = self.part * self.depth + within
-            for row, place in enumerate(places):
-                with (
-                    loop(index(self.vectors), "unroll") as vector,
-                    loop(index(shape.lanes), "vectorized") as lane,
-                ):
-                    column = self.block(panel, vector) * shape.lanes + lane
-                    own, at = (index(row), vector, lane), {**place, **step, shape.vector: column}
-                    store(sums, own, anchor.value(at, anchor.buffer, sums[own]))
+            if self.wide is not None and isinstance(self.step, WideningStep):
+                self.step.write_widened(sums, places, step, self.wide, values)
+            else:
+                self.step.write(sums, places, step, self.columns)
         for_sums(lambda own, kept: store(self.results, kept, sums[own]))
 
-    def next_weights(self, panel: Expr) -> tuple[Expr, Expr] | None:
-        """Return the column and the start of the slice that this tile is to prefetch.
+    def next_weights(self, panel: Expr) -> Callable[[Place, Expr], list[Place]]:
+        """Return the places to prefetch at a step, given also its number within the slice.
 
         Inside a model, weights come from memory. The tiles of one slice take turns at fetching the
-        vectors of the next, so that it is in cache when its first tile starts.
+        vectors of the next, so that it is in cache when its first tile starts. Where there are
+        many tiles, each fetches only a part of a vector's weights, as memory could not keep up.
         """
-        if not self.point["prefetch"] or self.shape.shared is None:
-            return None
-        is_last = self.part == self.slices - 1
-        block = (panel + is_last.astype(panel.ty.dtype)) * self.vectors + self.tile % self.vectors
-        column = tirx.truncmod(block, self.shape.blocks) * self.shape.lanes
-        return self.held(column), self.held((self.part + 1) % self.slices * self.depth)
+        shape, tile = self.shape, self.tile
+        if not self.point["prefetch"] or shape.shared is None:
+            return lambda *_: []
+        each, parts = -(-self.vectors // self.likely_tiles), self.likely_tiles // self.vectors
+        parts = 1 << max(parts, 1).bit_length() - 1
+        first = (panel + (self.part == self.slices - 1).astype(panel.ty.dtype)) * self.vectors
+        blocks = (first + (tile * each + n) % self.vectors for n in range(each))
+        columns = [self.held(tirx.truncmod(block, shape.blocks) * shape.lanes) for block in blocks]
+        start = (self.part + 1) % self.slices * parts + tile // self.vectors % parts
+        start = self.held(start * self.depth)
+        return lambda step, number: [
+            {**step, shape.vector: column, shape.cut: (start + number) // parts}
+            for column in columns
+        ]
 
     def write_epilogue(self, panel: Expr, start: Expr, count: Expr) -> None:
         anchor, shape, index = self.anchor, self.shape, self.anchor.index

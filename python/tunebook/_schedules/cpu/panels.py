@@ -1,17 +1,20 @@
-"""The sketch for matmuls, convolutions and pools whose number of rows may vary.
+"""The sketch for products with packed weights, and for any product or pool whose rows vary.
 
 All the axes that share the weights, such as batch, height and width, run as one list of rows. A
 register tile is a few ``rows`` of a few ``vectors``. From the outside in::
 
     parallel jobs: a ``chunk`` of rows x a panel (the tile's columns)
       slices of the reduction, each ``depth`` long
+        ``widen`` the slice's weights, if they are stored narrow; else each tile does so for itself
         row tiles; a partial one takes a lower tile, and repeats its last row to fill that
           the reduction, which may ``prefetch`` the next slice; then the fused epilogue
 
-No trace can say this, so the trace only notes the point, and ``written`` makes the loops later.
+No trace can say this, so the trace notes the point, and ``written`` makes the loops later.
 """
 
+import itertools
 import math
+import os
 from typing import Any
 
 import tvm
@@ -21,7 +24,8 @@ from tvm.target import Target
 from tunebook._schedules.analysis import Stage
 from tunebook._schedules.cpu import written
 from tunebook._schedules.cpu.panel_shape import PanelShape, panel_shape
-from tunebook._schedules.sketch import Point, Sketch, at_most, divisors, nearest
+from tunebook._schedules.sketch import Point, Sketch, at_most, divisors, fuse, nearest
+from tunebook._tvm.dot_products import ways_of
 from tunebook._tvm.processor import Cpu, cpu_of
 
 # Each row has an address of its own, and processors have only so many registers for those.
@@ -34,8 +38,9 @@ _LIKELY_ROWS = 240
 
 def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> list[Sketch]:
     cpu = cpu_of(target)
-    shape = panel_shape(stages or [], cpu) if written.varies(mod) else None
-    return [Panels(stages, shape, cpu)] if stages and shape else []
+    shape = panel_shape(stages or [], cpu)
+    is_suited = stages and shape and (shape.is_packed or written.varies(mod))
+    return [Panels(stages, shape, cpu)] if stages and shape and is_suited else []
 
 
 class Panels(Sketch):
@@ -52,11 +57,17 @@ class Panels(Sketch):
             "chunk": list(_CHUNKS),
             "depth": [n for n in divisors(length or 1) if n >= min(16, length or 1)],
             "prefetch": [0, 1],
-        }
+        } | ({"widen": [0, 1]} if shape.is_widened else {})
+        self.leads = shape.is_packed and (os.environ.get("PANELS", "1") == "1" or shape.weights.item_bytes < 4 or shape.is_widened)
+        ways = (dot for dot in ways_of(cpu) if dot.group == shape.group)
+        self._spare = max((dot.spare_registers for dot in ways), default=0)
 
     def allowed(self, point: Point) -> bool:
         rows, vectors = point["rows"], point["vectors"]
-        return bool(rows * vectors + min(rows, vectors) + 1 <= self._cpu.registers)
+        operands = min(rows, vectors) + 1 + self._spare
+        if self.shape.inner is not None and self.shape.is_widened and not point.get("widen"):
+            operands = 3 * vectors + 4  # the words, their scales and offsets, and some constants
+        return bool(rows * vectors + operands <= self._cpu.registers)
 
     def _tile_cycles(self, rows: int, vectors: int) -> float:
         """Return a rough count of the cycles for one step of the reduction, over all tiles."""
@@ -72,24 +83,29 @@ class Panels(Sketch):
         return (whole * step(rows) + step(rest)) * -(-shape.blocks // vectors)
 
     def guesses(self) -> list[Point]:
-        tiles = [
-            {"rows": r, "vectors": v} for r in self.knobs["rows"] for v in self.knobs["vectors"]
-        ]
-        ranked = sorted(filter(self.allowed, tiles), key=lambda tile: self._tile_cycles(**tile))
-        return [self._around(tile) for tile in ranked[:3]]
+        tiles = sorted(
+            itertools.product(self.knobs["rows"], self.knobs["vectors"]),
+            key=lambda tile: self._tile_cycles(*tile),
+        )
+        points = (self._around({"rows": rows, "vectors": vectors}) for rows, vectors in tiles)
+        return list(itertools.islice(filter(self.allowed, points), 3))
 
     def _around(self, tile: Point) -> Point:
         """Complete a tile to a point in which a slice and a chunk share the second cache."""
         shape, anchor, cache = self.shape, self.shape.anchor, self._cpu.l2_bytes
         item, length = anchor.write.item_bytes, anchor.size([shape.cut])
         steps, width = anchor.size(anchor.reduced), tile["vectors"] * shape.lanes
+        item = item if shape.is_widened else min(item, shape.weights.item_bytes)
         is_resident = steps * shape.blocks * shape.lanes * item <= cache // 4
         depth = at_most(self.knobs["depth"], cache / 8 / (steps // length * width * item))
         depth = depth if 8 * depth >= length or depth >= 64 else self.knobs["depth"][-1]
-        chunk = 48 if is_resident else max(144, at_most(_CHUNKS, cache / 2 / (length * item)))
+        row_bytes = length * item * (1 if shape.inner is None else anchor.size([shape.inner]))
+        chunk = max(144, at_most(_CHUNKS, cache / 2 / row_bytes))
+        chunk = 48 if is_resident and not shape.is_widened else chunk
         is_reused = (shape.rows or _LIKELY_ROWS) > tile["rows"]
-        fetches = shape.is_contraction and is_reused and not is_resident
-        return tile | {"chunk": chunk, "depth": depth, "prefetch": int(fetches)}
+        fetches = shape.is_contraction and (is_reused or os.environ.get("PF")=="1") and not is_resident
+        point = tile | {"chunk": chunk, "depth": depth, "prefetch": int(fetches)}
+        return point | ({"widen": int(is_reused)} if shape.is_widened else {})
 
     def features(self, point: Point) -> dict[str, Any]:
         shape = self.shape
@@ -125,4 +141,21 @@ class Panels(Sketch):
     def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
         sch, blocks, _ = self._begin(mod, point)
         written.plan(sch, self._stages, blocks, self.name, point, self.shape.anchor.index)
+        if None not in self.shape.anchor.extents:
+            self._tile_for_stock(sch, blocks[self.shape.anchor.index], point)
         return sch
+
+    def _tile_for_stock(self, sch: Schedule, block: Any, point: Point) -> None:
+        """Give stock TVM parallel tiles, by steps that leave the formulas as they are."""
+        shape, loops = self.shape, list(sch.get_loops(block))
+        width = shape.lanes * at_most(divisors(shape.blocks), point["vectors"])
+        panels, columns = sch.split(loops[shape.vector], [None, width])
+        outer, tile = loops[: shape.vector], [columns]
+        if shape.row_axes:
+            axis = shape.row_axes[-1]
+            height = at_most(divisors(shape.anchor.size([axis])), point["rows"])
+            outer[axis], rows = sch.split(outer[axis], [None, height])
+            tile.insert(0, rows)
+        sch.reorder(panels, *outer, *loops[shape.vector + 1 :], *tile)
+        sch.parallel(fuse(sch, [panels, *outer]))
+        sch.vectorize(columns)

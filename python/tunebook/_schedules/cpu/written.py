@@ -1,6 +1,6 @@
 """Loops that are written out after scheduling, from a plan that the trace leaves on the kernel.
 
-Stock TVM ignores the plan. It runs such a record rightly, but in plain loops.
+Stock TVM ignores the plan. It runs such a record rightly, but in the slower loops of its trace.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from tunebook._schedules.cpu.line_writer import write_lines
 from tunebook._schedules.cpu.panel_writer import write_panels
 from tunebook._schedules.cpu.rows import is_worth_inlining
 from tunebook._schedules.sketch import Point, try_inline
+from tunebook._tvm.dot_products import PAIRS_FIT
 from tunebook._tvm.lowering import HANDWRITTEN
 from tunebook._tvm.processor import cpu_of
 from tunebook._tvm.statements import writing
@@ -51,6 +52,8 @@ def plan(
         is_copy = not stage.is_guarded and not stage.is_costly and len(stage.reads) == 1
         if is_read_often and not (is_copy and stage.is_aligned(stage.reads[0])):
             continue
+        if is_read_often and PAIRS_FIT in sch.get(blocks[anchor or 0]).annotations:
+            continue  # a dot product loads its operands a word at a time
         is_epilogue = anchor is not None and stage.index > anchor and not stage.reduced
         if not stage.is_output and (is_epilogue or is_worth_inlining(stage, stages)):
             try_inline(sch, block)
