@@ -28,12 +28,15 @@ from tunebook._compiler.passes.fold_into_weights import fold_into_weights
 from tunebook._compiler.passes.fuse import fuse_operators
 from tunebook._compiler.passes.fuse_attention import fuse_attention
 from tunebook._compiler.passes.fuse_norms import fuse_norms
+from tunebook._compiler.passes.integer_graph import integer_graph
 from tunebook._compiler.passes.keep_views import keep_views
 from tunebook._compiler.passes.lower_take import lower_take
 from tunebook._compiler.passes.merge_kernels import merge_kernels
 from tunebook._compiler.passes.merge_projections import merge_projections
 from tunebook._compiler.passes.narrow_indices import narrow_indices
 from tunebook._compiler.passes.order_bindings import order_bindings
+from tunebook._compiler.passes.pack_blocks import pack_blocks
+from tunebook._compiler.passes.pack_integers import pack_integers
 from tunebook._compiler.passes.pack_weights import pack_weights
 from tunebook._compiler.passes.restore_clips import restore_clips
 from tunebook._compiler.passes.turn_in_registers import turn_in_registers
@@ -69,6 +72,7 @@ def _stock(make: Callable[..., Any], *arguments: Any) -> Step:
 
 _tvm = relax.transform
 _CANONICALIZE, _DROP_UNUSED = _stock(_tvm.CanonicalizeBindings), _stock(_tvm.DeadCodeElimination)
+_TO_DATAFLOW = _stock(_tvm.ConvertToDataflow, 1)
 _TIDY = _CANONICALIZE, _DROP_UNUSED
 _FOLD = fold_constants, *_TIDY, equal_ranks, fold_the_rest, *_TIDY
 _LEGALIZE = (
@@ -84,13 +88,16 @@ GRAPH_PASSES = (
     Pass("decompose", (_stock(_tvm.DecomposeOpsForInference), _CANONICALIZE), is_required=True),
     Pass("compare_bools", (compare_bools,), is_required=True),
     Pass("lower_take", (lower_take,), is_required=True),
-    Pass("fold_constants", (_stock(_tvm.ConvertToDataflow, 1), *_FOLD)),
+    Pass("integer_graph", (_TO_DATAFLOW, integer_graph, *_TIDY)),
+    Pass("pack_blocks", (pack_blocks, _DROP_UNUSED)),
+    Pass("fold_constants", (_TO_DATAFLOW, *_FOLD)),
     Pass("restore_clips", (restore_clips,)),
     Pass("fold_into_weights", (fold_into_weights, *_TIDY)),
     Pass("fuse_norms", (fuse_norms, *_TIDY)),
     Pass("merge_projections", (merge_projections, *_TIDY)),
     Pass("fuse_attention", (fuse_attention, *_TIDY)),
     Pass("channels_last", (channels_last, *_TIDY, *_FOLD)),
+    Pass("pack_integers", (pack_integers, *_TIDY)),
     Pass("pack_weights", (pack_weights, *_TIDY)),
     Pass("turn_in_registers", (turn_in_registers,)),
     Pass("legalize", _LEGALIZE, is_required=True),

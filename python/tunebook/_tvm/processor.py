@@ -23,6 +23,8 @@ class Cpu:
     cores: int
     #: The best of its instruction sets for sums of 8-bit products, if it has one.
     products: str = ""
+    #: Whether it can turn a vector of float16 into float32.
+    has_float16: bool = False
 
     def lanes(self, item_bytes: int) -> int:
         return max(1, self.vector_bytes // item_bytes)
@@ -47,5 +49,7 @@ def cpu_of(target: Target) -> Cpu:
     for feature, sizes in _FAMILIES.items():
         if has_feature(target, feature):
             sets = (name for name in _PRODUCTS[feature] if has_feature(target, name))
-            return Cpu(*sizes, cores, next(sets, ""))
+            return Cpu(
+                *sizes, cores, next(sets, ""), feature == "neon" or has_feature(target, "f16c")
+            )
     return Cpu(16, 16, 32 * _KIB, 256 * _KIB, cores)

@@ -14,6 +14,8 @@ Array = npt.NDArray[Any]
 #: Given the builder, the variable being bound and its call, returns a replacement or None.
 Rule = Callable[[relax.BlockBuilder, Any, Any], Any]
 
+BYTES = ("int8", "uint8")
+
 
 def op_name(call: Any) -> str:
     return str(getattr(call.op, "name", "")).removeprefix("relax.")
@@ -23,11 +25,17 @@ def array_of(expr: Any) -> Array | None:
     """Return the value of a constant tensor. It may be the constant's own memory."""
     if not (isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.value, tvm.runtime.Tensor)):
         return None
-    if dtype_of(expr) not in ("float16", "float32"):
+    if dtype_of(expr) not in ("float16", "float32", "int32", *BYTES):
         return np.asarray(expr.value.numpy())
     view = np.from_dlpack(expr.value)
     view.flags.writeable = False
     return view
+
+
+def values_of(constant: Any) -> Array:
+    array = array_of(constant)
+    assert array is not None, "it is known to be a constant"
+    return array
 
 
 def with_attrs(attrs: Any, **changes: Any) -> Any:

@@ -14,6 +14,7 @@ from tvm import relax
 from tvm.target import Target
 
 from tunebook._compiler.passes.calls import op_name, rewrite, with_attrs
+from tunebook._compiler.passes.pack_integers import is_integer_product
 from tunebook._compiler.passes.pack_weights import is_packable
 from tunebook._schedules.analysis import describe, position
 from tunebook._tvm.messages import TVM_ERRORS
@@ -75,11 +76,8 @@ def _with_layouts(*names: str) -> _Entry:
 
 
 def _convolution(site: _Site) -> tuple[Any, Order] | None:
-    if not is_packable(site.call) or str(site.call.attrs.kernel_layout) not in (
-        "OIW",
-        "OIHW",
-        "OIDHW",
-    ):
+    is_packed = is_packable(site.call) or is_integer_product(site.call)
+    if not is_packed or str(site.call.attrs.kernel_layout) not in ("OIW", "OIHW", "OIDHW"):
         return None
     return _with_layouts("data_layout", "out_layout")(site)
 

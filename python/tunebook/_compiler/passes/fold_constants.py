@@ -22,7 +22,9 @@ from tunebook._compiler.passes.calls import (
     rewrite,
     shape_of,
 )
+from tunebook._compiler.passes.quantized_weights import quantized_weights
 
+_FOLDED_TYPES = ("float32", "int32", "int64", "bool")
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "subtract": np.subtract,
@@ -40,6 +42,9 @@ def fold_constants(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
 
     def rule(_: relax.BlockBuilder, var: Any, call: Any) -> Any:
         args = [known.get(arg, arg) if isinstance(arg, relax.Var) else arg for arg in call.args]
+        if (weights := quantized_weights(mod, call)) is not None:
+            known[var] = relax.const(np.ascontiguousarray(weights.floats()))
+            return known[var]
         if _widens_halves(call, args):
             known[var] = widen(args[0])
             return known[var]
@@ -76,7 +81,7 @@ def _widens_halves(call: Any, args: list[Any]) -> bool:
 
 def _evaluate(call: Any, args: list[Any]) -> Array | None:
     name, shape = op_name(call), shape_of(call)
-    if shape is None or None in shape or dtype_of(call) not in ("float32", "int64", "bool"):
+    if shape is None or None in shape or dtype_of(call) not in _FOLDED_TYPES:
         return None
     if name == "shape_to_tensor":
         sizes = [getattr(size, "value", None) for size in args[0].ty.values or [None]]
@@ -86,7 +91,7 @@ def _evaluate(call: Any, args: list[Any]) -> Array | None:
         if value is None or name != "permute_dims":
             return None if value is None else value.reshape([size or 0 for size in shape])
         return value.transpose(call.attrs.axes and [int(axis) for axis in call.attrs.axes])
-    if name not in _ELEMENTWISE or dtype_of(call) == "int64":  # TVM divides integers its own way
+    if name not in _ELEMENTWISE or "int" in str(dtype_of(call)):  # TVM divides integers its own way
         return None
     if not all(isinstance(arg, tvm.ir.GenericConst) for arg in args):
         return None

@@ -19,6 +19,8 @@ from tunebook._compiler.passes.calls import (
     rewrite,
     shape_of,
 )
+from tunebook._compiler.passes.halves import halved
+from tunebook._tvm.processor import Cpu, cpu_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class _Affine:
     steps: int = 0
 
 
-def fold_into_weights(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
+def fold_into_weights(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     uses: Counter[Any] = Counter()
     for binding in _bindings(mod):
         uses.update(relax.analysis.free_vars(binding.value))
@@ -43,7 +45,9 @@ def fold_into_weights(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
     def rule(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
         chain = chains.get(var)
         is_bias = chain is not None and chain.steps == 1 and op_name(call) == "add"
-        return _emit(builder, chain) if chain and chain.steps and not is_bias else None
+        if not chain or not chain.steps or is_bias:
+            return None
+        return _emit(builder, chain, cpu_of(target))
 
     return rewrite(mod, rule)
 
@@ -110,13 +114,18 @@ def _step(call: Any, affine: dict[Any, _Affine], uses: Counter[Any]) -> tuple[An
     return left, replace(after, scale=before.scale * factor, shift=before.shift * factor)
 
 
-def _emit(builder: relax.BlockBuilder, affine: _Affine) -> Any:
+def _emit(builder: relax.BlockBuilder, affine: _Affine, cpu: Cpu) -> Any:
     call, weights = affine.call, array_of(affine.call.args[1])
     assert weights is not None
-    scale = affine.scale.reshape(-1, *[1] * (weights.ndim - 1 - affine.weight_axis))
-    scaled = relax.const(np.multiply(weights, scale, out=np.empty_like(weights)))
-    result = builder.emit(tvm.ir.Call(call.op, [call.args[0], scaled], call.attrs))
     shape = [1] * call.ty.ndim
     shape[affine.axis] = -1
+    if halved(weights, cpu) is None:
+        scale = affine.scale.reshape(-1, *[1] * (weights.ndim - 1 - affine.weight_axis))
+        scaled = relax.const(np.multiply(weights, scale, out=np.empty_like(weights)))
+        result = builder.emit(tvm.ir.Call(call.op, [call.args[0], scaled], call.attrs))
+    else:
+        # Scaled, these weights would no longer fit in 16 bits.
+        factor = relax.const(affine.scale.reshape(shape).astype("float32"))
+        result = builder.emit(relax.op.multiply(builder.emit(call), factor))
     shift = affine.shift.reshape(shape).astype("float32")
     return relax.op.add(result, relax.const(shift))

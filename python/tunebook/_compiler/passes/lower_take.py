@@ -11,6 +11,7 @@ from tvm import relax, te
 from tvm.target import Target
 
 from tunebook._compiler.passes.calls import op_name, rewrite, shape_of
+from tunebook._schedules.analysis import describe
 
 
 def lower_take(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
@@ -23,6 +24,18 @@ def lower_take(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
         return builder.call_te(_take, *call.args, axis, primfunc_name_hint="take")
 
     return rewrite(mod, rule)
+
+
+def takes_rows(mod: tvm.IRModule, call: Any) -> bool:
+    """Tell whether a call is of this pass's kernel, on the rows of a matrix."""
+    if op_name(call) != "call_tir" or not str(call.args[0].name_hint).startswith("take"):
+        return False
+    stages, operands = describe(mod[call.args[0]]) or [], call.args[1].fields
+    if len(stages) != 1 or len(operands) != 2 or operands[0].ty.ndim != 2:
+        return False
+    last = operands[1].ty.ndim
+    reads = [read.plain for read in stages[0].reads]
+    return reads == [tuple(range(last)), (None, last)] and call.ty.ndim == last + 1
 
 
 def _take(data: te.Tensor, indices: te.Tensor, axis: int) -> te.Tensor:

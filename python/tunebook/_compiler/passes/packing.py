@@ -13,7 +13,7 @@ ALONE = {"op_pattern": 8}
 
 def blocked(weights: Array, lanes: int) -> Array:
     """Turn ``[channel, ...]`` into ``[block, ..., lane]``, filling the last block with zeros."""
-    blocks = np.zeros((-(-len(weights) // lanes), *weights.shape[1:], lanes), "float32")
+    blocks = np.zeros((-(-len(weights) // lanes), *weights.shape[1:], lanes), weights.dtype)
     for number, block in enumerate(blocks):
         channels = weights[number * lanes : (number + 1) * lanes]
         block[..., : len(channels)] = np.moveaxis(channels, 0, -1)

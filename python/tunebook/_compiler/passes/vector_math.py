@@ -28,7 +28,7 @@ _TANH = (
     (1.0, 0.467143447, 0.0258769975, 0.000328564108, 7.77659079e-07),
 )
 # Adding this rounds a float32 to a whole number, and leaves that number in its lowest bits.
-_ROUNDER = 1.5 * 2**23
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # ln 2 in two parts. The first has few bits, so that its multiples are exact.
 _LN2 = (0.693359375, -2.12194440e-4)
 
@@ -111,8 +111,24 @@ def _replace(call: Expr) -> Expr:
     return _let(base, lambda v: v * v * v) if is_cube else call
 
 
+def _rounded(cast: Expr) -> Expr:
+    """Round a float that has been clipped to small bounds, with one addition."""
+    call = cast.value
+    if str(cast.ty.dtype) != "int32" or str(call.ty.dtype) != "float32":
+        return cast
+    if not isinstance(call, tvm.ir.Call) or call_name(call) not in ("nearbyint", "round"):
+        return cast
+    (upper,) = call.args
+    if not isinstance(upper, tirx.Min) or not isinstance(upper.a, tirx.Max):
+        return cast
+    if not all(isinstance(b, tirx.FloatImm) and abs(b.value) < 2**21 for b in (upper.b, upper.a.b)):
+        return cast
+    return tirx.reinterpret("int32", upper + _number(_ROUNDER)) - _ROUNDER_BITS
+
+
 def with_vector_math(func: tirx.PrimFunc) -> tirx.PrimFunc:
     # TVM rounds to bfloat16 by repeating the operand, and cannot build a named value twice.
     if any(str(cast.ty.dtype) == "bfloat16" for cast in find(func.body, tirx.Cast)):
         return func
-    return func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, _replace)))
+    body = tvm_ffi.structural_map(func.body, (tvm.ir.Call, _replace))
+    return func.with_body(tvm_ffi.structural_map(body, (tirx.Cast, _rounded)))

@@ -18,6 +18,7 @@ from tunebook._compiler.choices import ask, numbers_at
 from tunebook._compiler.passes.calls import Array
 from tunebook._compiler.passes.check_indices import SAFE_INDICES
 from tunebook._compiler.passes.flow import Flow, site_at, sizes_of
+from tunebook._compiler.passes.halves import halved
 from tunebook._compiler.passes.handwritten import FLOPS, call_kernel, handwritten
 from tunebook._compiler.passes.operands import Operand, operand_of
 from tunebook._compiler.passes.packing import ALONE, INJECTIVE, blocked
@@ -72,7 +73,9 @@ def by_winograd(
     costs[_DIRECT] = 9 * depth * filters * (batch * height * width + _WEIGHT_VECTOR_FROM_MEMORY)
     usual = [_name(n, _outgrows_cache(patches[n], depth, filters, n, cpu)) for n in _POINTS]
     best = min(usual, key=costs.__getitem__)
-    way = ask(site, costs, best if costs[best] < 0.85 * costs[_DIRECT] else _DIRECT, [var])
+    # Transformed weights need all 32 bits, so halves must gain more to be worth their new size.
+    share = 0.85 if halved(weights, cpu) is None else 0.5
+    way = ask(site, costs, best if costs[best] < share * costs[_DIRECT] else _DIRECT, [var])
     if way == _DIRECT:
         return None
     (tile, is_whole), padding = ways[way], [int(n) for n in call.attrs.padding][:2]

@@ -14,7 +14,6 @@ from tunebook._tvm.dot_products import PAIRS_FIT, Dot, add_products, ways_of
 from tunebook._tvm.processor import Cpu
 from tunebook._tvm.statements import Expr, loop, scratch, store, store_vector
 
-
 #: The data and the weight, of which a stage adds up the products.
 Factors = tuple[Expr, Expr]
 #: Gives the first column of each of a tile's vectors.

@@ -111,7 +111,10 @@ def tile_shapes(stages: list[Stage], cpu: Cpu) -> list[TileShape]:
         return []
     if anchor.spatial != tuple(range(len(anchor.spatial))) or not 1 <= len(anchor.reads) <= 2:
         return []
-    if any(read.item_bytes < anchor.write.item_bytes and None in read.plain for read in anchor.reads[1:]):
+    if any(
+        read.item_bytes < anchor.write.item_bytes and None in read.plain
+        for read in anchor.reads[1:]
+    ):
         return []  # narrow, packed weights, which only the panels sketch reads well
     if len(anchor.reads) == 1 and len(anchor.reduced) == 1:
         return []  # a plain sum or maximum, which the rows sketch does better

@@ -9,7 +9,7 @@ import numpy as np
 from tvm import relax, tirx
 
 from tunebook._compiler.frontend.builder.graph import Graph
-from tunebook._compiler.frontend.builder.kernels import broadcast_load, compute
+from tunebook._compiler.frontend.builder.kernels import broadcast_load, compute, elementwise
 from tunebook._compiler.frontend.builder.sizes import (
     RefusalError,
     Size,
@@ -18,7 +18,8 @@ from tunebook._compiler.frontend.builder.sizes import (
     is_same,
     spell,
 )
-from tunebook._compiler.frontend.builder.tensor import Tensor
+from tunebook._compiler.frontend.builder.tensor import Array, Tensor
+from tunebook._compiler.passes.halves import widened
 from tunebook._tvm.statements import as_expr, scalar
 
 # A constant is spread over at most this many elements. A kernel makes a larger tensor.
@@ -102,7 +103,9 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     if order == sorted(order):
         return x
     if x.known is not None:
-        return x.graph.known(x.known.transpose(order), x.dtype)
+        turned = x.graph.known(x.known.transpose(order), x.dtype)
+        turned.quantized = x.quantized and x.quantized.transposed(order)
+        return turned
     return x.graph.emit(relax.op.permute_dims(x.expr, order))
 
 
@@ -203,7 +206,34 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         if places.size == 1:
             entry = strided(x, axis, int(places.flat[0]) % size, 1)
             return reshape(entry, replaced(x.shape, axis, *places.shape))
+    if (narrow := _from_narrow_table(x, indices, axis)) is not None:
+        return narrow
     return graph.emit(relax.op.take(x.expr, from_front(indices, size).expr, axis))
+
+
+def _from_narrow_table(x: Tensor, indices: Tensor, axis: int) -> Tensor | None:
+    """Widen only the entries that are taken, so that a table stays as small as the model has it."""
+    graph, weights = x.graph, x.quantized
+
+    def taken(table: Array) -> Tensor:
+        stored = relax.const(np.ascontiguousarray(table))
+        return graph.emit(relax.op.take(stored, from_front(indices, x.shape[axis]).expr, axis))
+
+    def of_entries(setting: Array) -> Tensor:
+        if setting.shape[axis] > 1:
+            return taken(setting)
+        return graph.constant(setting.reshape(replaced(setting.shape, axis, *[1] * indices.rank)))
+
+    if weights is not None and all(
+        n in (1, size) for n, size in zip(weights.block, x.shape, strict=True)
+    ):
+        centred = taken(weights.values).astype("float32") - of_entries(weights.zero)
+        return centred * of_entries(weights.scale)
+    if x.known is None or x.stored_dtype not in ("float16", "bfloat16"):
+        return None
+    if x.stored_dtype == "float16":
+        return taken(x.known).astype("float32")
+    return elementwise(widened, "widen", taken(x.known.view("uint16")))
 
 
 def from_front(indices: Tensor, size: Size) -> Tensor:

@@ -9,6 +9,7 @@ import tvm
 from tvm import relax
 
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed
+from tunebook._compiler.passes.quantized_weights import QuantizedWeights
 
 if TYPE_CHECKING:
     from tunebook._compiler.frontend.builder.graph import Graph
@@ -38,6 +39,8 @@ class Tensor:
         self.graph, self.shape, self.dtype, self.known = graph, list(shape), dtype, known
         self._expr = expr
         self._stored: Any = None
+        #: The whole numbers behind constant weights, which the graph then holds in their place.
+        self.quantized: QuantizedWeights | None = None
 
     @property
     def rank(self) -> int:
@@ -70,6 +73,8 @@ class Tensor:
             return self._expr
         if not self.is_constant:
             return self.graph.materialize(self.known, self.dtype).expr
+        if self.quantized is not None:
+            return self.graph.bind(self.quantized.call(self.graph.builder))
         if not self.known.size:
             # TVM cannot save an empty constant, so this is a view of none of a larger one.
             one = relax.const(np.zeros(1, self.dtype), self.dtype)
@@ -80,7 +85,7 @@ class Tensor:
             self._stored = relax.const(tvm.runtime.tensor(elements), str(elements.dtype))
         if str(self._stored.ty.dtype.dtype) == self.dtype:
             return self._stored
-        # Weights in float16 are widened in the graph, so that a later pass may keep them narrow.
+        # Weights in float16 are widened in the graph, so that importing needs half the memory.
         return self.graph.emit(relax.op.astype(self._stored, self.dtype)).expr
 
     def axis(self, axis: int) -> int:

@@ -2,6 +2,7 @@
 
 from tunebook._compiler.frontend.onnx.operators import (  # noqa: F401
     attention,
+    block_weights,
     constants,
     control_flow,
     convolution,

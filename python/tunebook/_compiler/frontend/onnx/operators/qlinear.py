@@ -10,10 +10,9 @@ from tunebook._compiler.frontend.onnx.operators import elementwise, pooling, red
 from tunebook._compiler.frontend.onnx.operators.convolution import with_bias
 from tunebook._compiler.frontend.onnx.operators.linear import scaled, transposed
 from tunebook._compiler.frontend.onnx.operators.quantization import (
-    centred,
-    centred_conv,
     dequantize,
     dynamic_quantize,
+    integer_conv,
     integer_matmul,
     per_column,
     per_row,
@@ -36,9 +35,8 @@ def conv(
     y_zero: Tensor,
     bias: Tensor | None,
 ) -> Tensor:
-    # The rounding errors of float32 sums are far below one step of the result.
-    filters = centred(weights, spread(weight_zero, weights, 0)).astype("float32")
-    sums = with_bias(centred_conv(node, x, zero, filters), bias and bias.astype("float32"))
+    sums = integer_conv(node, x, weights, zero, weight_zero).astype("float32")
+    sums = with_bias(sums, bias and bias.astype("float32"))
     factor = spread(scale * weight_scale / y_scale, sums, 1)
     return rounded(sums * factor, spread(y_zero, sums, 1), y_zero.dtype)
 

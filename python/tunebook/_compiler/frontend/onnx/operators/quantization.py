@@ -1,14 +1,20 @@
 """Quantising, dequantising, and the products of integer tensors."""
 
+from typing import Any
+
 import numpy as np
+from tvm import te
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.sizes import RefusalError, has_value
+from tunebook._compiler.frontend.builder.kernels import compute, reduction_axis
+from tunebook._compiler.frontend.builder.sizes import has_value, is_fixed
 from tunebook._compiler.frontend.builder.tensor import WIDER, Tensor
 from tunebook._compiler.frontend.onnx.files import dtype_of
-from tunebook._compiler.frontend.onnx.node import MICROSOFT, Node, converts, one_of
+from tunebook._compiler.frontend.onnx.node import MICROSOFT, Node, converts
 from tunebook._compiler.frontend.onnx.operators.convolution import convolve
 from tunebook._compiler.frontend.onnx.operators.window import Window
+from tunebook._compiler.passes.calls import BYTES
+from tunebook._compiler.passes.quantized_weights import QuantizedWeights
 
 _NARROW_LIMITS = {"int4": (-8, 7), "uint4": (0, 15)}
 
@@ -79,17 +85,38 @@ def dequantize(
     output_dtype: int = 0,  # one of the floats that are computed as float32
 ) -> Tensor:
     steps = spread(scale, x, axis, block_size)
-    return dequantized(x, steps, zero and spread(zero, x, axis, block_size))
+    y = dequantized(x, steps, zero and spread(zero, x, axis, block_size))
+    if y.is_constant and x.dtype in BYTES and x.rank > 1 and x.array.size:
+        block = list(x.shape)
+        if not _is_single(scale):
+            block = [1] * x.rank if block_size else block
+            block[x.axis(axis)] = block_size or 1
+        counts = [-(-size // length) for size, length in zip(x.shape, block, strict=True)]
+        zeros, scales = (
+            np.broadcast_to(array.reshape(counts if array.size > 1 else -1), counts).astype("f4")
+            for array in (zero.array if zero else np.zeros(1), scale.array)
+        )
+        y.quantized = QuantizedWeights(x.array, zeros, scales, tuple(block))
+    return y
+
+
+def _range_with_zero(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Find both ends of each row while it is in cache, so that memory is passed over once."""
+    x = x if x.rank else arrays.reshape(x, [1])
+    along = reduction_axis(x.shape[-1])
+
+    def reach(*at: Any) -> Any:
+        sign = (2 * at[-1] - 1).astype(x.dtype)
+        return te.max(x[(*at[:-1], along.var)] * sign, along)
+
+    rows = compute(x.graph, [*x.shape[:-1], 2], reach, "range")
+    ends = arrays.reduce("max", rows, range(rows.rank - 1), keep=False).apply("maximum", 0)
+    return -arrays.pick(ends, 0, 0), arrays.pick(ends, 0, 1)
 
 
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    def extreme(kind: str) -> Tensor:
-        # Rows first, so that threads can share the work.
-        rows = arrays.reduce(kind, x, range(x.rank)[-1:], keep=False)
-        return arrays.reduce(kind, rows, range(rows.rank), keep=False).apply(f"{kind}imum", 0)
-
-    low, high = extreme("min"), extreme("max")
+    low, high = _range_with_zero(x)
     scale = high.equals(low).where(1, (high - low) / 255)
     zero = rounded(0 - low / scale, None, "uint8")
     return quantized(x, scale, zero, "uint8"), scale, zero
@@ -104,18 +131,12 @@ def per_column(setting: Tensor | None) -> Tensor | None:
     return arrays.reshape(setting, []) if setting and _is_single(setting) else setting
 
 
-def _exact_type(weights: Tensor, summed: tuple[int, ...]) -> str:
-    """Return float32, whose kernels are faster, if it holds every sum with 8-bit values."""
-    if not weights.is_constant:
-        return "int32"
-    largest = 255 * np.abs(weights.array).sum(summed, dtype="int64").max(initial=0)
-    return "float32" if largest <= 2**24 else "int32"
-
-
 @converts("MatMulInteger")
 def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
     left, right = centred(a, per_row(a_zero, a)), centred(b, per_column(b_zero))
-    dtype = _exact_type(right, (-2,)) if right.rank > 1 else "int32"
+    # Only constant weights get integer kernels. Floats are faster, where they hold every sum.
+    is_short = is_fixed(depth := a.shape[-1]) and depth * 255**2 <= 2**24
+    dtype = "float32" if is_short and not (right.is_constant and right.rank == 2) else "int32"
     return arrays.matmul(left.astype(dtype), right.astype(dtype)).astype("int32")
 
 
@@ -124,79 +145,5 @@ def integer_conv(
     node: Node, x: Tensor, weights: Tensor, zero: Tensor | None, weight_zero: Tensor | None
 ) -> Tensor:
     filters = centred(weights, weight_zero and spread(weight_zero, weights, 0))
-    # Winograd's method, which a float 3x3 convolution may get, is not exact.
-    dtype = "int32" if filters.shape[2:] == [3, 3] else _exact_type(filters, (*range(1, x.rank),))
-    return centred_conv(node, x, zero, filters.astype(dtype)).astype("int32")
-
-
-def centred_conv(node: Node, x: Tensor, zero: Tensor | None, filters: Tensor) -> Tensor:
-    """Convolve a quantised image, less its zero point, in the type of the filters."""
     window, groups = Window.of(node, filters.shape[2:]), node.attribute("group", 1)
-    image = centred(x, zero and spread(zero, x, 1)).astype(filters.dtype)
-    return convolve(image, filters, window, groups)
-
-
-def _unpacked(packed: Tensor, bits: int, count: int) -> Tensor:
-    """Return the first ``count`` fields of each row of bytes, lowest bits first."""
-    shifts = np.arange(0, 8, one_of("bits", bits, 2, 4, 8), dtype="uint8")
-    fields = (packed.array[..., None] >> shifts) & np.uint8(2**bits - 1)
-    return packed.graph.constant(fields.reshape(*packed.shape[:-1], -1)[..., :count])
-
-
-@converts("MatMulNBits", domain=MICROSOFT)
-def block_matmul(
-    node: Node,
-    a: Tensor,
-    packed: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None,
-    groups: Tensor | None,
-    bias: Tensor | None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,  # the least that will do; sums are made in float32
-) -> Tensor:
-    node.only(weight_prepacked=0)
-    graph, blocks = a.graph, -(-K // block_size)
-    values = _unpacked(arrays.reshape(packed, [N, -1]), bits, K)
-    if zeros is None:
-        zeros = arrays.full(graph, [N, blocks], 2 ** (bits - 1), "uint8")
-    elif not zeros.is_float:
-        zeros = _unpacked(arrays.reshape(zeros, [N, -1]), bits, blocks)
-    block_of = (
-        arrays.strided(groups, 0, 0, K) if groups else graph.constant(np.arange(K) // block_size)
-    )
-    scales, zeros = (
-        arrays.take(arrays.reshape(t, [N, blocks]), block_of, 1) for t in (scales, zeros)
-    )
-    weights = (values.astype(a.dtype) - zeros.astype(a.dtype)) * scales
-    y = arrays.matmul(a, arrays.transpose(weights, [1, 0]))
-    return y + bias if bias else y
-
-
-@converts("GatherBlockQuantized", domain=MICROSOFT)
-def gather_blocks(
-    table: Tensor,
-    indices: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None,
-    *,
-    bits: int = 4,
-    block_size: int = 128,
-    gather_axis: int = 0,
-    quantize_axis: int = 1,
-) -> Tensor:
-    gathered, blocked = table.axis(gather_axis), table.axis(quantize_axis)
-    if gathered == blocked:
-        raise RefusalError("it gathers along the axis of its blocks")
-    if table.stored_dtype == "uint8":
-        table = _unpacked(table, bits, table.shape[-1] * 8 // bits)
-        middle = arrays.full(table.graph, scales.shape, 2 ** (bits - 1), "uint8")
-        zeros = _unpacked(zeros, bits, scales.shape[-1]) if zeros else middle
-    values, scales = (arrays.take(t, indices, gathered) for t in (table, scales))
-    axis = blocked + (indices.rank - 1) * (blocked > gathered)
-    zero = zeros and spread(arrays.take(zeros, indices, gathered), values, axis, block_size)
-    return dequantized(values, spread(scales, values, axis, block_size), zero)
+    return convolve(centred(x, zero and spread(zero, x, 1)), filters, window, groups)

@@ -1,0 +1,111 @@
+"""Keeps weights of 2, 4 or 8 bits packed, in a matmul whose other operand is float.
+
+Each lane has a 32-bit word of neighbouring weights. A kernel shifts one field after another into
+the top of a float's mantissa, which is cheaper than converting it, and then scales that float.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, te, tirx
+from tvm.target import Target
+
+from tunebook._compiler.passes import products
+from tunebook._compiler.passes.calls import Array, calls, dtype_of, op_name, rewrite, shape_of
+from tunebook._compiler.passes.flow import Flow
+from tunebook._compiler.passes.packing import ANCHOR, blocked
+from tunebook._compiler.passes.products import Packed
+from tunebook._compiler.passes.quantized_weights import QuantizedWeights, quantized_weights
+from tunebook._tvm.processor import cpu_of
+from tunebook._tvm.statements import Expr, as_expr, scalar
+
+_MANTISSA_BITS, _EXPONENT_OF_ONE = 23, 127
+
+
+def pack_blocks(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    if not any(op_name(call) == "call_tir" and quantized_weights(mod, call) for call in calls(mod)):
+        return mod
+    flow, lanes = Flow(mod), cpu_of(target).lanes(4)
+
+    def rule(builder: relax.BlockBuilder, _: Any, call: Any) -> Any:
+        if op_name(call) != "matmul" or dtype_of(call) != "float32" or call.args[1].ty.ndim != 2:
+            return None
+        weights = quantized_weights(mod, flow.value(call.args[1]))
+        if weights is None or (shape_of(call.args[0]) or [None])[-1] != len(weights.values):
+            return None
+        if (packed := _packed(weights.transposed((1, 0)), lanes)) is None:
+            return None
+        formula = functools.partial(_matmul, packed)
+        return builder.call_te(
+            formula,
+            call.args[0],
+            *packed.constants,
+            primfunc_name_hint="block_matmul",
+            primfunc_attrs=ANCHOR,
+        )
+
+    return rewrite(mod, rule)
+
+
+def _matmul(packed: Packed, data: te.Tensor, *tensors: te.Tensor) -> te.Tensor:
+    *rows, depth = data.shape
+    whole, source = int(np.prod(packed.steps)), data
+    if whole > int(depth):
+        data = te.compute(
+            (*rows, as_expr(whole)),
+            lambda *at: tirx.if_then_else(at[-1] < depth, source[at], scalar(0, "float32")),
+            "padded",
+        )
+    return products.matmul(data, packed, tensors)
+
+
+def _packed(weights: QuantizedWeights, lanes: int) -> Packed | None:
+    """Pack weights that are ``[output channel, input channel]``, unless their blocks are odd."""
+    (channels, depth), lowest = weights.values.shape, int(weights.values.min())
+    bits = next(n for n in (2, 4, 8) if int(weights.values.max()) - lowest < 2**n)
+    fields, length = 32 // bits, weights.block[1]
+    length = length if length < depth else -(-depth // fields) * fields
+    if length % fields:
+        return None
+    blocks = -(-depth // length)
+    values = np.zeros((channels, blocks * length), "uint8")
+    np.subtract(weights.values, np.int16(lowest), out=values[:, :depth], casting="unsafe")
+    octets = np.zeros((channels, blocks * length * bits // 8), "uint8")
+    for place in range(8 // bits):
+        octets |= values[:, place :: 8 // bits] << np.uint8(place * bits)
+    words = octets.view("<u4").reshape(channels, blocks, length // fields)
+
+    rows = np.arange(channels) // weights.block[0]
+    scale = _smallest(weights.scale[rows], "float16")
+    zero = weights.zero[rows] - np.float32(lowest)
+    common = float(zero.flat[0]) if (zero == zero.flat[0]).all() else None
+    arrays = [words, scale] + ([_smallest(zero, "uint8")] if common is None else [])
+
+    def weight(tensors: Sequence[te.Tensor], block: Expr, axes: Sequence[Expr], lane: Expr) -> Expr:
+        part, word, place = axes
+        step = tensors[1][block, part, lane].astype("float32")
+        origin = tensors[2][block, part, lane] if common is None else common
+        offset = (scalar(-(2**bits), "float32") - scalar(origin, "float32")) * step
+        return _biased(tensors[0][block, part, word, lane], place, bits) * step + offset
+
+    constants = [relax.const(blocked(array, lanes)) for array in arrays]
+    return Packed(constants, channels, lanes, (blocks, length // fields, fields), weight)
+
+
+def _smallest(setting: Array, dtype: str) -> Array:
+    with np.errstate(all="ignore"):
+        narrow = setting.astype(dtype)
+    return narrow if np.array_equal(narrow, setting) else setting
+
+
+def _biased(word: Expr, place: Expr, bits: int) -> Expr:
+    """Return a word's field plus ``2**bits``, as a float32."""
+    start, top = place.astype("uint32") * bits, _MANTISSA_BITS - bits
+    # One of the two shifts is by nothing, once the loop over fields is unrolled.
+    middle = tirx.min(start, scalar(top, "uint32"))
+    moved = (word >> (start - middle)) << (scalar(top, "uint32") - middle)
+    mask, exponent = (2**bits - 1) << top, (_EXPONENT_OF_ONE + bits) << _MANTISSA_BITS
+    return tirx.reinterpret("float32", moved & scalar(mask, "uint32") | scalar(exponent, "uint32"))
