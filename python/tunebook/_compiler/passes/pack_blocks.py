@@ -87,8 +87,8 @@ def _packed(weights: QuantizedWeights, lanes: int) -> Packed | None:
     def weight(tensors: Sequence[te.Tensor], block: Expr, axes: Sequence[Expr], lane: Expr) -> Expr:
         part, word, place = axes
         step = tensors[1][block, part, lane].astype("float32")
-        origin = tensors[2][block, part, lane] if common is None else common
-        offset = (scalar(-(2**bits), "float32") - scalar(origin, "float32")) * step
+        origin = tensors[2][block, part, lane].astype("float32") if common is None else common
+        offset = step * (-(2.0**bits) - origin)
         return _biased(tensors[0][block, part, word, lane], place, bits) * step + offset
 
     constants = [relax.const(blocked(array, lanes)) for array in arrays]
