@@ -27,6 +27,13 @@ def forkserver():
         yield server
 
 
+@pytest.fixture(scope="session")
+def arm_runner(tmp_path_factory):
+    from foreign_kernels import build_arm_runner  # it imports TVM, which many tests do without
+
+    return build_arm_runner(tmp_path_factory.mktemp("arm"))
+
+
 @pytest.fixture
 def shared_forkserver(forkserver, monkeypatch):
     """For tests of what a run finds. Those of its processes or their environment go without."""

@@ -4,13 +4,11 @@ import json
 import random
 import re
 import shutil
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tvm
-import tvm_ffi
+from foreign_kernels import needs_cross_tools, run_on_arm
 from tvm import te
 from tvm_support import (
     LaterIsFaster,
@@ -42,10 +40,6 @@ SPECS = ["matmul:37x72x77", "conv2d:1x8x12x16x3x2", "depthwise:1x16x10x3x1", "so
 SHAPES = ["--shape", "image/0=1x3x8x8", "--shape", "ids=1x6"]
 
 needs_gpu = pytest.mark.skipif(not tvm.cuda().exist, reason="there is no CUDA device")
-needs_cross_tools = pytest.mark.skipif(
-    not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")),
-    reason="gcc-aarch64-linux-gnu and qemu-user are not installed",
-)
 
 
 def build(func, target):
@@ -155,31 +149,16 @@ def test_a_model_tunes_compiles_and_runs_on_the_gpu(tmp_path):
         np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
-@pytest.fixture(scope="module")
-def arm_runner(tmp_path_factory):
-    program = tmp_path_factory.mktemp("arm") / "run_kernel"
-    headers = tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path()
-    source = Path(__file__).with_name("run_kernel.c")
-    flags = [f"-I{folder}" for folder in headers] + ["-Wl,--no-as-needed", "-lm"]
-    subprocess.run(["aarch64-linux-gnu-gcc", source, "-o", program, *flags], check=True)
-    return ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program]
-
-
 @needs_cross_tools
 @pytest.mark.parametrize("spec", SPECS)
 def test_aarch64_kernels_compute_the_right_values_under_qemu(arm_runner, tmp_path, spec):
     mod, target = normalize(named_kernel(spec)), targets.resolve(ARM)
     case, sketch = reference.make(mod), backends.own_sketches(mod, target)[0]
-    ((place, expected),) = case.expected.items()
+    (place,) = case.expected
     for point in points_of(sketch, random.Random(0)):
         func = with_vector_math(sketch.apply(mod, target, point).mod["main"])
-        link.link_kernel(build(func, target), target, tmp_path / "kernel.so")
-        for number, array in enumerate(case.arguments):
-            array.tofile(tmp_path / str(number))
-        files = [f"{n}:{'x'.join(map(str, array.shape))}" for n, array in enumerate(case.arguments)]
-        subprocess.run([*arm_runner, "./kernel.so", *files], cwd=tmp_path, check=True)
-        found = np.fromfile(tmp_path / str(place), "float32").reshape(expected.shape)
-        assert case.mismatch(place, found) is None
+        found = run_on_arm(arm_runner, build(func, target), target, case.arguments, tmp_path)
+        assert case.mismatch(place, found[place]) is None
 
 
 @needs_cross_tools

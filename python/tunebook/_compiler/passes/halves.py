@@ -35,6 +35,6 @@ def halved(weights: Array, cpu: Cpu) -> Array | None:
 
 def widened(half: Expr) -> Expr:
     """Return the float32 that a stored weight stands for."""
-    if str(half.ty.dtype) == "uint16":
+    if str(half.dtype) == "uint16":
         return tirx.reinterpret("float32", half.astype("uint32") << tirx.const(16, "uint32"))
     return half.astype("float32")

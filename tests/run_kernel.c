@@ -1,5 +1,5 @@
-// Stands in for TVM's runtime where there is none: run_kernel LIBRARY FILE:2x3...
-// Each argument is a file of floats, which is read before the call and written after it.
+// Stands in for TVM's runtime where there is none: run_kernel LIBRARY FILE:CODE:BITS:2x3...
+// Each argument is a file of elements of that DLPack type. It is read before the call and written after.
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -45,9 +45,11 @@ int main(int count, char** words) {
   count -= 2, words += 2;
   for (int at = 0; at < count; at++) {
     DLTensor* tensor = &tensors[at];
-    *tensor = (DLTensor){.device = {kDLCPU, 0}, .dtype = {kDLFloat, 32, 1}, .shape = shapes[at]};
+    *tensor = (DLTensor){.device = {kDLCPU, 0}, .dtype.lanes = 1, .shape = shapes[at]};
     strtok(words[at], ":");
-    sizes[at] = 4;
+    tensor->dtype.code = atoi(strtok(NULL, ":"));
+    tensor->dtype.bits = atoi(strtok(NULL, ":"));
+    sizes[at] = tensor->dtype.bits / 8;
     for (char* size; (size = strtok(NULL, "x"));)
       sizes[at] *= shapes[at][tensor->ndim++] = atol(size);
     tensor->data = allocate(0, 0, sizes[at], 0, 0);
