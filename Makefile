@@ -29,6 +29,7 @@ bench: .venv/bench.stamp
 	$(if $(RELEASE),$(BIN)/python benches/trial_rate.py $(RELEASE),@echo Skipped: set RELEASE to a folder with an earlier tunebook.)
 	$(if $(ZOO),$(BIN)/python benches/zoo_speed.py $(ZOO) --one-thread,@echo $(NO_ZOO))
 	$(if $(ZOO),$(BIN)/python benches/zoo_table.py)
+	$(if $(ZOO),$(BIN)/python benches/quantised_error.py $(ZOO))
 	$(if $(ZOO),$(BIN)/python benches/ranges.py $(ZOO),@echo $(NO_ZOO))
 	$(BIN)/python benches/serving.py
 	$(BIN)/python benches/compile_memory.py

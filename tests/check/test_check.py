@@ -100,6 +100,22 @@ def test_a_nan_inside_the_model_does_not_excuse_a_wrong_library(monkeypatch):
         tunebook.compile(g.model(g.Neg(g.ReduceMax(g.Log(g.input(4, 33)), [1]))))
 
 
+def test_a_quantised_model_that_rounding_decides_is_skipped_but_a_wrong_one_fails(monkeypatch):
+    def model(offset):
+        """Every value lies at ``offset`` between two steps, and the input cannot be nudged."""
+        g = Builder()
+        ones = g.Cast(g.Greater(g.input(64, dtype="int64"), 0), to=onnx.TensorProto.FLOAT)
+        x = g.Neg(g.Mul(ones, np.full(64, -offset, "float32")))
+        return g.model(g.DequantizeLinear(g.QuantizeLinear(x, np.float32(1)), np.float32(1)))
+
+    monkeypatch.setitem(CONVERTERS, ("", "Neg"), lambda x: x * -1.000001)
+    check = tunebook.compile(model(0.5)).check
+    assert (check.status, "rounding alone" in check.reason) == ("skipped", True)
+    monkeypatch.setitem(CONVERTERS, ("", "Neg"), lambda x: x * -2.0)
+    with pytest.raises(tunebook.TunebookError, match="is off by"):
+        tunebook.compile(model(0.4))
+
+
 def test_the_reference_is_stopped_in_a_loop_without_end(tmp_path):
     g, body = Builder(), Builder(prefix="body_")
     body.input(dtype="int64")

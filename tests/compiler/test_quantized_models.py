@@ -12,7 +12,9 @@ from onnx_support import Builder, assert_agrees, session
 from tvm_support import LaterIsFaster, stock_database, tune_with
 
 import tunebook
+from tunebook._api.compile import Request, compile_model
 from tunebook._compiler.passes.calls import array_of, calls, dtype_of, op_name
+from tunebook._dispatch.lookup import Dispatch
 from tunebook._tvm import targets
 
 
@@ -76,7 +78,8 @@ def test_each_operator_between_quantisings_is_within_one_step_and_stays_in_bytes
     ]
     outputs = [g.whole(y, 0.0371) for y in floats]
     assert_agrees(g, outputs, steps=1)
-    assert [str(c.args[0].name_hint) for c in launches(g, outputs) if dtype_of(c) != dtype] == []
+    # The global pool's sums are the only wider values that are written out.
+    assert [dtype_of(call) for call in launches(g, outputs) if dtype_of(call) != dtype] == ["int32"]
 
 
 def test_a_residual_block_over_a_range_keeps_its_weights_in_bytes():
@@ -205,5 +208,8 @@ def test_their_kernels_are_tuned_stored_replayed_by_stock_and_borrowed(tmp_path)
     for record in stock_database(tmp_path).get_all_tuning_records():
         tvm.tirx.build(record.as_measure_candidate().sch.mod, record.target)
     for rows, source in ((24, "exact"), (36, "borrowed")):
-        compiled = assert_agrees(*model(rows), db=tmp_path)
-        assert {k.source for k in compiled.kernels if "matmul" in k.name} == {source}
+        g, y = model(rows)
+        assert_agrees(g, y, db=tmp_path)
+        request = Request(Dispatch(tmp_path, (), True), targets.resolve(), None, None, True)
+        kernels = compile_model(g.model(y), request).kernels
+        assert {k.source for k in kernels if "matmul" in k.name} == {source}

@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import tvm
+from onnx_support import Builder, assert_agrees
 from tvm import te
 from tvm_support import HOST
 
@@ -34,3 +35,11 @@ def test_the_stated_accuracy_holds_and_no_library_call_is_left(name):
         expected = EXACT[name](x.astype("float64")).astype("float32")
     np.testing.assert_allclose(out.numpy(), expected, rtol=5e-7, atol=2e-38)
     assert not any(call in built.inspect_source("asm") for call in ("expf", "erff", "tanhf"))
+
+
+def test_a_function_of_a_constant_keeps_its_schedule(caplog):
+    g = Builder()
+    zeros = g.Mul(g.ConstantOfShape(g.Shape(g.input(1, 96, "n"))), -1.0)
+    y = g.Transpose(g.Exp(g.Neg(zeros)), perm=[0, 2, 1])
+    assert_agrees(g, y, dims={"n": (1, 50)}, at=[{"n": 7}])
+    assert "will be slow" not in caplog.text

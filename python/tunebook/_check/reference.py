@@ -1,5 +1,6 @@
 """Runs an ONNX file in ONNX Runtime."""
 
+import re
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,12 +10,15 @@ import numpy as np
 import onnx
 
 from tunebook._check.inputs import Inputs
-from tunebook._check.verdict import Engine
+from tunebook._check.verdict import Engine, nudged
+from tunebook._compiler.frontend.onnx.order import all_nodes
 from tunebook._errors import TunebookError
 from tunebook._runtime.arguments import Array
 
 #: Operators that turn some numbers into NaN.
 _PARTIAL = ("Acos", "Acosh", "Asin", "Atanh", "Div", "Log", "Log1p", "Pow", "ReduceLogSum", "Sqrt")
+#: Operators whose float constants only scale or shift.
+_SCALES = re.compile(r"(Add|Mul|\w*Normalization|\w*[Qq]uantize\w*|Q[A-Z]\w*|MatMulInteger\w*)$")
 
 
 def without_weights(path: str) -> Any:
@@ -28,8 +32,12 @@ def onnx_runtime(
     values: Sequence[str] | None = None,
     is_exact: bool = True,
     timeout_s: float | None = None,
+    nudge_seed: int | None = None,
 ) -> Engine:
-    """Return an engine that gives the model's outputs, or else these values of its graph."""
+    """Return an engine that gives the model's outputs, or else these values of its graph.
+
+    With a ``nudge_seed``, the model's scales and shifts are moved by a few roundings.
+    """
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -38,10 +46,13 @@ def onnx_runtime(
         # Without VNNI, its faster 8-bit kernels saturate.
         options.add_session_config_entry("session.x64quantprecision", "1")
     source: str | bytes = path
-    if values is not None:
+    if values is not None or nudge_seed is not None:
         model, folder = without_weights(path), str(Path(path).parent.absolute())
-        del model.graph.output[:]
-        model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, values))
+        if values is not None:
+            del model.graph.output[:]
+            model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, values))
+        if nudge_seed is not None:
+            _nudge_scales(model.graph, np.random.default_rng(nudge_seed))
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", folder
         )
@@ -66,6 +77,17 @@ def onnx_runtime(
             timer.cancel()
 
     return run
+
+
+def _nudge_scales(graph: Any, rng: np.random.Generator) -> None:
+    nodes = all_nodes(graph.node)
+    # An exponent or a size may have to be a whole number.
+    fixed = {name for node in nodes if not _SCALES.match(node.op_type) for name in node.input}
+    for tensor in graph.initializer:
+        is_at_hand = tensor.data_type == onnx.TensorProto.FLOAT and not tensor.external_data
+        if is_at_hand and tensor.name not in fixed:
+            moved = nudged(onnx.numpy_helper.to_array(tensor), rng)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(moved, tensor.name))
 
 
 def _attempt(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -35,6 +35,10 @@ class Traits:
     allows_padding: bool
     has_loop: bool
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.tolerance == _QUANTIZED
+
 
 def traits_of(model: Any) -> Traits:
     graph = model.graph

@@ -1,5 +1,7 @@
 """Runs a library and its reference on the same inputs, and judges the difference."""
 
+import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -82,14 +84,22 @@ def _accepted(reference: Engine, offered: Iterable[Inputs]) -> Iterator[tuple[In
     yield from with_nan
 
 
-def _nudged(inputs: Inputs) -> Inputs:
-    rng = np.random.default_rng(0)
-    return {
-        name: np.asarray(a * rng.uniform(1 - _NUDGE, 1 + _NUDGE, a.shape), a.dtype)
-        if a.dtype.kind == "f"
-        else a
-        for name, a in inputs.items()
-    }
+def nudged(array: Array, rng: np.random.Generator) -> Array:
+    if array.dtype.kind != "f":
+        return array
+    return np.asarray(array * rng.uniform(1 - _NUDGE, 1 + _NUDGE, array.shape), array.dtype)
+
+
+def _spreads(
+    references: Iterable[Engine], inputs: Inputs, wanted: list[Array], tolerance: float
+) -> list[float]:
+    """Return how far each of the reference's outputs moves when only roundings change."""
+    rng, spreads = np.random.default_rng(0), [0.0] * len(wanted)
+    with contextlib.suppress(TunebookError):
+        for reference in references:
+            moved = reference({name: nudged(array, rng) for name, array in inputs.items()})
+            spreads = list(map(max, spreads, _errors(moved, wanted, tolerance)))
+    return spreads
 
 
 def _judge(
@@ -99,6 +109,7 @@ def _judge(
     inputs: Inputs,
     wanted: list[Array],
     tolerance: float,
+    variants: Iterable[Engine],
 ) -> Check:
     try:
         got = library(inputs)
@@ -111,10 +122,7 @@ def _judge(
         return Check("passed", max(errors))
     if max(_errors(reference(inputs), wanted, tolerance)) > tolerance:
         return Check("skipped", reason="the model's outputs are random")
-    try:
-        spreads = _errors(reference(_nudged(inputs)), wanted, tolerance)
-    except TunebookError:
-        spreads = [0.0] * len(errors)
+    spreads = _spreads(itertools.chain([reference], variants), inputs, wanted, tolerance)
     names = names if len(names) == len(wanted) else list(map(str, range(len(wanted))))
     for name, ours, theirs, error, spread in zip(names, got, wanted, errors, spreads, strict=True):
         if error <= max(tolerance, 4 * spread):
@@ -142,10 +150,12 @@ def judge(
     traits: Traits,
     given: Inputs | None,
     makes_nan: Callable[[Inputs], bool],
+    variants: Callable[[], Iterable[Engine]] = tuple,
 ) -> tuple[Check, Inputs | None]:
     """Return the verdict, and the inputs that failed, or else the first that were used.
 
-    A difference on made-up inputs does not count if they make a NaN inside the model.
+    A difference on made-up inputs does not count if they make a NaN inside the model. ``variants``
+    gives references that round differently inside, for models whose inputs cannot be nudged.
     """
     names, checks = [output.name for output in signature.outputs], list[tuple[Check, Inputs]]()
     for sizes in [{}] if given is not None else sizes_to_check(signature.bounds):
@@ -154,7 +164,9 @@ def judge(
         where = f"at {spelled}" if sizes else ""
         try:
             for inputs, wanted in _accepted(reference, offered):
-                check = _judge(library, reference, names, inputs, wanted, traits.tolerance)
+                check = _judge(
+                    library, reference, names, inputs, wanted, traits.tolerance, variants()
+                )
                 if check.status != "failed" or given is not None or not makes_nan(inputs):
                     break
                 check = Check("skipped", reason=f"made-up inputs give NaN in the model.{_ADVICE}")

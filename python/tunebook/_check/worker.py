@@ -5,6 +5,7 @@ import json
 import statistics
 import sys
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from tunebook._runtime.model import Model
 
 _ROUNDS, _TURN_S, _PAUSE_S = 5, 0.2, 0.1
 _LOOP_TIMEOUT_S = 30
+_VARIANTS = 3
 
 
 def _announced(job: Job, name: str, engine: Engine) -> Engine:
@@ -67,13 +69,21 @@ def work(job: Job) -> Check:
     traits = traits_of(without_weights(job.model))
     # On made-up inputs, a loop may never meet its condition.
     timeout_s = _LOOP_TIMEOUT_S if traits.has_loop and given is None else None
+    load = partial(onnx_runtime, job.model, loaded.threads, job.values, timeout_s=timeout_s)
     try:
-        reference = onnx_runtime(job.model, loaded.threads, job.values, timeout_s=timeout_s)
+        reference = load()
     except TunebookError as error:
         return Check("skipped", reason=f"ONNX Runtime cannot load the model: {error}")
     engines = _announced(job, "library", library), _announced(job, "reference", reference)
     signature = dataclasses.replace(signature, bounds=job.bounds)
-    check, inputs = judge(*engines, signature, traits, given, partial(makes_nan, job.model))
+
+    def variants() -> Iterator[Engine]:
+        """One step that is rounded the other way can change a quantised model's whole answer."""
+        for seed in range(_VARIANTS if traits.is_quantized else 0):
+            yield load(nudge_seed=seed)
+
+    has_nan = partial(makes_nan, job.model)
+    check, inputs = judge(*engines, signature, traits, given, has_nan, variants)
     if inputs is not None and check.status == "failed":
         write_arrays(job.failing_inputs_path, inputs)
     if inputs is not None and job.is_timed and check.error is not None:

@@ -182,12 +182,12 @@ class Measurements:
         for measurement in self._waiting:
             if not measurement.knows_reference:
                 self._take_reference(measurement)
-        while measurement := next(self._next_up(), None):
-            self._waiting.remove(measurement)
-            if measurement.needs_race:
-                self._race(measurement)
+        while ready := next(self._next_up(), None):
+            self._waiting.remove(ready)
+            if ready.needs_race:
+                self._race(ready)
             else:
-                yield from _handed_over(measurement)
+                yield from _handed_over(ready)
 
     def _next_up(self) -> Iterator[Measurement]:
         """Yield those that can go on now: to a race, or to the caller if they need none."""

@@ -13,6 +13,8 @@ from tunebook._tvm.statements import Expr
 
 # Fewer weights than this stay in cache, and would save nothing.
 _LEAST_WEIGHTS = 4096
+#: How a weight may be stored. A bfloat16 is kept as its bits.
+STORED_TYPES = ("float32", "float16", "uint16")
 
 
 def _halved(weights: Array, has_float16: bool) -> Array | None:
@@ -38,3 +40,17 @@ def widened(half: Expr) -> Expr:
     if str(half.dtype) == "uint16":
         return tirx.reinterpret("float32", half.astype("uint32") << tirx.const(16, "uint32"))
     return half.astype("float32")
+
+
+def narrowed(weight: Expr, dtype: str) -> Expr:
+    """Undo ``widened``."""
+    if dtype == "uint16":
+        return (tirx.reinterpret("uint32", weight) >> tirx.const(16, "uint32")).astype(dtype)
+    return weight.astype(dtype)
+
+
+def as_float32(stored: Array) -> Array:
+    """Do to a whole array what ``widened`` does to one weight."""
+    if stored.dtype == "uint16":
+        return (stored.astype("uint32") << 16).view("float32")
+    return stored.astype("float32", copy=False)

@@ -6,6 +6,7 @@ integer product, operators that move or pick elements do so on the bytes, and al
 a product and the next quantising becomes one multiply-add. Rounding may differ by one step.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -90,6 +91,8 @@ class _Rewriter:
             return Scaled.of(builder.emit(moved), data.zero.item(), data.scale.item())
         if name == "nn.avg_pool2d":
             return _average(builder, call, data)
+        if name == "mean":
+            return _mean(builder, call, data)
         if name != "matmul" and (name not in LAYOUTS or str(call.attrs.data_layout)[1] != "C"):
             return None
         weights = quantized_weights(self._mod, self._flow.value(call.args[1]))
@@ -150,6 +153,16 @@ class _Rewriter:
 def _centred(builder: relax.BlockBuilder, data: Term) -> Any:
     wide = builder.emit(relax.op.astype(data.values, "int32"))
     return builder.emit(relax.op.subtract(wide, relax.const(int(data.zero.item()), "int32")))
+
+
+def _mean(builder: relax.BlockBuilder, mean: Any, data: Term) -> Scaled | None:
+    shape, axes = shape_of(data.values), mean.attrs.axis
+    sizes = [shape[int(axis)] for axis in axes] if shape and axes else [None]
+    count = math.prod(size or 0 for size in sizes)
+    if not 0 < 255 * count <= _LARGEST_SUM:
+        return None
+    sums = relax.op.sum(_centred(builder, data), [int(a) for a in axes], bool(mean.attrs.keepdims))
+    return Scaled.of(builder.emit(sums), scale=data.scale.item() / count)
 
 
 def _average(builder: relax.BlockBuilder, pool: Any, data: Term) -> Scaled | None:

@@ -59,7 +59,7 @@ def pack_weights(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         if op_name(call) in LAYOUTS and is_packable(call):
             return _convolution(builder, var, call, cpu, mod, flow)
         if takes_rows(mod, call) and (tied := _tied(call.args[1][0], matrices)) is not None:
-            return _rows(builder, call.args[1][1], pack_matrix(tied))
+            return _rows(builder, call.args[1][1], pack_matrix(tied), dtype_of(call) or "")
         return None
 
     return rewrite(mod, rule)
@@ -85,12 +85,15 @@ def _matmul(builder: relax.BlockBuilder, data: Any, packed: Packed) -> Any:
 
 def _tied(table: Any, matrices: list[Any]) -> Any:
     """Return the matrix whose columns are the table's rows, as in a language model's last layer."""
-    rows = array_of(table) if is_weights(table) else None
-    turned = (m for m in matrices if rows is not None and shape_of(m) == list(rows.shape[::-1]))
-    return next((m for m in turned if np.array_equal(values_of(m).T, values_of(table))), None)
+    turned = [m for m in matrices if shape_of(m) == (shape_of(table) or [])[::-1]]
+    rows = array_of(table) if turned and dtype_of(table) in halves.STORED_TYPES else None
+    if rows is None:
+        return None
+    bits = halves.as_float32(rows).view("uint32")
+    return next((m for m in turned if np.array_equal(values_of(m).view("uint32").T, bits)), None)
 
 
-def _rows(builder: relax.BlockBuilder, indices: Any, packed: Packed) -> Any:
+def _rows(builder: relax.BlockBuilder, indices: Any, packed: Packed, dtype: str) -> Any:
     """Look rows of a table up among packed weights, so that the library holds them once."""
 
     def take(indices: te.Tensor, *tensors: te.Tensor) -> te.Tensor:
@@ -98,7 +101,8 @@ def _rows(builder: relax.BlockBuilder, indices: Any, packed: Packed) -> Any:
             row = indices(*at[:-1])
             # A row that only fills the last block must be out of range, as it was in the table.
             row = tvm.tirx.Select(row < packed.channels, row, row + packed.lanes)
-            return packed.weight(tensors, row // packed.lanes, at[-1:], row % packed.lanes)
+            weight = packed.weight(tensors, row // packed.lanes, at[-1:], row % packed.lanes)
+            return halves.narrowed(weight, dtype)
 
         return te.compute((*indices.shape, *packed.steps), element, "take")
 

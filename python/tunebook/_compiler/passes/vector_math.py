@@ -104,6 +104,9 @@ def _replace(call: Expr) -> Expr:
     # minutes. So the outer call of a nested pair stays with the C library.
     if find(call.args, tirx.Let):
         return call
+    # LLVM works a constant out itself, and TVM's simplifier can fail on a formula of constants.
+    if not find(call.args, tirx.Var) and not find(call.args, tvm.ir.TensorLoad):
+        return call
     if name != "pow":
         return _FORMULAS[name](_without_division(call.args[0]))
     base, power = call.args

@@ -14,7 +14,6 @@ No trace can say this, so the trace notes the point, and ``written`` makes the l
 
 import itertools
 import math
-import os
 from typing import Any
 
 import tvm
@@ -58,9 +57,7 @@ class Panels(Sketch):
             "depth": [n for n in divisors(length or 1) if n >= min(16, length or 1)],
             "prefetch": [0, 1],
         } | ({"widen": [0, 1]} if shape.is_widened else {})
-        self.leads = shape.is_packed and (
-            os.environ.get("PANELS", "1") == "1" or shape.weights.item_bytes < 4 or shape.is_widened
-        )
+        self.leads = shape.is_packed
         ways = (dot for dot in ways_of(cpu) if dot.group == shape.group)
         self._spare = max((dot.spare_registers for dot in ways), default=0)
 
@@ -105,9 +102,7 @@ class Panels(Sketch):
         chunk = max(144, at_most(_CHUNKS, cache / 2 / row_bytes))
         chunk = 48 if is_resident and not shape.is_widened else chunk
         is_reused = (shape.rows or _LIKELY_ROWS) > tile["rows"]
-        fetches = (
-            shape.is_contraction and (is_reused or os.environ.get("PF") == "1") and not is_resident
-        )
+        fetches = shape.is_contraction and is_reused and not is_resident
         point = tile | {"chunk": chunk, "depth": depth, "prefetch": int(fetches)}
         return point | ({"widen": int(is_reused)} if shape.is_widened else {})
 
