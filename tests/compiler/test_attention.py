@@ -49,6 +49,22 @@ def test_a_fully_masked_row_gives_what_the_graph_gives(penalty, is_guarded):
     assert "attention" in kernel_names(assert_agrees(g, g.MatMul(weights, g.input(2, 70, 5))))
 
 
+@pytest.mark.parametrize("penalty", [-np.inf, LOWEST])
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_one_query_at_any_number_of_keys_of_which_it_may_see_none(penalty, is_guarded):
+    def seen(shape):
+        mask = g.rng.random(shape) < 0.7
+        mask[0], mask[1, :, :20] = False, False
+        return mask
+
+    g = Builder()
+    products = g.MatMul(g.input(3, 1, 32), g.Transpose(g.input(3, "n", 32), perm=[0, 2, 1]))
+    weights = g.Softmax(g.Where(g.input(3, 1, "n", dtype="bool", values=seen), products, penalty))
+    weights = g.Where(g.IsNaN(weights), 0.0, weights) if is_guarded else weights
+    y, sizes = g.MatMul(weights, g.input(3, "n", 20)), [{"n": n} for n in (1, 16, 17, 83)]
+    assert "attention" in kernel_names(assert_agrees(g, y, dims={"n": (1, 99)}, at=sizes))
+
+
 def test_grouped_heads_a_cache_and_a_cap():
     g = Builder(23)
     new = g.input(2, 6, "n", 16), g.input(2, 2, "n", 16), g.input(2, 2, "n", 16)

@@ -45,6 +45,22 @@ def test_convolutions_on_images_of_any_size():
     assert any("winograd" in kernel.name for kernel in compiled.signature.kernels)
 
 
+def test_kernels_fuse_where_every_size_is_a_formula():
+    g = Builder()
+    x = g.ConvTranspose(g.input(1, 16, "n"), g.weights(16, 16, 4), strides=[2], pads=[1, 1])
+    y = g.Relu(g.Add(g.Conv(x, g.weights(16, 16, 3), g.weights(16), pads=[1, 1]), x))
+    compiled = assert_agrees(g, y, dims={"n": (1, 50)}, at=[{"n": 1}, {"n": 37}])
+    assert all("conv1d" in k.name for k in compiled.signature.kernels if "add" in k.name)
+
+
+def test_weights_with_leading_ones_are_packed():
+    g = Builder()
+    y = g.MatMul(g.input(2, 3, "n", 24), g.weights(1, 1, 24, 37))
+    wider = g.MatMul(g.input(5, 24), g.weights(1, 24, 37))
+    assert_agrees(g, y, wider, dims={"n": (1, 50)}, at=[{"n": 1}, {"n": 37}])
+    assert "(1, 1, 24, 37)" not in tunebook.prepare(g.model(y), dims={"n": 9}).script()
+
+
 def test_sizes_that_do_not_fit_are_named():
     g = Builder()
     cache = g.Concat(g.input("past", 4), g.input(1, 4), axis=0)

@@ -1,6 +1,7 @@
 """One rule chooses records, from --db or --from, and every note names the true cause."""
 
 import json
+import random
 
 import pytest
 from tvm_support import commit_stock_record, commit_tiles
@@ -87,7 +88,9 @@ def test_a_donor_that_does_not_fit_is_refused_for_its_own_cause(
     tmp_path, ask, donor, wanted, cause
 ):
     commit = commit_stock_record if donor.startswith("stock") else commit_tiles
-    commit(tmp_path, named_kernel(donor.split()[-1]), 1e-3, HASWELL)
+    # A donor that is its own default lends no decisions, so nothing about it could be refused.
+    options = {} if donor.startswith("stock") else {"rng": random.Random(0)}
+    commit(tmp_path, named_kernel(donor.split()[-1]), 1e-3, HASWELL, **options)
     assert cause in ask(named_kernel(wanted))
 
 

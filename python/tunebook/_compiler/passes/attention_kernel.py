@@ -71,11 +71,20 @@ def tile_of(queries: Any, cpu: Cpu, choose: Choose) -> Tile:
 
     costs = {n: cycles(n) for n in (1, 2, 3, 4) if rows(n) >= 4}
     usual = min(costs, key=costs.__getitem__)
+    if needed == 1 and isinstance(queries, int):
+        return rows(1), 1
     # For a range, the cycles are those of a mere guess at its size.
     vectors = choose(
         "vectors", costs if isinstance(queries, int) else dict.fromkeys(costs, 1), usual
     )
     return rows(vectors), vectors
+
+
+def along(size: int, lanes: int, write: Callable[[Expr], None]) -> None:
+    """Write a statement for each of ``size`` entries, in vectors of up to ``lanes``."""
+    lanes = math.gcd(size, lanes)
+    with loop(size // lanes) as step, loop(lanes, "vectorized") as lane:
+        write(step * lanes + lane)
 
 
 def write_attention(attention: Attention, tile: Tile, cpu: Cpu) -> None:
@@ -111,11 +120,6 @@ class _Job:
         """Write a statement for each query."""
         with loop(self.vectors, kind) as vector, loop(self.lanes, "vectorized") as lane:
             write(vector * self.lanes + lane)
-
-    def along(self, size: int, write: Callable[[Expr], None]) -> None:
-        lanes = math.gcd(size, self.lanes)
-        with loop(size // lanes) as step, loop(lanes, "vectorized") as lane:
-            write(step * lanes + lane)
 
     def write(self) -> None:
         attention = self.attention
@@ -251,7 +255,9 @@ class _Job:
         size = self.attention.value_size
         # Where they lie, the values of a block would crowd into a few sets of the cache.
         with loop(count) as key:
-            self.along(size, lambda e: store(self.values, (key, e), self.value(start + key, e)))
+            along(
+                size, self.lanes, lambda e: store(self.values, (key, e), self.value(start + key, e))
+            )
         rows = next((n for n in range(self.rows, 3, -1) if size % n == 0), min(self.rows, size))
         with loop(size // rows) as tile:
             self.add_values(tile * rows, rows, count)

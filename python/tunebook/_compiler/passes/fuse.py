@@ -37,7 +37,7 @@ def fuse_operators(mod: tvm.IRModule, _target: Target) -> tvm.IRModule:
 
 
 def _unfusable(fused: tvm.IRModule) -> set[str]:
-    """Return the kernels that are handed a size, in groups that also take a shape of sizes.
+    """Return the kernels that are handed a size, in groups that take both a size and a shape.
 
     TVM's ``FuseTIR`` fails on a group that has both kinds of parameter.
     """
@@ -45,7 +45,8 @@ def _unfusable(fused: tvm.IRModule) -> set[str]:
     for _, func in fused.functions_items():
         if not isinstance(func, relax.Function) or not func.attrs.get("Primitive"):
             continue
-        if any(isinstance(param.ty, relax.ShapeType) for param in func.params):
+        kinds = {type(param.ty) for param in func.params} - {relax.TensorType, relax.TupleType}
+        if relax.ShapeType in kinds and len(kinds) > 1:
             for call in (binding.value for block in func.body.blocks for binding in block.bindings):
                 is_kernel = isinstance(call, tvm.ir.Call) and op_name(call) == "call_tir"
                 if is_kernel and any(

@@ -19,6 +19,7 @@ from tvm.target import Target
 from tunebook._compiler.choices import ask, numbers_at
 from tunebook._compiler.passes import views
 from tunebook._compiler.passes.attention_kernel import Attention, Tile, tile_of, write_attention
+from tunebook._compiler.passes.attention_step import suits_step, write_step
 from tunebook._compiler.passes.calls import array_of, dtype_of, op_name, rewrite
 from tunebook._compiler.passes.check_indices import SAFE_INDICES
 from tunebook._compiler.passes.flow import Flow, number_of, site_at, sizes_of
@@ -35,6 +36,7 @@ from tunebook._tvm.statements import (
     new_buffer,
     scalar,
     store,
+    when,
     writing,
 )
 
@@ -223,11 +225,7 @@ class _Kernel:
         )
         extents = heads, self._queries, self._keys, size, value_size
         with writing() as writer:
-            write_attention(
-                Attention(*extents, *matrices, adjust, put, match.gives_zeros),
-                self._tile,
-                self._cpu,
-            )
+            self._write(Attention(*extents, *matrices, adjust, put, match.gives_zeros))
         func = with_vector_math(handwritten([*self._params.values(), output], writer.get()))
         func = func.with_attr(SAFE_INDICES, True)
         if all(isinstance(extent, int) for extent in extents):
@@ -236,6 +234,19 @@ class _Kernel:
         return call_kernel(
             self._builder, func, list(self._params), find(shapes, tvm.ir.Var), "attention"
         )
+
+    def _write(self, attention: Attention) -> None:
+        """Where the number of queries varies, each call takes the form that suits it."""
+        queries, cpu = attention.queries, self._cpu
+        if suits_step(attention, cpu) and is_equal(queries, 1):
+            write_step(attention, cpu)
+        elif suits_step(attention, cpu) and not isinstance(queries, int):
+            with when(queries == 1):
+                write_step(attention, cpu)
+            with when(queries != 1):
+                write_attention(attention, self._tile, cpu)
+        else:
+            write_attention(attention, self._tile, cpu)
 
     def _view(self, operand: Any, result: Any) -> View:
         sizes = [*(sizes_of(result) or [])[:-2], *(sizes_of(operand) or [])[-2:]]

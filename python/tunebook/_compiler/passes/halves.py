@@ -52,5 +52,5 @@ def narrowed(weight: Expr, dtype: str) -> Expr:
 def as_float32(stored: Array) -> Array:
     """Do to a whole array what ``widened`` does to one weight."""
     if stored.dtype == "uint16":
-        return (stored.astype("uint32") << 16).view("float32")
+        return np.asarray(stored.astype("uint32") << 16).view("float32")
     return stored.astype("float32", copy=False)

@@ -44,14 +44,18 @@ def _is_matmul(call: Any) -> bool:
     if op_name(call) != "matmul" or not is_packable(call):
         return False
     data, weights = (shape_of(arg) or [] for arg in call.args)
-    return len(weights) == 2 and data[-1] == weights[0]
+    is_one_matrix = 2 <= len(weights) <= max(len(data), 2) and set(weights[:-2]) <= {1}
+    return is_one_matrix and data[-1] == weights[-2]
 
 
 def pack_weights(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     cpu, flow = cpu_of(target), Flow(mod)
     matrices = [call.args[1] for call in calls(mod) if _is_matmul(call)]
-    # The steps of an unrolled loop share their weights.
-    pack_matrix = functools.cache(lambda matrix: _packed(values_of(matrix).T, cpu))
+
+    @functools.cache  # the steps of an unrolled loop share their weights
+    def pack_matrix(matrix: Any) -> Packed:
+        weights = values_of(matrix)
+        return _packed(weights.reshape(weights.shape[-2:]).T, cpu)
 
     def rule(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
         if _is_matmul(call):

@@ -17,10 +17,11 @@ import math
 from typing import Any
 
 import tvm
+from tvm import tirx
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
-from tunebook._schedules.analysis import Stage
+from tunebook._schedules.analysis import Stage, constant
 from tunebook._schedules.cpu import written
 from tunebook._schedules.cpu.panel_shape import PanelShape, panel_shape
 from tunebook._schedules.sketch import Point, Sketch, at_most, divisors, fuse, nearest
@@ -142,19 +143,33 @@ class Panels(Sketch):
         written.plan(sch, self._stages, blocks, self.name, point, self.shape.anchor.index)
         if None not in self.shape.anchor.extents:
             self._tile_for_stock(sch, blocks[self.shape.anchor.index], point)
+            self._spread_for_stock(sch)
         return sch
 
     def _tile_for_stock(self, sch: Schedule, block: Any, point: Point) -> None:
         """Give stock TVM parallel tiles, by steps that leave the formulas as they are."""
         shape, loops = self.shape, list(sch.get_loops(block))
-        width = shape.lanes * at_most(divisors(shape.blocks), point["vectors"])
-        panels, columns = sch.split(loops[shape.vector], [None, width])
-        outer, tile = loops[: shape.vector], [columns]
+        width = at_most(divisors(shape.blocks), point["vectors"])
+        panels, vectors, lanes = sch.split(loops[shape.vector], [None, width, shape.lanes])
+        outer, tile = loops[: shape.vector], [vectors]
         if shape.row_axes:
             axis = shape.row_axes[-1]
             height = at_most(divisors(shape.anchor.size([axis])), point["rows"])
             outer[axis], rows = sch.split(outer[axis], [None, height])
             tile.insert(0, rows)
-        sch.reorder(panels, *outer, *loops[shape.vector + 1 :], *tile)
+        sch.reorder(panels, *outer, *loops[shape.vector + 1 :], *tile, lanes)
         sch.parallel(fuse(sch, [panels, *outer]))
-        sch.vectorize(columns)
+        for loop in tile:
+            sch.unroll(loop)
+        sch.vectorize(lanes)
+
+    def _spread_for_stock(self, sch: Schedule) -> None:
+        """Run the stages around the tiles, such as the epilogue, on all cores and in vectors."""
+        for block in sch.get_child_blocks(sch.get_sblock("root")):
+            kinds = {axis.iter_type for axis in sch.get(block).iter_vars}
+            if kinds != {tirx.IterVar.DataPar} or len(loops := sch.get_loops(block)) < 2:
+                continue
+            *outer, last = loops
+            if all(sizes := [constant(sch.get(loop).extent) or 0 for loop in loops]):
+                sch.parallel(fuse(sch, outer))
+                sch.vectorize(sch.split(last, [None, math.gcd(sizes[-1], self.shape.lanes)])[1])
