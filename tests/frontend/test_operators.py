@@ -39,6 +39,17 @@ def test_a_recurrent_layer_that_is_large_enough_for_threads():
     assert_agrees(g, g.LSTM(g.input(6, 4, 8), *weights, hidden_size=128))
 
 
+@pytest.mark.parametrize("kind", GATES)
+def test_directions_too_large_to_run_together_keep_their_own_lengths_and_states(kind):
+    g, hidden = Builder(), 260
+    rows = GATES[kind] * hidden
+    inputs = [g.input(5, 2, 3), g.weights(2, rows, 3), g.weights(2, rows, hidden, scale=0.05)]
+    inputs += [g.weights(2, 2 * rows), g.input(2, dtype="int32", values=[5, 2])]
+    settings = {"hidden_size": hidden, "direction": "bidirectional"}
+    outputs = g.node(kind, *inputs, g.input(2, 2, hidden), outputs=2 + (kind == "LSTM"), **settings)
+    assert_agrees(g, outputs)
+
+
 def test_transposed_convolutions():
     g = Builder()
     image, line = g.input(2, 4, 5, 6), g.input(1, 4, 7)

@@ -22,6 +22,9 @@ from tunebook._tvm.statements import as_expr, loop, loops, scalar, scratch, stor
 _LANES = 16
 # A step with fewer multiplications than this is not worth waking other threads for.
 _LEAST_PARALLEL_WORK = 2**16
+# With more recurrent weights than this, the directions run one after the other, so that one's
+# weights may stay in cache from step to step. With fewer they share each waking of the threads.
+_MOST_WEIGHTS_TOGETHER = 2**17
 
 #: Each activation as a function of x, alpha and beta, with the defaults of those that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
@@ -50,6 +53,14 @@ def _activations(node: Node, defaults: Sequence[str], directions: int) -> list[l
         _, fallback = choose("activation", name.lower(), _ACTIVATIONS)
         chosen.append((name.lower(), [next(*pair) for pair in zip(given, fallback, strict=False)]))
     return [chosen[role :: len(defaults)][:directions] for role in range(len(defaults))]
+
+
+@dataclass(frozen=True)
+class _Step:
+    """One step of as many directions as run together, and the first of those."""
+
+    number: Any
+    direction: Any
 
 
 @dataclass(frozen=True)
@@ -88,6 +99,8 @@ class _Layer:
         node.only(hidden_size=self.hidden)
         self.width = -(-self.hidden // _LANES) * _LANES
         self.state_shape = [self.directions, self.batch, self.width]
+        weights = self.directions * r.fixed(1, "the size of the gates") * self.hidden
+        self._together = self.directions if weights <= _MOST_WEIGHTS_TOGETHER else 1
 
     def by_gate(self, values: Tensor | None, gates: int) -> Tensor:
         """Return weights as directions x gates x padded units x anything else."""
@@ -132,7 +145,11 @@ class _Layer:
         return tirx.Select(unit.direction == 0, applied(*first), applied(*others[0]))
 
     def phase(
-        self, step: Any, weights: Tensor, state: Callable[..., Any], *finishes: Callable[..., None]
+        self,
+        step: _Step,
+        weights: Tensor,
+        state: Callable[..., Any],
+        *finishes: Callable[..., None],
     ) -> None:
         """Multiply a state by recurrent weights, and give each unit to each of ``finishes``.
 
@@ -144,8 +161,8 @@ class _Layer:
         )
         work = self.graph.sizes.bounds(self.graph.sizes.product([self.batch, *weights.shape]))[1]
         kind = "parallel" if work >= _LEAST_PARALLEL_WORK else "serial"
-        with loop(self.directions * blocks, kind) as task, loop(self.batch // rows) as tile:
-            direction, block = task // blocks, task % blocks
+        with loop(self._together * blocks, kind) as task, loop(self.batch // rows) as tile:
+            direction, block = step.direction + task // blocks, task % blocks
             sums, spare = scratch([rows, gates, _LANES], self.dtype), scratch([_LANES], self.dtype)
             tile_places = [(row, gate) for row in range(rows) for gate in range(gates)]
             for place in tile_places:
@@ -163,7 +180,7 @@ class _Layer:
                         )
             with loop(rows) as offset:
                 row = tile * rows + offset
-                time, is_live = self._time(step, direction, row)
+                time, is_live = self._time(step.number, direction, row)
                 for finish in finishes:
                     with loop(_LANES, "vectorized") as lane:
                         own = [sums[offset, as_expr(gate), lane] for gate in range(gates)]
@@ -194,7 +211,7 @@ class _Layer:
                 store(hidden, (0, *at), first[at])
                 for buffer, state in zip(states, others, strict=True):
                     store(buffer, at, state[at])
-            with loop(self.steps) as step:
+            with loop(self.directions // self._together) as direction, loop(self.steps) as step:
                 # Steps read and write the two halves of the hidden state in turn.
                 def before(*at: Any) -> Any:
                     return hidden[step % 2, *at]
@@ -205,7 +222,7 @@ class _Layer:
                     kept = tirx.Select(unit.is_live, hidden[after], scalar(0, self.dtype))
                     store(outputs, (unit.time, *unit.at), kept)
 
-                write_step(step, before, publish, *states)
+                write_step(_Step(step, direction), before, publish, *states)
 
         shapes: list[Sequence[Size]] = [[self.steps, *self.state_shape], [2, *self.state_shape]]
         results = [(shape, self.dtype) for shape in (*shapes, *[self.state_shape] * len(others))]
@@ -246,7 +263,7 @@ def rnn(
     own, recurrent = _biases(layer, bias, 1)
     inputs, weights = layer.projected(w, own + recurrent), layer.packed(layer.by_gate(r, 1))
 
-    def write_step(step: Any, before: Any, publish: Any) -> None:
+    def write_step(step: _Step, before: Any, publish: Any) -> None:
         def finish(unit: _Unit, *_: Any) -> None:
             publish(unit, layer.activate(0, unit, *_gates(inputs, unit)))
 
@@ -272,7 +289,7 @@ def lstm(
     inputs, weights = layer.projected(w, own + recurrent), layer.packed(layer.by_gate(r, 4))
     peep, is_coupled = peepholes and layer.by_gate(peepholes, 3), node.attribute("input_forget")
 
-    def write_step(step: Any, before: Any, publish: Any, cell: Any) -> None:
+    def write_step(step: _Step, before: Any, publish: Any, cell: Any) -> None:
         def gate(unit: _Unit, number: int) -> Any:
             """The gates are in the order input, output, forget."""
             value = _gates(inputs, unit)[number]
@@ -320,7 +337,7 @@ def gru(
         early = arrays.pad(arrays.strided(recurrent, 1, 0, 2), [(0, 1), (0, 0)])
         inputs, weights = layer.projected(w, own + early), layer.packed(by_gate)
 
-        def one_phase(step: Any, before: Any, publish: Any) -> None:
+        def one_phase(step: _Step, before: Any, publish: Any) -> None:
             def reset(unit: _Unit, spare: Any, lane: Any) -> None:
                 store(spare, lane, layer.activate(0, unit, _gates(inputs, unit)[1]))
 
@@ -337,7 +354,7 @@ def gru(
     inputs = layer.projected(w, own + recurrent)
     for_gates, for_candidate = map(layer.packed, arrays.split(by_gate, 1, [2, 1]))
 
-    def two_phases(step: Any, before: Any, publish: Any, update: Any, forgotten: Any) -> None:
+    def two_phases(step: _Step, before: Any, publish: Any, update: Any, forgotten: Any) -> None:
         def open_gates(unit: _Unit, *_: Any) -> None:
             gates = [layer.activate(0, unit, value) for value in _gates(inputs, unit)]
             store(update, unit.at, gates[0])
