@@ -34,6 +34,10 @@ _CHUNKS = (16, 24, 48, 96, 144, 192, 288, 384)
 _MULTIPLY_ADDS_PER_CYCLE, _MULTIPLY_ADD_LATENCY, _LOADS_PER_CYCLE = 2, 4, 2
 # What a varying number of rows is taken to be, in choosing a tile.
 _LIKELY_ROWS = 240
+# So few rows wait for their weights, and short slices let the fetching start sooner.
+_FEW_ROWS = 64
+# A slice of fewer steps spends too long on putting its sums away.
+_LEAST_STEPS = 64
 
 
 def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> list[Sketch]:
@@ -96,14 +100,18 @@ class Panels(Sketch):
         item, length = anchor.write.item_bytes, anchor.size([shape.cut])
         steps, width = anchor.size(anchor.reduced), tile["vectors"] * shape.lanes
         item = item if shape.is_widened else min(item, shape.weights.item_bytes)
-        is_resident = steps * shape.blocks * shape.lanes * item <= cache // 4
-        depth = at_most(self.knobs["depth"], cache / 8 / (steps // length * width * item))
-        depth = depth if 8 * depth >= length or depth >= 64 else self.knobs["depth"][-1]
+        matrices = math.prod(anchor.extents[axis] or 1 for axis in shape.batch_axes)
+        is_resident = matrices * steps * shape.blocks * shape.lanes * item <= cache // 4
+        rows = shape.rows or _LIKELY_ROWS
+        is_reused = rows > tile["rows"]
+        fetches = shape.is_contraction and is_reused and not is_resident
+        room = self._cpu.l1_bytes * 3 / 4 if fetches and rows <= _FEW_ROWS else cache / 8
+        depth = at_most(self.knobs["depth"], room / (steps // length * width * item))
+        if 8 * depth < length and depth * steps // length < _LEAST_STEPS:
+            depth = self.knobs["depth"][-1]
         row_bytes = length * item * (1 if shape.inner is None else anchor.size([shape.inner]))
         chunk = max(144, at_most(_CHUNKS, cache / 2 / row_bytes))
         chunk = 48 if is_resident and not shape.is_widened else chunk
-        is_reused = (shape.rows or _LIKELY_ROWS) > tile["rows"]
-        fetches = shape.is_contraction and is_reused and not is_resident
         point = tile | {"chunk": chunk, "depth": depth, "prefetch": int(fetches)}
         return point | ({"widen": int(is_reused)} if shape.is_widened else {})
 
