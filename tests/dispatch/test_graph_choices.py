@@ -70,8 +70,10 @@ def test_damaged_lines_and_later_versions_are_passed_over_and_passed_on(tmp_path
         replace(good, seconds={"usual": 0, "other": float("nan")}).line(),
     ]
     (tmp_path / NAME).write_bytes(b"\r\n".join(odd))
-    assert answer(tmp_path, 8) == answer(tmp_path, 9) == "usual"
-    assert answer(database(tmp_path, good, good), 8) == "other"
+    with pytest.warns(UserWarning, match=f"Skipped 8 line.s. of .*{NAME}"):
+        assert answer(tmp_path, 8) == answer(tmp_path, 9) == "usual"
+    with pytest.warns(UserWarning, match="Skipped 8"):
+        assert answer(database(tmp_path, good, good), 8) == "other"
     assert (tmp_path / NAME).read_bytes().splitlines() == [*odd, good.line()]
 
 

@@ -38,7 +38,7 @@ class GraphChoices:
         self._measured: dict[tuple[str, str], dict[Site, StoredChoice]] = defaultdict(dict)
         own = [db / files.CHOICES_FILE] if db and (db / files.CHOICES_FILE).is_file() else []
         for paths, table in ((own, self.own), (choices.files_at(sources), self._others)):
-            for choice in (choice for path in paths for choice in choices.parse(path.read_bytes())):
+            for choice in (choice for path in paths for choice in choices.read(path)):
                 has_our_threads = choice.target.get("num-cores") == rule.wanted.get("num-cores")
                 if has_our_threads and rule.device_rank(choice.target) == 0:
                     self._enter(choice, table)

@@ -1,6 +1,7 @@
 """The choices file of a database: how its models' graphs are prepared, one site a line."""
 
 import json
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -44,6 +45,19 @@ def parse(content: bytes) -> Iterator[StoredChoice]:
             continue
         if _is_sound(choice):
             yield choice
+
+
+def read(path: Path) -> list[StoredChoice]:
+    """Return a file's choices. A lost one changes a model's kernels, so the user is told."""
+    content = path.read_bytes()
+    found = list(parse(content))
+    if count := len(_lines(content)) - len(found):
+        warnings.warn(
+            f"Skipped {count} line(s) of {path}, which are damaged or from a later release. "
+            "Those choices about the graph take their defaults until you tune again.",
+            stacklevel=2,
+        )
+    return found
 
 
 def _is_sound(choice: StoredChoice) -> bool:
