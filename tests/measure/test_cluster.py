@@ -127,11 +127,12 @@ def test_a_build_that_the_cluster_gives_up_on_is_not_sent_again_but_done_here(tm
             future.set_exception(RuntimeError("it killed three workers"))
             return future
 
-    with pytest.warns(
-        UserWarning, match="the cluster failed, so 2 builds ran here: .*killed three"
-    ):
+    with pytest.warns(UserWarning, match="the cluster failed, .*killed three") as caught:
         result = tunebook.tune("matmul:32x32x32", db=tmp_path, trials=2, executor=GivingUp())
-    assert (result.trials, result.failed, len(sent)) == (2, 0, 2)
+    assert (result.trials, result.failed) == (2, 0)
+    # A repeat, or a finalist that lost its library, is a further build. None is sent twice.
+    assert len(set(sent)) == len(sent) >= 2
+    assert any(f"so {len(sent)} builds ran here" in str(warning.message) for warning in caught)
 
 
 @pytest.mark.usefixtures("shared_forkserver")

@@ -103,9 +103,10 @@ def _smallest(setting: Array, dtype: str) -> Array:
 
 def _biased(word: Expr, place: Expr, bits: int) -> Expr:
     """Return a word's field plus ``2**bits``, as a float32."""
-    start, top = place.astype("uint32") * bits, _MANTISSA_BITS - bits
-    # One of the two shifts is by nothing, once the loop over fields is unrolled.
-    middle = tirx.min(start, scalar(top, "uint32"))
-    moved = (word >> (start - middle)) << (scalar(top, "uint32") - middle)
+    start, top = place.astype("int32") * bits, _MANTISSA_BITS - bits
+    # One of the two shifts is by nothing, once the loop over fields is unrolled. They are worked
+    # out with a sign, since TVM's analysis of ranges fails on an unsigned difference.
+    right, left = (tirx.max(shift, 0).astype("uint32") for shift in (start - top, top - start))
+    moved = (word >> right) << left
     mask, exponent = (2**bits - 1) << top, (_EXPONENT_OF_ONE + bits) << _MANTISSA_BITS
     return tirx.reinterpret("float32", moved & scalar(mask, "uint32") | scalar(exponent, "uint32"))
