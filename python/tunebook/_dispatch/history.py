@@ -54,12 +54,16 @@ class History:
         Equal kernels may name their blocks differently, so a trace must be applied to the stored
         workload that it was made for.
         """
-        same_key = self.database.workloads(workload_key(workload_line(mod)))
+        return self._find(mod, workload_line(mod))
+
+    def _find(self, mod: tvm.IRModule, own_line: str) -> list[tuple[int, str]]:
+        same_key = self.database.workloads(workload_key(own_line))
         return [(number, line) for number, line in same_key if self._is_same(line, mod)]
 
     def add(self, mod: tvm.IRModule) -> tuple[int, str]:
-        self.database.add_workload(workload_line(mod), lambda line: self._is_same(line, mod))
-        return self.find(mod)[0]
+        own_line = workload_line(mod)
+        self.database.add_workload(own_line, lambda line: self._is_same(line, mod))
+        return self._find(mod, own_line)[0]
 
     def serving(self, workloads: list[int], target: Target) -> Iterator[Trial]:
         """Yield the records of these workloads that may be exact for the target, best first."""

@@ -13,6 +13,8 @@ HANDWRITTEN = "tunebook.handwritten"
 
 # Sharing storage would move a register tile into memory, and LLVM finds common terms sooner.
 _LEAVE_AS_WRITTEN = {"tirx.disable_storage_rewrite": True, "tirx.disable_cse_tir": True}
+# These passes take a sixth of a handwritten kernel's build, and find nothing in it to improve.
+_NEEDLESS_PASSES = ["s_tir.CompactBufferAllocation", "s_tir.HoistIfThenElse", "tirx.RemoveNoOp"]
 _NO_CHECKS = {"tirx.disable_assert": True}
 _PIPELINE = "tunebook"
 # TVM keeps only a kilobyte on the stack, which is less than a register tile of AVX-512.
@@ -52,7 +54,7 @@ def build_kernels(mod: tvm.IRModule, target: Target, *, checks_arguments: bool =
     """Handwritten kernels are right among others too, but fast only in a module of their own."""
     is_by_hand = all(map(is_handwritten, mod.functions.values()))
     config = (_LEAVE_AS_WRITTEN if is_by_hand else {}) | ({} if checks_arguments else _NO_CHECKS)
-    contexts = tvm.transform.PassContext
-    context = contexts(config=config) if config else contexts.current()
+    contexts, skipped = tvm.transform.PassContext, _NEEDLESS_PASSES if is_by_hand else []
+    context = contexts(config=config, disabled_pass=skipped) if config else contexts.current()
     with target, context:  # NVRTC takes the architecture from the current target
         return tirx.build(mod, target, _PIPELINE if target.kind.name == "llvm" else "default")

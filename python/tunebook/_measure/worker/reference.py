@@ -86,7 +86,9 @@ class ReferenceData:
 
 def make(mod: tvm.IRModule) -> ReferenceData:
     """Run the kernel on this machine's CPU, whatever its candidates are for."""
-    func, target = mod["main"], targets.resolve()
+    func = mod["main"]
+    # At its usual level of 3, LLVM may spend seconds on unrolling loops that run only once.
+    target = targets.resolve(targets.as_json(targets.resolve()) | {"opt-level": 2})
     plain = _interchanged(mod)["main"].with_attr("global_symbol", "main")
     built = build_kernels(tvm.IRModule({"main": plain}), target, checks_arguments=False)
     outputs, limit = written_params(func) or range(len(func.params)), index_limit(func)
