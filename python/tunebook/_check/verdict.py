@@ -20,8 +20,11 @@ Engine = Callable[[Inputs], list[Array]]
 
 # Masks use the largest floats for infinity. Those must not set the scale of an output.
 _HUGE = 1e30
-# Inputs are moved by this share, a few roundings, to see how much the reference's answer moves.
+# Values are moved by this share, a few roundings, to see how much the reference's answer moves.
 _NUDGE = 1e-6
+# Inputs are moved further, as they stand in for the roundings of every layer. They are moved
+# several times, as one move may happen to change little.
+_INPUT_NUDGE, _INPUT_NUDGES = 4e-6, 4
 _UNSTABLE = 0.1
 _ADVICE = " Give inputs of your own with --inputs."
 
@@ -84,10 +87,10 @@ def _accepted(reference: Engine, offered: Iterable[Inputs]) -> Iterator[tuple[In
     yield from with_nan
 
 
-def nudged(array: Array, rng: np.random.Generator) -> Array:
+def nudged(array: Array, rng: np.random.Generator, share: float = _NUDGE) -> Array:
     if array.dtype.kind != "f":
         return array
-    return np.asarray(array * rng.uniform(1 - _NUDGE, 1 + _NUDGE, array.shape), array.dtype)
+    return np.asarray(array * rng.uniform(1 - share, 1 + share, array.shape), array.dtype)
 
 
 def _spreads(
@@ -97,7 +100,7 @@ def _spreads(
     rng, spreads = np.random.default_rng(0), [0.0] * len(wanted)
     with contextlib.suppress(TunebookError):
         for reference in references:
-            moved = reference({name: nudged(array, rng) for name, array in inputs.items()})
+            moved = reference({name: nudged(x, rng, _INPUT_NUDGE) for name, x in inputs.items()})
             spreads = list(map(max, spreads, _errors(moved, wanted, tolerance)))
     return spreads
 
@@ -122,7 +125,8 @@ def _judge(
         return Check("passed", max(errors))
     if max(_errors(reference(inputs), wanted, tolerance)) > tolerance:
         return Check("skipped", reason="the model's outputs are random")
-    spreads = _spreads(itertools.chain([reference], variants), inputs, wanted, tolerance)
+    references = itertools.chain([reference] * _INPUT_NUDGES, variants)
+    spreads = _spreads(references, inputs, wanted, tolerance)
     names = names if len(names) == len(wanted) else list(map(str, range(len(wanted))))
     for name, ours, theirs, error, spread in zip(names, got, wanted, errors, spreads, strict=True):
         if error <= max(tolerance, 4 * spread):

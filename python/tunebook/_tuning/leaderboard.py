@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from tunebook._records.database import Trial, UnparsedTrial
@@ -104,7 +104,8 @@ class RaceResult:
     @property
     def steady_samples(self) -> list[float]:
         """The samples, divided by how much slower than usual the rival ran."""
-        drift = fmean(self.rival_samples) / self.rival.cost if self.rival else 1.0
+        # With a mean, one disturbed sample of the rival would make the challenger look fast.
+        drift = median(self.rival_samples) / median(self.rival.steady_samples) if self.rival else 1
         return [sample / drift for sample in self.samples]
 
 

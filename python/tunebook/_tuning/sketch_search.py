@@ -66,6 +66,8 @@ class _SketchTuner:
     ) -> None:
         self.sketch = sketch
         self._tried_before = {_values(tried.point, sketch) for tried in earlier}
+        #: The settled form of each point that has been proposed.
+        self._programs: set[Hashable] = set()
         #: Guesses that have not been handed out.
         self.guesses = list(filter(self.is_new, sketch.guesses())) if settings.is_guided else []
         # A rank model works across sketches, and leaves the kernels that it does not cover to auto.
@@ -88,7 +90,11 @@ class _SketchTuner:
         return not self._tried_before or _values(point, self.sketch) not in self._tried_before
 
     def _is_allowed(self, point: Point) -> bool:
-        return self.is_new(point) and self.sketch.allowed(point)
+        is_new = self.is_new(point) and self._program(point) not in self._programs
+        return is_new and self.sketch.allowed(point)
+
+    def _program(self, point: Point) -> Hashable:
+        return _values(self.sketch.settled(point), self.sketch)
 
     def handicap(self, leader: float) -> float:
         """The lowest goes first: one whose best is near the leader's, and that gained lately."""
@@ -108,6 +114,7 @@ class _SketchTuner:
 
     def proposal(self, point: Point, origin: str, notes: TrialNotes | None = None) -> Proposal:
         self.pending += 1
+        self._programs.add(self._program(point))
         return Proposal(self.sketch, point, origin, notes or TrialNotes())
 
     def tell(self, tried: Tried, *, is_repeat: bool = False) -> None:

@@ -101,7 +101,8 @@ class Pool:
         """Visit and return the new point with the highest score, and drop the worst if full."""
         order = np.argsort(-scores, kind="stable")
         for place, row in enumerate(order):
-            if self._walk.visit(point := tuple(self.points[row].tolist())):
+            # The caller may have ruled a point out since it joined the pool.
+            if self._walk.visit(point := tuple(self.points[row].tolist())) and self._permits(point):
                 kept = order[place + 1 :]
                 self._seen.difference_update(map(tuple, self.points[kept[_LARGEST:]].tolist()))
                 self.points = self.points[kept[:_LARGEST]]

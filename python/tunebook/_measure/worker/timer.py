@@ -15,7 +15,7 @@ from tunebook._measure.worker.cold import cold_arguments
 from tunebook._measure.worker.devices import Local, Remote, Report
 
 # A challenger is dropped once every sample so far is this many times its rival's.
-_CLEAR_LOSS = {1: 1.3, 2: 1.08, 3: 1.02}
+_CLEAR_LOSS = {1: 1.25, 2: 1.04, 3: 1.0}
 # A first call this long, and this many times the rival's, is not just a cold start.
 _COLD_START_S, _HOPELESS = 0.005, 4
 # Python can time a call this long. TVM's own timer would spend a further call on every sample.

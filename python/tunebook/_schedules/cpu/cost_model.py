@@ -85,7 +85,9 @@ class TileModel:
         fitting = [size for size in self.knobs["group"] if panels % size == 0]
         group = at_most(fitting, point["group"])
         has_order = panels > group and (self._images > 1 or self._span > point["chunk"])
-        return point | {"group": group, "rows_first": point["rows_first"] if has_order else 0}
+        rows_first = point["rows_first"] if has_order else 0
+        unroll = min([point["unroll"], *(n for n in self.knobs["unroll"] if n >= self._reduction)])
+        return point | {"group": group, "rows_first": rows_first, "unroll": unroll}
 
     def allowed(self, point: Point) -> bool:
         shape = self._shape
