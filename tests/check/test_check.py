@@ -116,6 +116,15 @@ def test_a_quantised_model_that_rounding_decides_is_skipped_but_a_wrong_one_fail
         tunebook.compile(model(0.4))
 
 
+def test_a_model_that_magnifies_rounding_raises_no_alarm(monkeypatch):
+    """The library is off by as much as a few layers' roundings add up to."""
+    monkeypatch.setitem(CONVERTERS, ("", "Neg"), lambda x: x * -1.000006)
+    g = Builder()
+    angle = g.Mul(g.Neg(g.input(1)), 2000.0)
+    check = tunebook.compile(g.model(g.Concat(g.Sin(angle), g.Cos(angle), axis=0))).check
+    assert (check.status, check.error > check.tolerance) == ("passed", True)
+
+
 def test_the_reference_is_stopped_in_a_loop_without_end(tmp_path):
     g, body = Builder(), Builder(prefix="body_")
     body.input(dtype="int64")

@@ -11,7 +11,7 @@ from tvm_support import LaterIsFaster, Net, commit_stock_record, records, tune_w
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._records.database import UnparsedTrial
 from tunebook._records.notes import TrialNotes
-from tunebook._tuning.leaderboard import Candidate, Leaderboard
+from tunebook._tuning.leaderboard import Candidate, Leaderboard, RaceResult
 
 pytestmark = pytest.mark.usefixtures("shared_forkserver")
 
@@ -30,6 +30,12 @@ def test_the_finals_pick_the_steady_candidate_and_store_it_lowest():
     new_times = {trial.run_secs[0]: fmean(times) for trial, times in board.take_new_times()}
     assert new_times == pytest.approx({0.9: 1.2, 1.1: 1.0})
     assert board.take_new_times() == []
+
+
+def test_drift_is_taken_out_but_one_disturbed_sample_of_the_rival_is_no_gain():
+    rival = Candidate(UnparsedTrial(b"[]", (1.0,) * 3, None, None, TrialNotes()), is_ours=True)
+    assert RaceResult("", [3.0] * 3, rival, [2.0] * 3).steady_samples == [1.5] * 3
+    assert RaceResult("", [1.0] * 3, rival, [1.0, 9.0, 1.0]).steady_samples == [1.0] * 3
 
 
 @pytest.mark.parametrize("crashes", [False, True])

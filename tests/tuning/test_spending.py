@@ -11,6 +11,8 @@ from tunebook._cli.progress import print_summary
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._schedules.backends import own_sketches
 from tunebook._tuning import task_scheduler, warm_start
+from tunebook._tuning.settings import Settings
+from tunebook._tuning.sketch_search import SketchSearch
 
 pytestmark = pytest.mark.usefixtures("shared_forkserver")
 
@@ -97,3 +99,15 @@ def test_a_donor_lends_what_it_changed_and_the_kernel_keeps_the_rest_of_its_defa
     assert warm_start._changed(task, donor, theirs | {"unroll": unroll}, "log") == [
         (sketch, ours | {"unroll": unroll}, "log")
     ]
+
+
+@pytest.mark.parametrize("tuner", ["auto", "droplet", "random"])
+def test_a_tuner_proposes_no_two_points_that_settle_to_one(tuner):
+    settings = Settings(db="unused", tuner=tuner)
+    search = SketchSearch(named_kernel("depthwise:1x8x16x3x1"), HOST, settings, 0, 100, {})
+    programs = []
+    for number in range(40):
+        proposal = search.ask()
+        search.tell(proposal, [2 - number / 40])
+        programs.append((proposal.sketch.name, str(proposal.sketch.settled(proposal.point))))
+    assert len(set(programs)) == 40

@@ -17,6 +17,8 @@ PACK_NONE, PACK_JOB, PACK_FIRST = range(3)
 # Where the input is padded: all of it beforehand, in each job (by filling and copying, or by one
 # masked copy), or at each load.
 PAD_FIRST, PAD_JOB, PAD_MASKED, PAD_INLINE = range(4)
+#: A product whose sums have so few steps spends much of its time outside them.
+SHORT_SUM = 32
 
 _GROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _MULTIPLY_ADDS_PER_CYCLE = 2
@@ -139,7 +141,6 @@ class TileModel:
             if is_window
             else 9
         )
-        in_job = PAD_MASKED if self._is_avx512 else PAD_JOB
         base: Point = {
             "chunk": self._span,
             "group": 1,
@@ -147,9 +148,20 @@ class TileModel:
             "depth": shape.depth,
             "unroll": whole if self._reduction <= whole else 4 if innermost <= 4 else 1,
             "pack": PACK_JOB if shape.can_pack else PACK_NONE,
-            "pad": PAD_FIRST if shape.is_contraction or not shape.padding else in_job,
+            "pad": self._usual_padding(),
         }
         return base | {name: values[0] for name, values in knobs.items() if len(values) == 1}
+
+    def _usual_padding(self) -> int:
+        shape = self._shape
+        if not shape.padding:
+            return PAD_FIRST
+        # Without masks, a padded copy costs more than testing the position does in a short sum.
+        is_short = not shape.is_contraction or self._reduction <= SHORT_SUM
+        is_wide = shape.padding.write.item_bytes == 4
+        if is_short and is_wide and not self._is_avx512 and self._pads_whole_vectors():
+            return PAD_INLINE
+        return PAD_FIRST if shape.is_contraction else PAD_MASKED if self._is_avx512 else PAD_JOB
 
     def _blocked(self, point: Point) -> Point:
         """Choose the knobs outside the register tile, a few that interact at a time."""

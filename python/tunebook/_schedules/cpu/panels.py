@@ -23,6 +23,7 @@ from tvm.target import Target
 
 from tunebook._schedules.analysis import Stage, constant
 from tunebook._schedules.cpu import written
+from tunebook._schedules.cpu.cost_model import SHORT_SUM
 from tunebook._schedules.cpu.panel_shape import PanelShape, panel_shape
 from tunebook._schedules.sketch import Point, Sketch, at_most, divisors, fuse, nearest
 from tunebook._tvm.dot_products import ways_of
@@ -36,6 +37,8 @@ _MULTIPLY_ADDS_PER_CYCLE, _MULTIPLY_ADD_LATENCY, _LOADS_PER_CYCLE = 2, 4, 2
 _LIKELY_ROWS = 240
 # So few rows wait for their weights, and short slices let the fetching start sooner.
 _FEW_ROWS = 64
+# With fewer rows, a product of short sums takes too little time for its sketch to matter.
+_MANY_ROWS = 1024
 # A slice of fewer steps spends too long on putting its sums away.
 _LEAST_STEPS = 64
 
@@ -45,6 +48,16 @@ def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> l
     shape = panel_shape(stages or [], cpu)
     is_suited = stages and shape and (shape.is_packed or written.varies(mod))
     return [Panels(stages, shape, cpu)] if stages and shape and is_suited else []
+
+
+def _is_thin(shape: PanelShape, cpu: Cpu) -> bool:
+    """Tell whether small tiles would spend longer on finding their rows than on their sums.
+
+    The tiles sketch is faster then, as it steps from each row to the next.
+    """
+    is_short = shape.anchor.size(shape.anchor.reduced) <= SHORT_SUM
+    is_plain = shape.weights.item_bytes == 4 and not shape.is_widened and not shape.batch_axes
+    return is_short and is_plain and (shape.rows or 0) >= _MANY_ROWS and cpu.registers <= 16
 
 
 class Panels(Sketch):
@@ -62,7 +75,7 @@ class Panels(Sketch):
             "depth": [n for n in divisors(length or 1) if n >= min(16, length or 1)],
             "prefetch": [0, 1],
         } | ({"widen": [0, 1]} if shape.is_widened else {})
-        self.leads = shape.is_packed
+        self.leads = shape.is_packed and not _is_thin(shape, cpu)
         ways = (dot for dot in ways_of(cpu) if dot.group == shape.group)
         self._spare = max((dot.spare_registers for dot in ways), default=0)
 
