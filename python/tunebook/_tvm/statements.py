@@ -27,6 +27,13 @@ def as_expr(size: Any) -> Expr:
     return tirx.const(size, "int64") if isinstance(size, int) else size
 
 
+def is_equal(a: Any, b: Any) -> bool:
+    """Tell whether two sizes are equal, whatever their variables hold."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    return bool(tvm.sym.Analyzer().can_prove_equal(as_expr(a), as_expr(b)))
+
+
 def new_buffer(shape: Sequence[Any], dtype: str, name: str) -> Any:
     return tirx.decl_buffer([as_expr(size) for size in shape], dtype, name, layout=None)
 

@@ -12,7 +12,6 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._compiler.choices import Choose
-from tunebook._compiler.passes.views import is_equal
 from tunebook._tvm.processor import Cpu
 from tunebook._tvm.statements import (
     Expr,
@@ -20,6 +19,7 @@ from tunebook._tvm.statements import (
     apart,
     as_expr,
     coordinates,
+    is_equal,
     loop,
     prefetch,
     scalar,

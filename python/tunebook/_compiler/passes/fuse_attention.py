@@ -25,7 +25,7 @@ from tunebook._compiler.passes.check_indices import SAFE_INDICES
 from tunebook._compiler.passes.flow import Flow, number_of, site_at, sizes_of
 from tunebook._compiler.passes.handwritten import FLOPS, call_kernel, handwritten
 from tunebook._compiler.passes.vector_math import with_vector_math
-from tunebook._compiler.passes.views import View, is_equal
+from tunebook._compiler.passes.views import View
 from tunebook._schedules.analysis import find
 from tunebook._tvm.processor import Cpu, cpu_of
 from tunebook._tvm.statements import (
@@ -33,6 +33,7 @@ from tunebook._tvm.statements import (
     Variable,
     as_expr,
     coordinates,
+    is_equal,
     new_buffer,
     scalar,
     store,

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import tvm
-
 from tunebook._compiler.passes.calls import op_name
 from tunebook._compiler.passes.flow import Flow, number_of, sizes_of
 from tunebook._schedules.analysis import constant
-from tunebook._tvm.statements import Expr, as_expr, coordinates
+from tunebook._tvm.statements import Expr, as_expr, coordinates, is_equal
 
 #: An axis as the runs that it is merged from, outermost first. A run is a count and a stride.
 Runs = tuple[tuple[Any, Any], ...]
@@ -37,12 +35,6 @@ class View:
 def _distance(runs: Sequence[tuple[Any, Any]], index: Expr) -> Expr:
     indices = coordinates(as_expr(index), [as_expr(count) for count, _ in runs])
     return sum((i * stride for i, (_, stride) in zip(indices, runs, strict=True)), as_expr(0))
-
-
-def is_equal(a: Any, b: Any) -> bool:
-    if isinstance(a, int) and isinstance(b, int):
-        return a == b
-    return bool(tvm.sym.Analyzer().can_prove_equal(as_expr(a), as_expr(b)))
 
 
 def whole(tensor: Any) -> View:

@@ -9,7 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tunebook._schedules.analysis import Stage, constant, describe_blocks, find
+from tunebook._schedules.analysis import Stage, describe_blocks, find
 from tunebook._tvm.statements import Expr, scalar, store, substituted
 
 #: A value for some of a stage's axes, by their positions.
@@ -80,9 +80,3 @@ def formulas_of(func: tirx.PrimFunc) -> list[Formula]:
 
 def ceiling(a: Expr, b: Any) -> Expr:
     return tirx.truncdiv(a + (b - 1), b)
-
-
-def is_same_extent(a: Expr, b: Expr) -> bool:
-    if constant(a) is not None or constant(b) is not None:
-        return constant(a) == constant(b)
-    return bool(tvm.sym.Analyzer().can_prove_equal(a, b))

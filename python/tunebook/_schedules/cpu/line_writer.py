@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from tunebook._schedules.analysis import constant
-from tunebook._schedules.cpu.formulas import Formula, Place, is_same_extent
+from tunebook._schedules.cpu.formulas import Formula, Place
 from tunebook._tvm.processor import Cpu
-from tunebook._tvm.statements import Expr, coordinates, loop, loops, scratch, store
+from tunebook._tvm.statements import Expr, coordinates, is_equal, loop, loops, scratch, store
 
 # Less work than this is not worth waking other threads for.
 _LEAST_PARALLEL = 2**14
@@ -174,7 +174,7 @@ def _shared_axes(formulas: Sequence[Formula]) -> int:
 
     def is_row(formula: Formula, axis: int) -> bool:
         stage = formula.stage
-        if axis not in stage.spatial or not is_same_extent(formula.extent(axis), last.extent(axis)):
+        if axis not in stage.spatial or not is_equal(formula.extent(axis), last.extent(axis)):
             return False
         accesses = [stage.write, *(read for read in stage.reads if read.buffer in written)]
         is_aligned = all(access.plain[axis : axis + 1] == (axis,) for access in accesses)

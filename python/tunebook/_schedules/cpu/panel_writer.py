@@ -8,7 +8,7 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._schedules.analysis import constant
-from tunebook._schedules.cpu.formulas import Formula, Place, ceiling, is_same_extent
+from tunebook._schedules.cpu.formulas import Formula, Place, ceiling
 from tunebook._schedules.cpu.line_writer import write_lines
 from tunebook._schedules.cpu.panel_shape import PanelShape, panel_shape
 from tunebook._schedules.cpu.panel_steps import WideningStep, step_of
@@ -19,6 +19,7 @@ from tunebook._tvm.statements import (
     Variable,
     apart,
     coordinates,
+    is_equal,
     loop,
     loops,
     prefetch,
@@ -51,7 +52,7 @@ def _can_follow(anchor: Formula, later: Formula, shape: PanelShape) -> bool:
         return False
     return (
         all(stage.is_aligned(access) for access in (*reads, stage.write))
-        and all(is_same_extent(anchor.extent(a), later.extent(a)) for a in range(shape.vector))
+        and all(is_equal(anchor.extent(a), later.extent(a)) for a in range(shape.vector))
         and (stage.extents[-1] or math.inf) <= shape.blocks * shape.lanes
     )
 
