@@ -32,10 +32,11 @@ def test_the_finals_pick_the_steady_candidate_and_store_it_lowest():
     assert board.take_new_times() == []
 
 
-def test_drift_is_taken_out_but_one_disturbed_sample_of_the_rival_is_no_gain():
+def test_drift_is_taken_out_and_disturbed_samples_count_for_little():
     rival = Candidate(UnparsedTrial(b"[]", (1.0,) * 3, None, None, TrialNotes()), is_ours=True)
     assert RaceResult("", [3.0] * 3, rival, [2.0] * 3).steady_samples == [1.5] * 3
-    assert RaceResult("", [1.0] * 3, rival, [1.0, 9.0, 1.0]).steady_samples == [1.0] * 3
+    assert RaceResult("", [1.0] * 3, rival, [9.0, 9.0, 1.0]).steady_samples == [1.0] * 3
+    assert RaceResult("", [1.0, 9.0], rival, [1.0] * 2).steady_samples == [1.0, 1.1]
 
 
 @pytest.mark.parametrize("crashes", [False, True])

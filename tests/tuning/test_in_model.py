@@ -73,6 +73,19 @@ def scripted(unit_s=1e-3, race=(1, 0.5), comparison=(1, 0.5)):
     return Scripted
 
 
+def with_whole_runs(ratios):
+    """Return a measurer whose winner holds, while whole runs take these shares of the time."""
+
+    class Noisy(scripted()):
+        def race_in_model(self, job, expected_run_s):
+            outcome = super().race_in_model(job, expected_run_s)
+            if whole := outcome.value.whole:
+                whole[1] = [s * ratio for s, ratio in zip(whole[0], ratios, strict=True)]
+            return outcome
+
+    return Noisy
+
+
 def picked(db, kernel):
     """Return the record that compiling takes, having checked that stock TVM takes it too."""
     exact = next(History(db).exact(kernel.mod, HOST))
@@ -91,7 +104,7 @@ def test_a_model_is_timed_cold_and_as_a_whole_and_the_notes_keep_both(tmp_path, 
     assert {note["timing"] for note in notes(db)} == {"cold"}
     (shown,), (stored,) = result["models"], read_model_times(find_sources([db]))
     assert (stored.name, stored.tuned_s, stored.runs) == ("net", shown["tuned_s"], 7)
-    assert stored.speedup >= 1
+    assert stored.speedup == shown["speedup"]
     (part,) = stored.kernels
     assert (part.name, part.calls) == (kernel.name, LAYERS)
     assert 0 < part.limit_s <= part.tuned_s == result["kernels"][0]["best_s"]
@@ -113,6 +126,18 @@ def test_only_a_clear_win_inside_the_model_is_picked(
     assert times.speedup == pytest.approx(speedup)
     assert times.default_s / times.tuned_s == pytest.approx(speedup)
     assert (picked(tmp_path, kernel).notes.origin == "default") == (speedup == 1)
+
+
+@pytest.mark.parametrize(
+    ("ratios", "is_kept"), [([1.2, 0.9] * 3 + [1.02], True), ([1.05] * 7, False)]
+)
+def test_only_a_clear_loss_of_the_whole_model_takes_a_winner_back(
+    tmp_path, model, kernel, ratios, is_kept
+):
+    result = tune_with(with_whole_runs(ratios), model, tmp_path, trials=4, tuner="random")
+
+    assert (picked(tmp_path, kernel).notes.origin != "default") == is_kept
+    assert result.models[0].speedup == pytest.approx(1 / 1.02 if is_kept else 1)
 
 
 def test_a_schedule_that_had_no_finals_is_not_picked_until_a_later_run_races_it(

@@ -135,11 +135,12 @@ class Finals:
                 if is_due and (comparison := models.compare(number, deadline)):
                     found[number] = comparison
             has_time = time.monotonic() + models.comparison_s() < deadline
+            # A whole model's time is noisier than a kernel's, so only a clear loss undoes them all.
             losers = {
                 task
                 for comparison in found.values()
                 for task, (_, ratio) in comparison.bests.items()
-                if (ratio > 1 if is_first and has_time else comparison.gain < 1)
+                if (ratio > 1 if is_first and has_time else comparison.is_loss)
             }
             for task in losers:
                 task.leaderboard.fall_back()

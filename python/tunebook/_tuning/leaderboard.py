@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 from typing import Any
 
 from tunebook._records.database import Trial, UnparsedTrial
@@ -23,6 +23,8 @@ _KEPT, _CONTENDING = 8, 1.25
 _GAIN = 0.99
 # A record that is set behind the winner is stored with at least this many times its time.
 _BEHIND = 1.01
+# For the search, a sample counts as at most this many times the fastest of its race.
+_DISTURBED = 1.1
 
 
 def trial_samples(record: UnparsedTrial) -> Sequence[float]:
@@ -103,10 +105,12 @@ class RaceResult:
 
     @property
     def steady_samples(self) -> list[float]:
-        """The samples, divided by how much slower than usual the rival ran."""
-        # With a mean, one disturbed sample of the rival would make the challenger look fast.
-        drift = median(self.rival_samples) / median(self.rival.steady_samples) if self.rival else 1
-        return [sample / drift for sample in self.samples]
+        """The samples, divided by how much slower than usual the rival ran.
+
+        Disturbances only ever add time, so the fastest sample of each side sets its level.
+        """
+        drift = min(self.rival_samples) / min(self.rival.steady_samples) if self.rival else 1.0
+        return [min(sample, _DISTURBED * min(self.samples)) / drift for sample in self.samples]
 
 
 class Leaderboard:

@@ -28,7 +28,7 @@ from tunebook.search._significance import clearly_beats, paired_ratio
 
 # The samples of a profile. A finalist gets as many as this share of the time limit allows.
 _PROFILE_SAMPLES, _SHARE = 3, 0.05
-_FEWEST_SAMPLES, _USUAL_SAMPLES, _MOST_SAMPLES = 6, 15, 30
+_FEWEST_SAMPLES, _USUAL_SAMPLES, _MOST_SAMPLES = 6, 15, 100
 # For each sample, the race takes a run of every finalist, and the comparisons about as many.
 _RUNS_A_SAMPLE = FINALISTS + 5
 # Fewer pairs of runs than this say nothing of a model.
@@ -53,6 +53,8 @@ class Comparison:
     bests: dict[Task, tuple[Candidate | None, float]]
     #: The part of the speedup that is due to schedules, and not to choices about the graph.
     gain: float
+    #: Whether the schedules make the whole model slower, beyond what noise would explain.
+    is_loss: bool
 
     @property
     def is_current(self) -> bool:
@@ -225,7 +227,7 @@ class ModelRaces:
             threads=self._measurer.threads,
             date=date,
         )
-        return Comparison(times, bests, gain)
+        return Comparison(times, bests, gain, is_tuned and clearly_beats(*found.whole[:2]))
 
     def _name(self, number: int) -> str:
         """A model with a range is tuned at several sizes, under one name."""
