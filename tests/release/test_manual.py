@@ -49,8 +49,7 @@ def belongings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("belongings")
     net = Net(input=[1, 3, 224, 224])
     net.op("Conv", "input", net.weights(8, 3, 2, 2), strides=[8, 8], name="logits")
-    for name in ("resnet18.onnx", "model.onnx"):
-        onnx.save(net.model("logits"), folder / name)
+    onnx.save(net.model("logits"), folder / "model.onnx")
     net = Net(states=["batch", "length", 8])
     onnx.save(net.model(net.op("Tanh", "states")), folder / "encoder.onnx")
     onnx.save(stand_in_for_minilm(), folder / "minilm.onnx")
