@@ -20,8 +20,6 @@ _GAIN = 0.01
 _HOPE = 0.1
 # A limit is an estimate, so this share of a task's time always counts as open to gains.
 _LEAST_ROOM = 0.05
-# The last of a stake is the hardest to gain, so hope shrinks once it is under this share of a time.
-_AMPLE_ROOM = 0.3
 # A task with less than this share of its model's time waits this many times longer for its turn.
 _NEGLIGIBLE, _LONGER = 0.002, 4
 
@@ -155,8 +153,7 @@ class Scheduler:
             return 0.0
         # No round can gain more than is left, however much the last ones did.
         gain = min(task.stake, task.weight * (recent[0] - recent[-1])) / (self.window - 1)
-        room = min(1, task.stake / (_AMPLE_ROOM * _time(task) or 1))
-        hope = _HOPE * room * task.stake / (1 + _stale(task))
+        hope = _HOPE * task.stake / (1 + _stale(task))
         return (gain / 2 + hope) / max(task.trial_s, 1e-9)
 
 
