@@ -210,6 +210,10 @@ class TileModel:
         is_crowded = rows * vectors + rows + vectors > self._cpu.registers
         if self._is_avx512 and shape.is_contraction and shape.is_sliding and is_crowded:
             step *= 1.3
+        # A window's input is kept for the next taps too, and 16 registers soon run out.
+        is_spilled = rows * vectors + rows + 2 > self._cpu.registers
+        if not shape.is_contraction and self._cpu.registers <= 16 and is_spilled:
+            step *= 1.5
         return float(self._batch * runs * panels * step * self._reduction)
 
     def cycles(self, point: Point) -> float:

@@ -27,14 +27,28 @@ class Step:
     ``rows`` give the other axes of each row.
     """
 
-    def __init__(self, anchor: Formula, shape: PanelShape, vectors: int) -> None:
+    def __init__(self, anchor: Formula, shape: PanelShape, vectors: int, registers: int) -> None:
         self.anchor, self.shape, self.index, self._vectors = anchor, shape, anchor.index, vectors
+        self._registers = registers
 
     def vectors(self) -> Any:
         return loop(self.index(self._vectors), "unroll")
 
     def lanes(self) -> Any:
         return loop(self.index(self.shape.lanes), "vectorized")
+
+    def sums_of(self, rows: Sequence[Place]) -> Iterator[tuple[Expr, Place, Expr]]:
+        """Run through a tile's sums. Give the row's number and place, and the vector's number.
+
+        LLVM keeps the operands of the inner loop in registers. If a tile leaves too few for its
+        vectors, the rows go inside, or some sums would move to memory and back at every step.
+        """
+        is_crowded = (len(rows) + 1) * self._vectors + 1 > self._registers
+        inside = len(rows) if is_crowded and len(rows) < self._vectors else 1
+        for first in range(0, len(rows), inside):
+            with self.vectors() as vector:
+                for row in range(first, first + inside):
+                    yield self.index(row), rows[row], vector
 
     @contextlib.contextmanager
     def within(self, step: Place) -> Iterator[tuple[Expr, Place]]:
@@ -48,18 +62,20 @@ class Step:
     def write(self, sums: Any, rows: Sequence[Place], step: Place, columns: Columns) -> None:
         anchor = self.anchor
         with self.within(step) as (_, place):
-            for row, own in enumerate(rows):
-                with self.vectors() as vector, self.lanes() as lane:
+            for row, own, vector in self.sums_of(rows):
+                with self.lanes() as lane:
                     at = {**own, **place, self.shape.vector: columns(vector) + lane}
-                    slot = self.index(row), vector, lane
+                    slot = row, vector, lane
                     store(sums, slot, anchor.value(at, anchor.buffer, sums[slot]))
 
 
 class WideningStep(Step):
     """Weights that are stored narrow are widened once, for all the rows that follow."""
 
-    def __init__(self, anchor: Formula, shape: PanelShape, vectors: int, factors: Factors) -> None:
-        super().__init__(anchor, shape, vectors)
+    def __init__(
+        self, anchor: Formula, shape: PanelShape, vectors: int, registers: int, factors: Factors
+    ) -> None:
+        super().__init__(anchor, shape, vectors, registers)
         self._data, self._weight = factors
 
     def write(self, sums: Any, rows: Sequence[Place], step: Place, columns: Columns) -> None:
@@ -90,10 +106,10 @@ class WideningStep(Step):
     def _multiply(
         self, sums: Any, rows: Sequence[Place], at: Place, wide: Any, slot: Sequence[Expr]
     ) -> None:
-        for row, own in enumerate(rows):
+        for row, own, vector in self.sums_of(rows):
             data = self.anchor.at(self._data, {**own, **at})
-            with self.vectors() as vector, self.lanes() as lane:
-                place = self.index(row), vector, lane
+            with self.lanes() as lane:
+                place = row, vector, lane
                 store(sums, place, sums[place] + data * wide[(*slot, vector, lane)])
 
 
@@ -101,9 +117,15 @@ class DotStep(Step):
     """One of the processor's dot products takes the whole inner axis."""
 
     def __init__(
-        self, anchor: Formula, shape: PanelShape, vectors: int, loads: Factors, dot: Dot
+        self,
+        anchor: Formula,
+        shape: PanelShape,
+        vectors: int,
+        registers: int,
+        loads: Factors,
+        dot: Dot,
     ) -> None:
-        super().__init__(anchor, shape, vectors)
+        super().__init__(anchor, shape, vectors, registers - dot.spare_registers)
         (self._data, self._weight), self._dot = loads, dot
 
     def _run(self, load: Expr, place: Place, count: int) -> Expr:
@@ -114,13 +136,12 @@ class DotStep(Step):
     def write(self, sums: Any, rows: Sequence[Place], step: Place, columns: Columns) -> None:
         shape, index, group = self.shape, self.index, self._dot.group
         whole = tirx.Ramp(index(0), index(1), shape.lanes)
-        for row, own in enumerate(rows):
-            with self.vectors() as vector:
-                at = {**own, **step, shape.vector: columns(vector)}
-                word = tirx.reinterpret("int32", self._run(self._data, at, group))
-                weights = self._run(self._weight, at, shape.lanes * group)
-                slot = index(row), vector, whole
-                store_vector(sums, slot, add_products(self._dot, sums[slot], word, weights))
+        for row, own, vector in self.sums_of(rows):
+            at = {**own, **step, shape.vector: columns(vector)}
+            word = tirx.reinterpret("int32", self._run(self._data, at, group))
+            weights = self._run(self._weight, at, shape.lanes * group)
+            slot = row, vector, whole
+            store_vector(sums, slot, add_products(self._dot, sums[slot], word, weights))
 
 
 def step_of(anchor: Formula, shape: PanelShape, vectors: int, cpu: Cpu) -> Step:
@@ -129,15 +150,15 @@ def step_of(anchor: Formula, shape: PanelShape, vectors: int, cpu: Cpu) -> Step:
         axes = [axis.var for axis in anchor.block.iter_vars]
         of_data, of_weight = ({position(axes, v) for v in find(f, tirx.Var)} for f in factors)
         if shape.vector not in of_data and of_weight.isdisjoint(shape.row_axes):
-            return WideningStep(anchor, shape, vectors, factors)
+            return WideningStep(anchor, shape, vectors, cpu.registers, factors)
     pairs_fit = anchor.block.annotations.get(PAIRS_FIT)
     if factors and pairs_fit is not None and shape.lanes == cpu.lanes(4):
         loads = factors[0].value, factors[1].value
         for dot in ways_of(cpu):
             is_exact = bool(pairs_fit) or not dot.saturates
             if (dot.dtype, dot.group) == (str(loads[0].ty.dtype), shape.group) and is_exact:
-                return DotStep(anchor, shape, vectors, loads, dot)
-    return Step(anchor, shape, vectors)
+                return DotStep(anchor, shape, vectors, cpu.registers, loads, dot)
+    return Step(anchor, shape, vectors, cpu.registers)
 
 
 def _factors(anchor: Formula) -> Factors | None:

@@ -1,0 +1,35 @@
+"""A default's sums stay in the 16 registers of AVX2. On the stack they cost up to half again."""
+
+import re
+
+import numpy as np
+import pytest
+import tvm
+from foreign_kernels import assembly_of, only_kernel, runs_here
+from onnx_support import Builder
+
+TARGET = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell"
+
+
+def innermost_loops(assembly):
+    """Yield the runs of instructions that end with a jump back to their own start."""
+    for label, body in re.findall(r"^(\.LBB\w+):\n((?:(?!\.LBB).*\n)+)", assembly, re.MULTILINE):
+        loop, jump, _ = body.partition(f"\t{label}\n")
+        if jump:
+            yield loop
+
+
+@pytest.mark.parametrize("rows", [3, 9, 50, 98])
+def test_a_product_keeps_its_tile_off_the_stack(rows):
+    rng, g = np.random.default_rng(0), Builder()
+    data, weights = (rng.random(shape, "float32") for shape in ((rows, 96), (96, 160)))
+    product = g.MatMul(g.input(rows, 96), g.constant(weights))
+    kernel, arguments = only_kernel(g.model(product), TARGET, data)
+
+    sums = [loop for loop in innermost_loops(assembly_of(kernel)) if "vfmadd" in loop]
+    assert sums
+    assert not any(re.search(r"%ymm\d+, -?\d*\(%r[sb]p\)", loop) for loop in sums)
+    if runs_here(TARGET):
+        tensors = [tvm.runtime.tensor(array) for array in arguments]
+        kernel(*tensors)
+        np.testing.assert_allclose(tensors[-1].numpy(), data @ weights, rtol=1e-5)
