@@ -11,6 +11,8 @@ that borrowing keeps. --reuse keeps the databases of an earlier run.
 import argparse
 import json
 import re
+import shutil
+import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -24,6 +26,8 @@ from tunebook import load
 
 # A smaller share of the time than this is lost in the noise.
 LEAST_GAIN = 0.015
+# Where its memory happens to lie moves a library's time by a few percent, so each is loaded anew.
+LOADS = 12
 
 
 def borrow(options):
@@ -36,13 +40,15 @@ def borrow(options):
         donor, *others = (Resized(name, dimension, int(n), options) for n in sizes.split(","))
         history = options.db or donor.tuned()
         for model in others:
-            libraries = [model.compiled(db) for db in (None, model.tuned(), history)]
-            times = in_turns(libraries, model.feeds, options.race_time)
-            turns = 1 - times[:, 1:] / times[:, :1]
-            saved = np.median(turns, axis=0)
+            with tempfile.TemporaryDirectory() as folder:
+                dbs = {"default": None, "anew": model.tuned(), "borrowed": history}
+                paths = [model.compiled(db, Path(folder, f"{kind}.so")) for kind, db in dbs.items()]
+                times = over_loads(paths, model.feeds, options.race_time)
+            savings = 1 - times[:, 1:] / times[:, :1]
+            saved = np.median(savings, axis=0)
             gains.append(saved)
-            # The spread of the share, over resamples of the turns.
-            drawn = np.random.default_rng(0).choice(turns, (200, len(turns)))
+            # The spread of the share, over resamples of the loads.
+            drawn = np.random.default_rng(0).choice(savings, (200, LOADS))
             spread = np.std(np.median(drawn, axis=1), axis=0).sum() / abs(saved[0])
             kept = (
                 (f"{saved[1] / saved[0]:.2f}", f"{spread:.2f}")
@@ -74,15 +80,18 @@ class Resized:
             tunebook("tune", *self.arguments, "--db", fresh(self.label), *limits)
         return WORK / self.label
 
-    def compiled(self, db):
-        WORK.mkdir(exist_ok=True)
-        library = WORK / f"{self.label}.so"
+    def compiled(self, db, library):
         tunebook(
             "compile", *self.arguments, *(["--db", db] if db else []), "--no-check", "-o", library
         )
-        model = load(library)
-        library.unlink()
-        return model
+        return library
+
+
+def over_loads(paths, feeds, seconds):
+    """Return a row of median times for each load. All stay loaded, to get other addresses."""
+    copies = ([shutil.copy(p, p.with_suffix(f".{n}.so")) for p in paths] for n in range(LOADS))
+    loads = [list(map(load, own)) for own in copies]
+    return np.array([np.median(in_turns(own, feeds, seconds / LOADS), axis=0) for own in loads])
 
 
 def in_turns(models, feeds, seconds):
@@ -92,7 +101,7 @@ def in_turns(models, feeds, seconds):
         for got, wanted in zip(outputs, usual, strict=True):
             assert np.abs(got - wanted).max() <= 1e-3 * np.abs(wanted).max()
     rng, rows, end = np.random.default_rng(0), [], time.monotonic() + seconds
-    while time.monotonic() < end or len(rows) < 15:
+    while time.monotonic() < end or len(rows) < 3:
         rows.append(np.zeros(len(models)))
         for place in rng.permutation(len(models)):
             models[place](feeds)
@@ -138,7 +147,7 @@ if __name__ == "__main__":
     parser.add_argument("--db", type=Path)
     parser.add_argument("--reuse", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--race-time", type=float, default=10)
+    parser.add_argument("--race-time", type=float, default=20)
     chosen = parser.parse_args()
     chosen.cases = chosen.cases or ["minilm:length=128,64"]
     for part in chosen.parts:
