@@ -126,6 +126,21 @@ def test_tiles_fill_the_registers_of_the_target(target, lanes, register):
     assert all(register in line for line in products)
 
 
+@pytest.mark.parametrize(
+    ("spec", "has_tiles"),
+    [
+        ("conv2d:1x16x20x32x3x1", True),
+        ("depthwise:1x16x24x3x1", True),
+        ("depthwise:1x16x20x5x1", False),
+    ],
+)
+def test_an_image_with_channels_first_is_not_taken_for_packed_weights(spec, has_tiles):
+    target = targets.resolve("llvm -mtriple=x86_64-linux-gnu -mcpu=haswell")
+    found = backends.backend_of(target).sketches(named_kernel(spec))
+    assert found[0].has_tiles == has_tiles
+    assert "panels" in [sketch.name for sketch in found]
+
+
 class TestTracedSketches:
     mod = named_kernel("conv2d:1x8x12x24x3x1")
 

@@ -31,8 +31,15 @@ class PanelShape:
 
     @property
     def is_packed(self) -> bool:
-        """Whether the weights are stored in blocks of one vector."""
+        """Whether the weights are stored in blocks of one vector, or else are a sliding image."""
         return self.is_contraction and self.vector not in self.weights.plain
+
+    @property
+    def slides(self) -> bool:
+        """Whether the vectors come from an image with channels first, and move with the window."""
+        strides = self.weights.strides
+        taps = (axis for axis in self.anchor.reduced if self.anchor.size([axis]) > 1)
+        return any(strides.get(axis) == strides[self.vector] for axis in taps)
 
     @property
     def inner(self) -> int | None:

@@ -60,6 +60,14 @@ def _is_thin(shape: PanelShape, cpu: Cpu) -> bool:
     return is_short and is_plain and (shape.rows or 0) >= _MANY_ROWS and cpu.registers <= 16
 
 
+def _is_channels_first(shape: PanelShape, cpu: Cpu) -> bool:
+    """Tell whether it is a convolution with channels first that the tiles sketch runs as fast.
+
+    That is any but a depthwise one whose lines are not whole vectors. Stock TVM replays tiles well.
+    """
+    return shape.slides and (bool(shape.row_axes) or shape.lanes == cpu.lanes(4))
+
+
 class Panels(Sketch):
     name = "panels"
     serves_any_size = True
@@ -75,7 +83,9 @@ class Panels(Sketch):
             "depth": [n for n in divisors(length or 1) if n >= min(16, length or 1)],
             "prefetch": [0, 1],
         } | ({"widen": [0, 1]} if shape.is_widened else {})
-        self.leads = shape.is_packed and not _is_thin(shape, cpu)
+        self.leads = shape.is_packed and not (
+            _is_thin(shape, cpu) or _is_channels_first(shape, cpu)
+        )
         ways = (dot for dot in ways_of(cpu) if dot.group == shape.group)
         self._spare = max((dot.spare_registers for dot in ways), default=0)
 
