@@ -33,3 +33,14 @@ def test_a_product_keeps_its_tile_off_the_stack(rows):
         tensors = [tvm.runtime.tensor(array) for array in arguments]
         kernel(*tensors)
         np.testing.assert_allclose(tensors[-1].numpy(), data @ weights, rtol=1e-5)
+
+
+def test_a_depthwise_convolution_keeps_its_window_off_the_stack():
+    g, channels, size = Builder(), 144, 30
+    image = g.Transpose(g.input(1, size, size, channels), perm=[0, 3, 1, 2])
+    filtered = g.Conv(image, g.weights(channels, 1, 3, 3), group=channels)
+    model = g.model(g.Transpose(filtered, perm=[0, 2, 3, 1]))
+    kernel, _ = only_kernel(model, TARGET, None)
+
+    spills = re.findall(r"%ymm\d+, -?\d*\(%r[sb]p\)", assembly_of(kernel))
+    assert len(spills) < 9, "a tile that fits spills less than once for each of the nine taps"

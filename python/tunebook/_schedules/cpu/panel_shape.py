@@ -31,15 +31,22 @@ class PanelShape:
 
     @property
     def is_packed(self) -> bool:
-        """Whether the weights are stored in blocks of one vector, or else are a sliding image."""
-        return self.is_contraction and self.vector not in self.weights.plain
+        """Whether the weights are stored in blocks of one vector."""
+        return self._has_computed_columns and not self.is_channels_first
 
     @property
-    def slides(self) -> bool:
+    def is_channels_first(self) -> bool:
         """Whether the vectors come from an image with channels first, and move with the window."""
+        if not self._has_computed_columns:
+            return False
         strides = self.weights.strides
         taps = (axis for axis in self.anchor.reduced if self.anchor.size([axis]) > 1)
         return any(strides.get(axis) == strides[self.vector] for axis in taps)
+
+    @property
+    def _has_computed_columns(self) -> bool:
+        """Whether a product finds its vectors by a formula of the column, not by the column."""
+        return self.is_contraction and self.vector not in self.weights.plain
 
     @property
     def inner(self) -> int | None:

@@ -46,7 +46,9 @@ _LEAST_STEPS = 64
 def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> list[Sketch]:
     cpu = cpu_of(target)
     shape = panel_shape(stages or [], cpu)
-    is_suited = stages and shape and (shape.is_packed or written.varies(mod))
+    is_suited = (
+        stages and shape and (shape.is_packed or shape.is_channels_first or written.varies(mod))
+    )
     return [Panels(stages, shape, cpu)] if stages and shape and is_suited else []
 
 
@@ -60,12 +62,15 @@ def _is_thin(shape: PanelShape, cpu: Cpu) -> bool:
     return is_short and is_plain and (shape.rows or 0) >= _MANY_ROWS and cpu.registers <= 16
 
 
-def _is_channels_first(shape: PanelShape, cpu: Cpu) -> bool:
-    """Tell whether it is a convolution with channels first that the tiles sketch runs as fast.
-
-    That is any but a depthwise one whose lines are not whole vectors. Stock TVM replays tiles well.
-    """
-    return shape.slides and (bool(shape.row_axes) or shape.lanes == cpu.lanes(4))
+def _leads(shape: PanelShape, cpu: Cpu) -> bool:
+    """Tell whether panels make a better default than the tiles sketch does."""
+    if shape.is_channels_first:
+        # Tiles are as fast, and stock TVM replays them well. The exception is a depthwise
+        # convolution whose lines are not whole vectors.
+        is_better = not shape.row_axes and shape.lanes != cpu.lanes(4)
+    else:
+        is_better = shape.is_packed
+    return is_better and not _is_thin(shape, cpu)
 
 
 class Panels(Sketch):
@@ -83,9 +88,7 @@ class Panels(Sketch):
             "depth": [n for n in divisors(length or 1) if n >= min(16, length or 1)],
             "prefetch": [0, 1],
         } | ({"widen": [0, 1]} if shape.is_widened else {})
-        self.leads = shape.is_packed and not (
-            _is_thin(shape, cpu) or _is_channels_first(shape, cpu)
-        )
+        self.leads = _leads(shape, cpu)
         ways = (dot for dot in ways_of(cpu) if dot.group == shape.group)
         self._spare = max((dot.spare_registers for dot in ways), default=0)
 
