@@ -10,7 +10,7 @@ from tvm import relax, tirx
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.inputs import index_limit
 from tunebook._compiler.kernels import Kernel
-from tunebook._compiler.passes.calls import dtype_of
+from tunebook._compiler.passes.calls import NAME_SEPARATOR, dtype_of
 from tunebook._compiler.passes.fuse import variables_of
 from tunebook._compiler.passes.handwritten import FLOPS
 from tunebook._core import __version__
@@ -128,7 +128,8 @@ def _handwritten(model: Model) -> Iterator[KernelInfo]:
 
 def _nodes(model: Model, functions: Sequence[str]) -> list[str]:
     variables = (name for function in functions for name in variables_of(model.mod, function))
-    return list(dict.fromkeys(filter(None, (_node_of(name, model.nodes) for name in variables))))
+    labels = (label for name in variables for label in name.split(NAME_SEPARATOR))
+    return list(dict.fromkeys(filter(None, (_node_of(label, model.nodes) for label in labels))))
 
 
 def _node_of(variable: str, nodes: Mapping[str, str]) -> str | None:

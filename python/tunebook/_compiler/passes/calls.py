@@ -1,6 +1,6 @@
 """Reading and replacing the calls of a Relax graph."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ Array = npt.NDArray[Any]
 Rule = Callable[[relax.BlockBuilder, Any, Any], Any]
 
 BYTES = ("int8", "uint8")
+#: No label of a node has three underscores in a row.
+NAME_SEPARATOR = "___"
 
 
 def op_name(call: Any) -> str:
@@ -73,6 +75,30 @@ def calls(mod: tvm.IRModule) -> list[Any]:
     return [expr for expr in found if isinstance(expr, tvm.ir.Call)]
 
 
+def shared_name(variables: Iterable[Any]) -> str:
+    """Return a name for one variable that does the work of all these."""
+    return NAME_SEPARATOR.join(str(var.name) for var in variables)
+
+
+class _NamingBuilder:
+    """A builder that names new variables after the one that they replace.
+
+    A variable's name is all that ties a kernel to the nodes of the user's model.
+    """
+
+    def __init__(self, builder: relax.BlockBuilder, replaced: Any) -> None:
+        self._builder, self._replaced = builder, replaced
+
+    def emit(self, expr: Any, name_hint: str = "") -> Any:
+        return self._builder.emit(expr, name_hint or str(self._replaced.name))
+
+    def emit_te(self, *args: Any, **kwargs: Any) -> Any:
+        return self.emit(self._builder.call_te(*args, **kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._builder, name)
+
+
 @relax.expr_functor.mutator
 class _Rewriter(relax.PyExprMutator):  # type: ignore[misc]
     def __init__(self, mod: tvm.IRModule, rule: Rule) -> None:
@@ -82,7 +108,7 @@ class _Rewriter(relax.PyExprMutator):  # type: ignore[misc]
     def visit_var_binding_(self, binding: Any) -> None:
         value = self.visit_expr(binding.value)
         if isinstance(value, tvm.ir.Call):
-            replacement = self._rule(self.builder_, binding.var, value)
+            replacement = self._rule(_NamingBuilder(self.builder_, binding.var), binding.var, value)
             value = value if replacement is None else self.builder_.normalize(replacement)
         self.builder_.emit_normalized(relax.VarBinding(binding.var, value))
 

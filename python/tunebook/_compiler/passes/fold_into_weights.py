@@ -28,6 +28,8 @@ class _Affine:
     """A convolution or matmul with constant weights, times ``scale``, plus ``shift``."""
 
     call: Any
+    #: Of the variable that the call is bound to.
+    name: str
     #: The result's channel axis, counted from the end, and the same axis of the weights.
     axis: int
     weight_axis: int
@@ -57,7 +59,7 @@ def _chains(mod: tvm.IRModule, uses: Counter[Any]) -> dict[Any, _Affine]:
     chains: dict[Any, _Affine] = {}
     for binding in _bindings(mod):
         if isinstance(binding, relax.VarBinding) and isinstance(call := binding.value, tvm.ir.Call):
-            if start := _start(call):
+            if start := _start(binding.var, call):
                 chains[binding.var] = start
             elif step := _step(call, chains, uses):
                 before, chains[binding.var] = step
@@ -69,7 +71,7 @@ def _bindings(mod: tvm.IRModule) -> list[Any]:
     return [b for _, func in graphs(mod) for block in func.body.blocks for b in block.bindings]
 
 
-def _start(call: Any) -> _Affine | None:
+def _start(var: Any, call: Any) -> _Affine | None:
     name = op_name(call)
     if name not in ("nn.conv2d", "matmul") or not is_weights(call.args[1]):
         return None
@@ -82,7 +84,7 @@ def _start(call: Any) -> _Affine | None:
     if len(shape) != (4 if name == "nn.conv2d" else 2) or dtype_of(call) != "float32":
         return None
     channels = shape[weight_axis] or 0
-    return _Affine(call, axis, weight_axis, np.ones(channels), np.zeros(channels))
+    return _Affine(call, str(var.name), axis, weight_axis, np.ones(channels), np.zeros(channels))
 
 
 def _step(call: Any, affine: dict[Any, _Affine], uses: Counter[Any]) -> tuple[Any, _Affine] | None:
@@ -122,10 +124,10 @@ def _emit(builder: relax.BlockBuilder, affine: _Affine, cpu: Cpu) -> Any:
     if halved(weights, cpu) is None:
         scale = affine.scale.reshape(-1, *[1] * (weights.ndim - 1 - affine.weight_axis))
         scaled = relax.const(np.multiply(weights, scale, out=np.empty_like(weights)))
-        result = builder.emit(tvm.ir.Call(call.op, [call.args[0], scaled], call.attrs))
+        result = builder.emit(tvm.ir.Call(call.op, [call.args[0], scaled], call.attrs), affine.name)
     else:
         # Scaled, these weights would no longer fit in 16 bits.
         factor = relax.const(affine.scale.reshape(shape).astype("float32"))
-        result = builder.emit(relax.op.multiply(builder.emit(call), factor))
+        result = builder.emit(relax.op.multiply(builder.emit(call, affine.name), factor))
     shift = affine.shift.reshape(shape).astype("float32")
     return relax.op.add(result, relax.const(shift))

@@ -77,7 +77,9 @@ class Graph:
         return Tensor(self, shape, dtype, expr=var)
 
     def bind(self, expr: Any) -> Any:
-        return self.builder.emit(expr, self.label)
+        # TVM merges a variable with its alias, and keeps the alias's name.
+        is_alias = isinstance(expr, tvm.ir.Var)
+        return self.builder.emit(expr, str(expr.name) if is_alias else self.label)
 
     def emit(self, expr: Any) -> Tensor:
         return self.wrap(self.bind(expr))
