@@ -9,6 +9,8 @@ from foreign_kernels import assembly_of, only_kernel, runs_here
 from onnx_support import Builder
 
 TARGET = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell"
+#: A store of a vector register to the stack.
+SPILL = re.compile(r"%ymm\d+, -?\d*\(%r[sb]p\)")
 
 
 def innermost_loops(assembly):
@@ -28,7 +30,7 @@ def test_a_product_keeps_its_tile_off_the_stack(rows):
 
     sums = [loop for loop in innermost_loops(assembly_of(kernel)) if "vfmadd" in loop]
     assert sums
-    assert not any(re.search(r"%ymm\d+, -?\d*\(%r[sb]p\)", loop) for loop in sums)
+    assert not any(SPILL.search(loop) for loop in sums)
     if runs_here(TARGET):
         tensors = [tvm.runtime.tensor(array) for array in arguments]
         kernel(*tensors)
@@ -42,5 +44,5 @@ def test_a_depthwise_convolution_keeps_its_window_off_the_stack():
     model = g.model(g.Transpose(filtered, perm=[0, 2, 3, 1]))
     kernel, _ = only_kernel(model, TARGET, None)
 
-    spills = re.findall(r"%ymm\d+, -?\d*\(%r[sb]p\)", assembly_of(kernel))
+    spills = SPILL.findall(assembly_of(kernel))
     assert len(spills) < 9, "a tile that fits spills less than once for each of the nine taps"
