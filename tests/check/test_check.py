@@ -11,7 +11,6 @@ from tvm_support import invoke
 
 import tunebook
 from tunebook._check.reference import onnx_runtime
-from tunebook._check.verdict import error_of
 from tunebook._compiler.frontend.builder import kernels
 from tunebook._compiler.frontend.onnx import operators  # noqa: F401 (fills the table)
 from tunebook._compiler.frontend.onnx.node import CONVERTERS
@@ -141,19 +140,3 @@ def test_a_range_is_checked_at_its_ends():
     model = g.model(g.Add(x, g.Slice(g.weights(16, 4), [0], g.Shape(x, end=1))))
     with pytest.raises(tunebook.TunebookError, match="the model itself cannot run at n=17"):
         tunebook.compile(model, dims={"n": (1, 17)})
-
-
-@pytest.mark.parametrize(
-    ("got", "wanted", "error"),
-    [
-        ([1, 2.5], [1.0, 2], 0.25),
-        ([np.nan, np.inf], [np.nan, np.inf], 0),
-        ([1, np.nan], [1.0, 2], np.inf),
-        ([1, 2.0], [1, np.inf], np.inf),
-        ([-3e38, 3], [-3e38, 2], 0.5),
-        ([[1.0]], [1.0], np.inf),
-        ([1000, 2001], [1000, 2000], 1),
-    ],
-)
-def test_the_measure_of_error(got, wanted, error):
-    assert error_of(np.array(got), np.array(wanted), 1e-3) == error

@@ -11,6 +11,7 @@ import numpy as np
 
 from tunebook._check.inputs import Inputs, candidates, sizes_to_check
 from tunebook._check.traits import Traits
+from tunebook._comparing import compare
 from tunebook._errors import TunebookError
 from tunebook._runtime.arguments import Array
 from tunebook._runtime.signature import Signature
@@ -18,8 +19,6 @@ from tunebook._runtime.signature import Signature
 #: Runs a model, and raises ``TunebookError`` if it cannot.
 Engine = Callable[[Inputs], list[Array]]
 
-# Masks use the largest floats for infinity. Those must not set the scale of an output.
-_HUGE = 1e30
 # Values are moved by this share, a few roundings, to see how much the reference's answer moves.
 _NUDGE = 1e-6
 # Inputs are moved further, as they stand in for the roundings of every layer. They are moved
@@ -45,21 +44,10 @@ class Check:
 
 
 def error_of(got: Array, wanted: Array, tolerance: float) -> float:
-    if got.shape != wanted.shape:
-        return math.inf
-    if wanted.dtype.kind in "biu" and (wanted.dtype.itemsize > 2 or tolerance < 0.01):
-        return float((got != wanted).any())  # whole numbers are exact, unless they are quantised
-    ours, theirs = got.astype("float64"), wanted.astype("float64")
-    is_ordinary = np.abs(theirs) < _HUGE
-    if not np.allclose(ours[~is_ordinary], theirs[~is_ordinary], tolerance, equal_nan=True):
-        return math.inf
-    ours, theirs = ours[is_ordinary], theirs[is_ordinary]
-    gap = np.abs(ours - theirs).max(initial=0)
-    if wanted.dtype.kind in "iu":
-        gap = max(gap - 1, 0)  # a tie may be rounded either way
-    return float(
-        np.nan_to_num(gap, nan=math.inf, posinf=math.inf) / (np.abs(theirs).max(initial=0) or 1)
-    )
+    if wanted.dtype.kind in "iu" and wanted.dtype.itemsize <= 2 and tolerance >= 0.01:
+        got, wanted = got.astype("float32"), wanted.astype("float32")  # they are quantised
+    result = compare(got, wanted, tolerance)
+    return float(bool(result.mismatch)) if result.is_count else result.error
 
 
 def _errors(got: Sequence[Array], wanted: Sequence[Array], tolerance: float) -> list[float]:

@@ -13,6 +13,7 @@ import torch
 from tunebook._api.torch_backend.cache import Options, library_for
 from tunebook._api.torch_backend.graph import Graph
 from tunebook._api.torch_backend.weights import Snapshot
+from tunebook._comparing import compare
 from tunebook._errors import TunebookError
 from tunebook._runtime.model import Model, load
 
@@ -111,12 +112,16 @@ class CompiledGraph:
 
 def _require_equal(outputs: Sequence[Any], expected: Sequence[Any]) -> None:
     for number, (found, wanted) in enumerate(zip(outputs, expected, strict=True)):
-        is_equal = (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
-        if is_equal and wanted.numel() and wanted.is_floating_point():
-            largest = wanted.nan_to_num(0.0, 0.0, 0.0).abs().max().item()
-            limit = largest * max(_TOLERANCE, 16 * torch.finfo(wanted.dtype).eps)
-            is_equal = torch.allclose(found, wanted, rtol=0, atol=limit, equal_nan=True)
-        elif is_equal:
-            is_equal = torch.equal(found, wanted)
-        if not is_equal:
-            raise TunebookError(f"output {number} of the compiled graph differs from PyTorch's")
+        cause, tolerance = f"is {found.dtype}, not {wanted.dtype}", _TOLERANCE
+        if wanted.is_floating_point():
+            tolerance = max(tolerance, 16 * torch.finfo(wanted.dtype).eps)
+        if found.dtype == wanted.dtype:
+            cause = compare(_array(found), _array(wanted), tolerance).mismatch
+        if cause:
+            raise TunebookError(
+                f"output {number} of the compiled graph differs from PyTorch's: it {cause}"
+            )
+
+
+def _array(tensor: Any) -> Any:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)

@@ -15,6 +15,7 @@ from statistics import geometric_mean
 import numpy as np
 from tvm.target import Target
 
+from tunebook._comparing import compare
 from tunebook._compiler import link, pipeline
 from tunebook._compiler.build import build, substitute
 from tunebook._compiler.choices import Asked
@@ -132,7 +133,6 @@ def _aligned(array: Array) -> Array:
 
 def _mismatch(outputs: list[Array], expected: list[Array]) -> str:
     for number, (got, wanted) in enumerate(zip(outputs, expected, strict=True)):
-        allowed = _TOLERANCE * float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
-        if got.shape != wanted.shape or not np.allclose(got, wanted, 0, allowed, equal_nan=True):
-            return f"its result {number} differs from the incumbent's by more than {allowed:.2g}"
+        if cause := compare(got, wanted, _TOLERANCE, least_scale=1).mismatch:
+            return f"against the incumbent's, its result {number} {cause}"
     return ""

@@ -1,7 +1,6 @@
 """A kernel's reference data: valid inputs, its unscheduled form's outputs, and a tolerance."""
 
 import contextlib
-import functools
 import json
 import math
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import tvm
 
+from tunebook._comparing import compare
 from tunebook._compiler.inputs import index_limit, written_params
 from tunebook._runtime.arguments import Array
 from tunebook._runtime.dtypes import numpy_dtype
@@ -53,35 +53,11 @@ class ReferenceData:
         count = len(arrays) - len(outputs)
         return cls(arrays[:count], dict(zip(outputs, arrays[count:], strict=True)), tolerance)
 
-    @functools.cached_property
-    def _allowed_errors(self) -> dict[int, float]:
-        def largest(values: Array) -> float:
-            values = values.astype(np.float64)
-            return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
-
-        return {place: self.tolerance * largest(own) for place, own in self.expected.items()}
-
     def mismatch(self, place: int, found: Array) -> str | None:
         """Describe how an output is wrong, or return None if it is right."""
-        expected = self.expected[place]
-        if found.dtype.kind in "iub":
-            wrong = found != expected
-        else:
-            wide = np.float64 if found.dtype == np.float64 else np.float32
-            found, expected = found.astype(wide, copy=False), expected.astype(wide, copy=False)
-            with np.errstate(invalid="ignore"):
-                errors, allowed = np.abs(found - expected), self._allowed_errors[place]
-                if errors.max(initial=0) <= allowed:
-                    return None
-                wrong = ~(errors <= allowed)
-            wrong &= (found != expected) & ~(np.isnan(found) & np.isnan(expected))
-        if not wrong.any():
-            return None
-        at = tuple(map(int, np.argwhere(wrong)[0]))
-        return (
-            f"{int(wrong.sum())} of {wrong.size} values of argument {place} differ; "
-            f"at {list(at)} it has {found[at]:.6g} in place of {expected[at]:.6g}"
-        )
+        # The tolerance is a bound on the rounding of the largest sums, so parts get no less.
+        cause = compare(found, self.expected[place], self.tolerance, least_scale=1).mismatch
+        return f"argument {place} {cause}" if cause else None
 
 
 def make(mod: tvm.IRModule) -> ReferenceData:
