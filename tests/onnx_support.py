@@ -96,7 +96,7 @@ def flat(items):
 
 def session(model):
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
     # Its 8-bit products saturate without VNNI, unless an optimiser of its own prevents that.
     if not any(
         re.match("Q(Linear|Gemm|Att)|.*Integer|Dyn.*Mul", n.op_type) for n in model.graph.node

@@ -1,6 +1,7 @@
 """Makes a kernel raise on an index that comes from data and is out of range.
 
-Dividing an integer by zero would crash the process too, and is caught in the same way.
+Dividing an integer by zero would crash the process too, and is caught in the same way. So is a
+condition that the frontend has marked as required.
 
 A vector loop cannot raise, and TVM loses an error from a parallel one. So the kernel first runs a
 small serial program, which is its unscheduled form cut down to the work that finds those indices.
@@ -24,6 +25,8 @@ Stmt = Any
 
 #: The attribute of a kernel that keeps its indices in range by itself.
 SAFE_INDICES = "tunebook.safe_indices"
+#: The annotation of a block whose results must all be true. It holds the error's message.
+REQUIRED = "tunebook.required"
 
 # Sorts and searches have these. They make their own indices, and checking would repeat their work.
 _NOT_FOLLOWED = (tirx.While, tirx.Break, tirx.Continue, tirx.DeclBuffer)
@@ -41,6 +44,8 @@ def check_indices(scheduled: tvm.IRModule, unscheduled: tvm.IRModule) -> None:
 def _may_have_hazards(func: tirx.PrimFunc) -> bool:
     if func.attrs.get(SAFE_INDICES):
         return False
+    if any(REQUIRED in block.annotations for block in find(func.body, s_tir.SBlock)):
+        return True
     indices = [load.indices for load in find(func.body, tvm.ir.TensorLoad)]
     indices += [store.indices for store in find(func.body, tirx.BufferStore)]
     indices += [n.b for kind in _DIVISIONS for n in find(func.body, kind) if _is_integer(n)]
@@ -57,15 +62,15 @@ def _is_integer(expr: Expr) -> bool:
 
 
 def _checked(func: tirx.PrimFunc, plain: tirx.PrimFunc, name: str) -> tirx.PrimFunc:
-    cutter = _Cutter(_plain_loops(plain, func))
+    cutter = _Cutter(_plain_loops(plain, func), name)
     checks = cutter.checks()
     if checks is None or any(position(func.params, b) is not None for b in cutter.recomputed):
         return func
     steps = [tirx.AllocBuffer(cutter.fault), tirx.BufferStore(cutter.fault, 0, [0])]
     steps.append(cutter.unless_failed(_own_scope(checks)))
     for number, cause in enumerate(cutter.causes, 1):
-        kind = tvm.ir.StringImm("ValueError" if "divided" in cause else "IndexError")
-        parts = [tvm.ir.StringImm(f"{cause}, in kernel {name}")]
+        kind = tvm.ir.StringImm("IndexError" if "out of range" in cause else "ValueError")
+        parts = [tvm.ir.StringImm(cause)]
         # The condition comes first, whatever the names of the parameters say.
         steps.append(tirx.AssertStmt(cutter.fault[0] != number, kind, parts))
     body = tirx.SeqStmt([*steps, _own_scope(func.body)])
@@ -83,7 +88,8 @@ def _own_scope(body: Stmt) -> Stmt:
 
 def _plain_loops(plain: tirx.PrimFunc, func: tirx.PrimFunc) -> Stmt:
     """Return the body of ``plain`` on the buffers of ``func``, with no blocks or ``Let``."""
-    mod = tvm.IRModule({"main": s_tir.renew_defs(plain)})
+    asserting = tvm_ffi.structural_map(plain.body, (s_tir.SBlock, _with_assertion))
+    mod = tvm.IRModule({"main": s_tir.renew_defs(plain.with_body(asserting))})
     for step in ("LowerInitBlock", "ConvertBlocksToOpaque", "LowerMatchBuffer", "LowerOpaqueBlock"):
         mod = getattr(s_tir.transform, step)()(mod)
     pairs = list(zip(mod["main"].params, func.params, strict=True))
@@ -93,6 +99,15 @@ def _plain_loops(plain: tirx.PrimFunc, func: tirx.PrimFunc) -> Stmt:
     body = substituted(mod["main"].body, {a: b for a, b in pairs if isinstance(a, tvm.ir.Var)})
     inline = (tirx.Let, lambda let: substituted(let.body, {let.var: let.value}))
     return tvm_ffi.structural_map(body, inline)
+
+
+def _with_assertion(block: Any) -> Any:
+    """Have a required block assert the value that it stores."""
+    if REQUIRED not in block.annotations:
+        return block
+    kind, cause = map(tvm.ir.StringImm, ("ValueError", str(block.annotations[REQUIRED])))
+    body = tirx.SeqStmt([block.body, tirx.AssertStmt(block.body.value, kind, [cause])])
+    return s_tir.SBlock(block.iter_vars, block.reads, block.writes, block.name_hint, body)
 
 
 def _uses(root: Any, var: Any) -> bool:
@@ -134,8 +149,8 @@ def _hazards(expr: Expr, guards: tuple[Expr, ...] = ()) -> Iterator[tuple[Any, t
 class _Cutter:
     """Cuts a program down to its tests of indices, and whatever computes the values they test."""
 
-    def __init__(self, body: Stmt) -> None:
-        self._body = body
+    def __init__(self, body: Stmt, name: str) -> None:
+        self._body, self._name = body, name
         #: Zero, or the number in `causes`, from 1, of what went wrong.
         self.fault = tirx.decl_buffer((1,), "int32", "fault", scope="local")
         self.causes: list[str] = []
@@ -189,6 +204,8 @@ class _Cutter:
             place = tirx.BufferLoad(step.buffer, step.indices)
             kept = step if step.buffer in self.recomputed else None
             return self._after_tests([step.value, place], kept)
+        if isinstance(step, tirx.AssertStmt):
+            return self._test(step.condition, str(step.message_parts[0].value), ())
         return None
 
     def _cut_loop(self, loop: Stmt) -> Stmt | None:
@@ -205,7 +222,7 @@ class _Cutter:
 
     def _after_tests(self, expr: Expr, body: Stmt | None) -> Stmt | None:
         tests = [
-            self._test(is_valid, cause, guards)
+            self._test(is_valid, f"{cause}, in kernel {self._name}", guards)
             for node, guards in _hazards(expr)
             for is_valid, cause in self._conditions(node)
             if not tvm.sym.Analyzer().can_prove(is_valid)  # as when the kernel clamps an index

@@ -192,13 +192,13 @@ def pad(x: Tensor, widths: Sequence[tuple[Size, Size]], value: Any = 0) -> Tenso
     return compute(x.graph, shape, element, "pad")
 
 
-def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """Index one axis with a tensor. A negative index counts from the end."""
+def take(x: Tensor, indices: Tensor, axis: int, counts_from_end: bool = True) -> Tensor:
+    """Index one axis with a tensor. A negative index counts from the end, or else is an error."""
     axis, graph = x.axis(axis), x.graph
     size = x.shape[axis]
     if indices.is_constant and is_fixed(size):
-        places = indices.array
-        if (outside := places[(places < -size) | (places >= size)]).size:
+        places, lowest = indices.array, -size if counts_from_end else 0
+        if (outside := places[(places < lowest) | (places >= size)]).size:
             raise RefusalError(f"it takes entry {outside.flat[-1]} of an axis that has {size}")
         if x.known is not None:
             taken = x.known.take(places.reshape(-1), axis)
@@ -206,9 +206,15 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         if places.size == 1:
             entry = strided(x, axis, int(places.flat[0]) % size, 1)
             return reshape(entry, replaced(x.shape, axis, *places.shape))
+    indices = from_front(indices, size) if counts_from_end else indices
     if (narrow := _from_narrow_table(x, indices, axis)) is not None:
         return narrow
-    return graph.emit(relax.op.take(x.expr, from_front(indices, size).expr, axis))
+    return graph.emit(relax.op.take(x.expr, indices.expr, axis))
+
+
+def take_rows(table: Tensor, positions: Tensor) -> Tensor:
+    """Look up rows by positions, which are out of range if they are negative."""
+    return take(table, positions, 0, counts_from_end=False)
 
 
 def _from_narrow_table(x: Tensor, indices: Tensor, axis: int) -> Tensor | None:
@@ -217,7 +223,7 @@ def _from_narrow_table(x: Tensor, indices: Tensor, axis: int) -> Tensor | None:
 
     def taken(table: Array) -> Tensor:
         stored = relax.const(np.ascontiguousarray(table))
-        return graph.emit(relax.op.take(stored, from_front(indices, x.shape[axis]).expr, axis))
+        return graph.emit(relax.op.take(stored, indices.expr, axis))
 
     def of_entries(setting: Array) -> Tensor:
         if setting.shape[axis] > 1:

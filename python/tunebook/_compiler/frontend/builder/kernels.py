@@ -55,12 +55,16 @@ def _call(graph: "Graph", func: Any, operands: Sequence[Tensor], name: str) -> l
 
 
 def compute(
-    graph: "Graph", shape: Sequence[Size], element: Callable[..., Any], name: str
+    graph: "Graph",
+    shape: Sequence[Size],
+    element: Callable[..., Any],
+    name: str,
+    annotations: dict[str, str] | None = None,
 ) -> Tensor:
     """Emit a kernel from the formula for one element. Inside it, ``tensor[i, j]`` is a load."""
     extents = [as_expr(graph.size(size)) for size in shape]
     with _reading(graph, te.placeholder) as params:
-        result = te.compute(extents, lambda *index: element(*index), name)
+        result = te.compute(extents, lambda *index: element(*index), name, attrs=annotations)
     func = te.create_prim_func([*params.values(), result], "int64")
     return _call(graph, func, list(params), name)[0]
 

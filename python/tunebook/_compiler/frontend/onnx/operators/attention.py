@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from tunebook._compiler.frontend.builder import arrays
+from tunebook._compiler.frontend.builder.checks import require_within
 from tunebook._compiler.frontend.builder.sizes import RefusalError, has_value, is_same
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import converts, one_of
@@ -102,6 +103,7 @@ def attention(
             arrays.pad(bias, [(0, total - mask.shape[-1])], -math.inf) if is_short else bias
         )
     if valid_keys:
+        require_within(valid_keys, 0, total, "a count of keys in nonpad_kv_seqlen is out of range")
         valid = arrays.along(valid_keys, 0, 4)
         biases.append(bias_of(arrays.arange(graph, total) < valid, dtype))
         past = valid - query.shape[2]
@@ -143,7 +145,7 @@ def rotary_embedding(
     heads = split_heads(x, num_heads) if x.rank == 3 else x
     pairs = (rotary_embedding_dim or heads.shape[3]) // 2
     if positions:
-        cos, sin = arrays.take(cos, positions, 0), arrays.take(sin, positions, 0)
+        cos, sin = arrays.take_rows(cos, positions), arrays.take_rows(sin, positions)
     cos, sin = (x.graph.require_shape(t, [*t.shape[:2], pairs]) for t in (cos, sin))
     y = rotated(heads, cos, sin, bool(interleaved))
     return merge_heads(y) if x.rank == 3 else y

@@ -103,9 +103,9 @@ def embed_layer_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     graph = ids.graph
     places = positions or arrays.arange(graph, ids.shape[1])
-    total = arrays.take(words, ids, 0) + arrays.take(position_table, places, 0)
+    total = arrays.take_rows(words, ids) + arrays.take_rows(position_table, places)
     if segments and segment_table:
-        total = total + arrays.take(segment_table, segments, 0)
+        total = total + arrays.take_rows(segment_table, segments)
     if mask:
         lengths = arrays.reduce("sum", mask.equals(1).astype("int32"), [1], keep=False)
     else:

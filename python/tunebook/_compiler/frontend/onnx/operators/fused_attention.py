@@ -6,8 +6,15 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
+from tunebook._compiler.frontend.builder.checks import require, require_within
 from tunebook._compiler.frontend.builder.kernels import compute
-from tunebook._compiler.frontend.builder.sizes import RefusalError, has_value, is_same, spell
+from tunebook._compiler.frontend.builder.sizes import (
+    LARGEST,
+    RefusalError,
+    has_value,
+    is_same,
+    spell,
+)
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import MICROSOFT, Node, converts
 from tunebook._compiler.frontend.onnx.operators.attention import (
@@ -26,6 +33,8 @@ from tunebook._tvm.statements import scalar
 def _padding_bias(mask: Tensor, key: Tensor, penalty: float) -> Tensor:
     """Read a mask of ones and zeros, or the end (and the start) of each sequence's true keys."""
     batch, keys = key.shape[0], arrays.arange(key.graph, key.shape[2], mask.dtype)
+    if mask.rank == 1:  # as with a slice, an end past the last key stands for all of them
+        require_within(mask, 0, LARGEST, "a length in the mask is out of range")
     if mask.rank in (2, 3):
         is_allowed = arrays.unsqueeze(mask, *range(1, 5 - mask.rank)) > 0
     elif mask.rank == 1 and is_same(mask.shape[0], batch):
@@ -149,6 +158,14 @@ def _with_past(new: Tensor, past: Tensor | None, starts: Tensor, length: Any) ->
     return compute(new.graph, arrays.replaced(new.shape, 2, length), element, "cache")
 
 
+def _given_places(positions: Tensor, counted: Tensor, is_first: Tensor) -> Tensor:
+    """A first prompt counts on from the first of its positions, and ignores the others."""
+    first = arrays.pick(arrays.reshape(positions, [-1]), 0, 0)
+    if is_first.is_constant and is_first.array:
+        return counted + first
+    return is_first.where(counted + first, arrays.strided(positions, 1, 0, counted.shape[1]))
+
+
 @converts("GroupQueryAttention", domain=MICROSOFT)
 def group_query_attention(
     node: Node,
@@ -189,13 +206,20 @@ def group_query_attention(
     is_first = graph.known(total).equals(length)
     ends = arrays.reshape(last_places, [batch]).astype("int64") + 1
     starts = is_first.where(0, ends - length)
+    kept = past_key.shape[2] if past_key else 0
+    room = graph.size(graph.sizes.larger(total, kept))
+    # Every sequence must fit the cache, and have all its earlier keys in the past.
+    is_valid = (ends >= 1) & (ends <= room) & (starts >= 0) & (starts <= kept)
+    is_valid &= graph.known(total) >= length
+    require(is_valid, "seqlens_k or total_sequence_length is out of range for the cache")
     if do_rotary:
         if cos is None or sin is None:
             raise RefusalError("it rotates, but has no tables of angles")
-        places = positions or arrays.unsqueeze(starts, 1) + arrays.arange(graph, length)
-        angles = arrays.take(cos, places, 0), arrays.take(sin, places, 0)
+        places = arrays.unsqueeze(starts, 1) + arrays.arange(graph, length)
+        if positions:
+            places = _given_places(positions, places, is_first)
+        angles = arrays.take_rows(cos, places), arrays.take_rows(sin, places)
         query, key = (rotated(x, *angles, bool(rotary_interleaved)) for x in (query, key))
-    room = graph.size(graph.sizes.larger(total, past_key.shape[2] if past_key else 0))
     key, value = (
         _with_past(key, past_key, starts, room),
         _with_past(value, past_value, starts, room),

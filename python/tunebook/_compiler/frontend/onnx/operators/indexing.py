@@ -4,9 +4,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
+from tunebook._compiler.frontend.builder.checks import require_within
 from tunebook._compiler.frontend.builder.kernels import compute, sequential
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size
 from tunebook._compiler.frontend.builder.tensor import Tensor
@@ -107,6 +109,9 @@ def update_cache(
     is_circular = one_of("mode", mode, "linear", "circular") == "circular"
     update = graph.require_shape(update, arrays.replaced(cache.shape, axis, update.shape[axis]))
     starts = starts and graph.require_shape(starts, cache.shape[:1])
+    if starts:
+        last = np.iinfo("int64").max if is_circular else cache.shape[axis] - update.shape[axis]
+        require_within(starts, 0, last, "an index to write at is out of range")
 
     def target(*at: Any) -> tuple[Any, ...]:
         place = at[axis] + (starts[at[0]] if starts else 0)
@@ -120,6 +125,7 @@ def reverse_sequence(
     x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
     lengths = x.graph.require_shape(lengths, [x.shape[batch_axis]])
+    require_within(lengths, 0, x.shape[time_axis], "a length in sequence_lens is out of range")
 
     def element(*at: Any) -> Any:
         step, length = at[time_axis], lengths[at[batch_axis]]

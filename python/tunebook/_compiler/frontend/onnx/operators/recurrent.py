@@ -11,6 +11,7 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
+from tunebook._compiler.frontend.builder.checks import require_within
 from tunebook._compiler.frontend.builder.kernels import sequential
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed
 from tunebook._compiler.frontend.builder.tensor import Tensor
@@ -95,6 +96,10 @@ class _Layer:
         self._x = arrays.move_axis(x, 1, 0) if self._is_batch_first else x
         self.steps, self.batch, _ = self._x.shape
         self._lengths = lengths and self.graph.require_shape(lengths, [self.batch]).astype("int64")
+        if self._lengths:
+            require_within(
+                self._lengths, 0, self.steps, "a length in sequence_lens is out of range"
+            )
         self.directions, self.hidden = len(self._backwards), r.fixed(2, "the hidden size")
         node.only(hidden_size=self.hidden)
         self.width = -(-self.hidden // _LANES) * _LANES
@@ -229,6 +234,10 @@ class _Layer:
         outputs, hidden, *states = sequential(self.graph, results, write, name, _finished)
         tensors = [outputs, arrays.pick(hidden, 0, self.steps % 2), *states]
         tensors = [arrays.strided(tensor, -1, 0, self.hidden) for tensor in tensors]
+        if self._lengths:
+            # An empty sequence ends in zeros, and not in its initial state.
+            has_steps = arrays.unsqueeze(self._lengths, 1) > 0
+            tensors[1:] = [has_steps.where(state, 0) for state in tensors[1:]]
         return [arrays.move_axis(t, -2, 0) for t in tensors] if self._is_batch_first else tensors
 
 

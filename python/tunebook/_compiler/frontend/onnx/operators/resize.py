@@ -193,6 +193,11 @@ def resize(
     ends = roi if roi and is_cropped else graph.constant([0] * len(axes) + [1] * len(axes))
 
     y = x if is_nearest or x.is_float else x.astype("float32")
+    # ONNX Runtime rounds whole numbers only with a filter. A plain blend is cut towards zero,
+    # and for 8-bit images with channels last it finds its places to a 1024th of a pixel.
+    is_cut = y is not x and mode != "cubic" and not node.attribute("antialias")
+    resized = {a for a, (n, _) in zip(axes, targets, strict=True) if not is_same(n, x.shape[a])}
+    is_fixed_point = is_cut and dtype.endswith("int8") and x.rank == 4 and 1 in resized
     nearest, tables, outside = {}, {}, []
     for place, (axis, (size, scale)) in enumerate(zip(axes, targets, strict=True)):
         length = x.shape[axis]
@@ -205,6 +210,8 @@ def resize(
         source = locate(arrays.arange(graph, size, "float32"), geometry)
         if is_cropped:
             outside.append(arrays.along((source < 0) | (source > before - 1), axis, x.rank))
+        if is_fixed_point:
+            source = (source * 1024).apply("floor") / 1024
         if is_nearest:
             nearest[axis] = to_whole(source, geometry).astype("int64").clip(0, length - 1)
         else:
@@ -219,4 +226,6 @@ def resize(
             y = arrays.take(y, places, axis)
     for is_outside in outside:
         y = is_outside.where(extrapolation_value, y)
-    return y if y.dtype == dtype else y.apply("round").clip(*arrays.limits(dtype)).astype(dtype)
+    if y.dtype == dtype:
+        return y
+    return (y if is_cut else y.apply("round")).clip(*arrays.limits(dtype)).astype(dtype)

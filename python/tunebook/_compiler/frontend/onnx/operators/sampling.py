@@ -8,8 +8,9 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
+from tunebook._compiler.frontend.builder.checks import require, require_within
 from tunebook._compiler.frontend.builder.kernels import compute, sequential
-from tunebook._compiler.frontend.builder.sizes import Size
+from tunebook._compiler.frontend.builder.sizes import LARGEST, Size
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, choose, converts, one_of
 from tunebook._compiler.frontend.onnx.operators.convolution import with_bias
@@ -18,17 +19,19 @@ from tunebook._compiler.frontend.onnx.operators.window import Window
 from tunebook._tvm.statements import Variable, loop, loops, scalar, store, when
 
 _OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
+# A place this many pixels out is beyond any image, and still fits an integer.
+_FAR = 2**40
 
 
 def _taps(
     source: Tensor, length: Size, mode: str, border: str, aligned: bool
 ) -> list[tuple[Tensor, Tensor]]:
     """Return the places along one axis that a sample is made from, each with its weight."""
+    source = source.apply("isnan").where(-_FAR, source.clip(-_FAR, _FAR))
     base, taps = source.apply("round" if mode == "nearest" else "floor"), []
+    fraction = (base if mode == "nearest" else source) - base
     for offset in _OFFSETS[mode]:
-        # A whole number of pixels this far out still fits an integer.
-        place = (base + offset).clip(-(2**40), 2**40).astype("int64")
-        distance = (source if mode != "nearest" else base) - (base + offset)
+        place, distance = base.astype("int64") + offset, fraction - offset
         weight = cubic_weight(distance) if mode == "cubic" else linear_weight(distance)
         if border == "zeros":
             weight = ((place >= 0) & (place < length)).where(weight, 0)
@@ -74,6 +77,8 @@ def grid_sample(
     dtype, sources = x.dtype if x.is_float else grid.dtype, []
     for axis, length in enumerate(x.shape[2:]):
         shifted = arrays.pick(grid, -1, x.rank - 3 - axis).astype(dtype) + 1
+        # As in ONNX Runtime, a coordinate that is not finite stands for the image's first edge.
+        shifted = shifted.apply("isfinite").where(shifted, 0)
         size = x.graph.known(length).astype(dtype)
         sources.append(shifted / 2 * (size - 1) if align_corners else (shifted * size - 1) / 2)
     return _sampled(x.astype(dtype), sources, mode, border, bool(align_corners)).astype(x.dtype)
@@ -154,11 +159,16 @@ def roi_align(
     count, dtype = regions.shape[0], x.dtype
     regions = x.graph.require_shape(regions, [count, 4]) * spatial_scale - shift
     images = x.graph.require_shape(images, [count])
+    require_within(images, 0, x.shape[0] - 1, "a region's batch index is out of range")
+    require(regions.apply("isfinite"), "a region has a coordinate that is not finite")
     starts, ends = arrays.split(arrays.flip(arrays.reshape(regions, [count, 2, 2]), 2), 1, [1, 1])
     extents = ends - starts if shift else (ends - starts).apply("maximum", 1)
     bins = extents / x.graph.constant(cells, dtype)
     samples = arrays.full(x.graph, bins.shape, sampling_ratio, "int64")
-    samples = samples if sampling_ratio else bins.apply("ceil").astype("int64")
+    if not sampling_ratio:
+        # This kernel may run before the check, and must end all the same.
+        samples = bins.apply("isfinite").where(bins.apply("ceil"), 0).clip(0, LARGEST)
+        samples = samples.astype("int64")
 
     def neighbours(source: Any, length: Size) -> list[tuple[Any, Any]]:
         last = scalar(length - 1, "int64")

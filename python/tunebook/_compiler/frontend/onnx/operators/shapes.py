@@ -126,6 +126,15 @@ def _clamped(sizes: Sizes, place: Size, length: Size, low: Size, high: Size) -> 
     return sizes.smaller(sizes.larger(sizes.simplify(place), low), high)
 
 
+def _open_ends(ends: Tensor, steps: Sequence[int] | None) -> Tensor:
+    """ONNX Runtime reads the largest integer as "to the end" in either direction."""
+    if not steps or min(steps) > 0:
+        return ends
+    ends = ends.astype("int64")
+    is_open = ends.equals(2**31 - 1) | ends.equals(2**63 - 1)
+    return (is_open & ends.graph.constant([step < 0 for step in steps])).where(-LARGEST, ends)
+
+
 @converts("Slice")
 def slice_of(node: Node, x: Tensor, *settings: Tensor | None) -> Tensor:
     graph, sizes = x.graph, x.graph.sizes
@@ -135,8 +144,8 @@ def slice_of(node: Node, x: Tensor, *settings: Tensor | None) -> Tensor:
         first, last, *others = *settings, None, None
         if first is None or last is None:
             raise RefusalError("it lacks its starts or its ends")
-        starts, ends = graph.read_integers(first), graph.read_integers(last)
         axes, steps = map(integers, others[:2])
+        starts, ends = graph.read_integers(first), graph.read_integers(_open_ends(last, steps))
     settled = zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True)
     for start, end, axis, step in settled:
         length = x.shape[x.axis(axis)]
