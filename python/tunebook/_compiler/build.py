@@ -13,6 +13,7 @@ from tunebook._compiler.codegen import generate
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.inputs import written_params
 from tunebook._compiler.pipeline import finish_kernel
+from tunebook._compiler.planning import with_modest_plan
 from tunebook._compiler.prepared import Prepared
 from tunebook._errors import TunebookError
 from tunebook._schedules.backends import backend_of
@@ -57,7 +58,7 @@ def build(mod: tvm.IRModule, target: Target, left_out: Collection[str] = ()) -> 
             mod[var] = _with_root_block(func)
     try:
         with tvm_lock, target:
-            mod = backend_of(target).lowering()(mod)
+            mod = backend_of(target).lowering()(with_modest_plan(mod))
         kept = {var: func for var, func in mod.functions_items() if var.name_hint not in left_out}
         return Built(mod, target, generate(tvm.IRModule(kept, mod.attrs), target, unscheduled))
     except TVM_ERRORS as error:

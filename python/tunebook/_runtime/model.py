@@ -27,15 +27,22 @@ class Model:
     """
 
     def __init__(
-        self, executable: _core.Executable, signature: Signature | None, threads: int | None
+        self,
+        executable: _core.Executable,
+        signature: Signature | None,
+        threads: int | None,
+        cores: int | None = None,
     ) -> None:
-        """With no signature, as for another tool's library, inputs go in order and unchecked."""
+        """With no signature, as for another tool's library, inputs go in order and unchecked.
+
+        ``cores`` limits the threads, in place of the cores that the calling thread may use.
+        """
         self._executable, self._signature = executable, signature
         self._parameters = Parameters(signature) if signature else None
         self._output_names = [output.name for output in self.outputs]
-        self._threads = min(thread_count(threads), usable_cores())
+        self._threads = min(thread_count(threads), cores or usable_cores())
         device = processor.device_of(signature) if signature else processor.CPU
-        executable.configure(self._threads, device)
+        executable.configure(self._threads, device, bool(signature and signature.bounds))
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:

@@ -33,6 +33,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(text::salvage, module)?)?;
     module.add_class::<runtime::Executable>()?;
     module.add_function(wrap_pyfunction!(runtime::install_runtime, module)?)?;
+    module.add_function(wrap_pyfunction!(runtime::allow_own_cores, module)?)?;
+    module.add_function(wrap_pyfunction!(runtime::checksum, module)?)?;
     module.add_function(wrap_pyfunction!(runtime::missing_features, module)?)?;
     module.add_function(wrap_pyfunction!(streams::plain_text, module)?)?;
     module.add_function(wrap_pyfunction!(streams::compression_suffix, module)?)?;

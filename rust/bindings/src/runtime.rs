@@ -1,14 +1,18 @@
 //! Compiled models, called on NumPy's arrays.
 
+use std::cell::{OnceCell, RefCell};
 use std::ffi::{c_int, CString};
+use std::fs::File;
+use std::mem::ManuallyDrop;
+use std::os::fd::{FromRawFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use tunebook_runtime::model::{self, Model, Settings};
-use tunebook_runtime::tensor::{DataType, Input, Output, CPU};
+use tunebook_runtime::model::{self, Model, Settings, Watch};
+use tunebook_runtime::tensor::{DataType, Input, Output};
 
 pyo3::import_exception!(tunebook._errors, TunebookError);
 
@@ -80,7 +84,7 @@ fn with_inputs<T: Send>(
     py: Python<'_>,
     arrays: Arrays<'_>,
     dtypes: Vec<DataType>,
-    run: impl FnOnce(Vec<Input>) -> tunebook_runtime::Result<T> + Send,
+    run: impl FnOnce(Vec<Input>, Watch) -> tunebook_runtime::Result<T> + Send,
 ) -> PyResult<T> {
     let views: Vec<Borrowed> = arrays.iter().map(Borrowed::of).collect::<PyResult<_>>()?;
     let inputs = views
@@ -88,7 +92,35 @@ fn with_inputs<T: Send>(
         .zip(dtypes)
         .map(|(view, dtype)| view.input(dtype))
         .collect();
-    py.detach(|| run(inputs)).map_err(TunebookError::new_err)
+    py.detach(|| {
+        let (is_main, raised) = (OnceCell::new(), RefCell::new(None));
+        let handle_signals = |py: Python<'_>| {
+            py.check_signals()?;
+            if is_main.get().is_none() {
+                is_main.set(is_main_thread(py)?).ok();
+            }
+            Ok(())
+        };
+        // Only the main thread handles signals, so another need not wait for the GIL again.
+        let watch = || {
+            is_main.get() == Some(&false)
+                || Python::attach(handle_signals)
+                    .map_err(|error: PyErr| raised.replace(Some(error)))
+                    .is_ok()
+        };
+        run(inputs, &watch).map_err(|cause| {
+            raised
+                .take()
+                .unwrap_or_else(|| TunebookError::new_err(cause))
+        })
+    })
+}
+
+fn is_main_thread(py: Python<'_>) -> PyResult<bool> {
+    let threading = py.import("threading")?;
+    Ok(threading
+        .call_method0("current_thread")?
+        .is(&threading.call_method0("main_thread")?))
 }
 
 fn returned(py: Python<'_>, outputs: Vec<Output>) -> PyResult<Returned<'_>> {
@@ -102,7 +134,7 @@ fn returned(py: Python<'_>, outputs: Vec<Output>) -> PyResult<Returned<'_>> {
     outputs.into_iter().map(convert).collect()
 }
 
-#[pyclass(module = "tunebook._core")]
+#[pyclass(weakref, module = "tunebook._core")]
 pub struct Executable {
     model: Model,
     settings: Settings,
@@ -112,10 +144,7 @@ impl Executable {
     fn of(model: Model) -> Executable {
         Executable {
             model,
-            settings: Settings {
-                threads: 1,
-                device: CPU,
-            },
+            settings: Settings::default(),
         }
     }
 }
@@ -136,10 +165,11 @@ impl Executable {
         Executable::of(unsafe { Model::of_module(address) })
     }
 
-    fn configure(&mut self, threads: usize, device: i32) {
+    fn configure(&mut self, threads: usize, device: i32, sizes_vary: bool) {
         self.settings = Settings {
             threads: threads.max(1),
             device,
+            sizes_vary,
         };
     }
 
@@ -157,7 +187,7 @@ impl Executable {
         arrays: Arrays<'py>,
         dtypes: Vec<DataType>,
     ) -> PyResult<Returned<'py>> {
-        let run = |inputs: Vec<Input>| self.model.call(inputs, &self.settings);
+        let run = |inputs: Vec<Input>, watch: Watch| self.model.call(inputs, &self.settings, watch);
         returned(py, with_inputs(py, arrays, dtypes, run)?)
     }
 
@@ -171,8 +201,8 @@ impl Executable {
         arrays: Arrays<'_>,
         dtypes: Vec<DataType>,
     ) -> PyResult<Vec<(String, f64)>> {
-        with_inputs(py, arrays, dtypes, |inputs| {
-            self.model.trace(inputs, &self.settings)
+        with_inputs(py, arrays, dtypes, |inputs, watch| {
+            self.model.trace(inputs, &self.settings, watch)
         })
     }
 }
@@ -180,6 +210,26 @@ impl Executable {
 #[pyfunction]
 pub fn install_runtime() -> PyResult<()> {
     model::install().map_err(TunebookError::new_err)
+}
+
+#[pyfunction]
+pub fn allow_own_cores() {
+    tunebook_runtime::allow_own_cores();
+}
+
+#[pyfunction]
+pub fn checksum(
+    py: Python<'_>,
+    file: RawFd,
+    start: u64,
+    end: u64,
+    copy: Option<RawFd>,
+    threads: u64,
+) -> PyResult<u64> {
+    // SAFETY: the caller keeps the descriptors open, and they are not closed here.
+    let borrow = |descriptor| ManuallyDrop::new(unsafe { File::from_raw_fd(descriptor) });
+    let (file, copy) = (borrow(file), copy.map(borrow));
+    Ok(py.detach(|| tunebook_runtime::checksum::of(&file, start..end, copy.as_deref(), threads))?)
 }
 
 #[pyfunction]

@@ -16,20 +16,36 @@ macro_rules! missing {
 
 #[cfg(target_arch = "x86_64")]
 pub fn missing() -> Vec<&'static str> {
-    missing!(is_x86_feature_detected:
+    use std::arch::x86_64::{__cpuid, __cpuid_count};
+
+    // Rust cannot detect these, so each is a bit of CPUID.
+    let amd = __cpuid(0x8000_0001).ecx;
+    let has_apx = __cpuid(0).eax >= 7 && __cpuid_count(7, 1).edx >> 21 & 1 == 1;
+    let others = [
+        (&["xop"][..], amd >> 11 & 1 == 1),
+        (&["fma4"], amd >> 16 & 1 == 1),
+        (
+            &["egpr", "ndd", "nf", "ccmp", "ppx", "push2pop2", "zu"],
+            has_apx,
+        ),
+    ];
+    let others = others.into_iter().filter(|(_, is_present)| !is_present);
+    let mut names: Vec<_> = missing!(is_x86_feature_detected:
         ["sse3" "ssse3" "sse4.1" "sse4.2" "sse4a" "popcnt" "lzcnt" "movbe" "bmi2" "tbm" "avx" "avx2"
         "fma" "f16c" "gfni" "avxvnni" "avxvnniint8" "avxvnniint16" "avxifma" "avxneconvert"
         "avx512f" "avx512cd" "avx512bw" "avx512dq" "avx512vl" "avx512ifma" "avx512vbmi"
         "avx512vbmi2" "avx512vnni" "avx512bitalg" "avx512vpopcntdq" "avx512bf16" "avx512fp16"]
         "bmi" = "bmi1"
-    )
+    );
+    names.extend(others.flat_map(|(names, _)| names));
+    names
 }
 
 #[cfg(target_arch = "aarch64")]
 pub fn missing() -> Vec<&'static str> {
     missing!(is_aarch64_feature_detected:
-        ["neon" "dotprod" "i8mm" "bf16" "rdm" "sve" "sve2"]
-        "fullfp16" = "fp16" "fp16fml" = "fhm" "complxnum" = "fcma"
+        ["neon" "dotprod" "i8mm" "bf16" "rdm" "sve" "sve2" "lse" "rcpc" "jsconv"]
+        "fullfp16" = "fp16" "fp16fml" = "fhm" "complxnum" = "fcma" "fptoint" = "frintts"
     )
 }
 

@@ -30,6 +30,14 @@ impl Drop for Call {
     }
 }
 
+/// Steps out of the call in progress, to run what may wait for a forking thread, or itself fork.
+pub fn outside<T>(run: impl FnOnce() -> T) -> T {
+    drop(Call(()));
+    let result = run();
+    std::mem::forget(enter());
+    result
+}
+
 pub fn calls() -> usize {
     CALLS.load(SeqCst)
 }

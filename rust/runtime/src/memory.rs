@@ -3,6 +3,10 @@
 //! TVM's allocator reuses a block only for a request of the same size, and never returns one. It
 //! grows without bound when sizes vary. So we replace the two functions through which a virtual
 //! machine allocates. Outside `with_arena` they pass the request on to TVM's own.
+//!
+//! A library plans each *storage* for the top of its ranges, and lays several tensors in it, one
+//! after another. Where sizes vary, a large storage gets no memory, and each of its tensors takes
+//! what it needs.
 
 use std::alloc::{self, Layout};
 use std::cell::RefCell;
@@ -13,11 +17,13 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use crate::ffi::{self, api, kind, Any, Handle, Owned, Span};
 use crate::tensor::{self, ElementType};
-use crate::Result;
+use crate::{launch, stack, Result};
 
 /// Kernels are compiled for data that starts at a multiple of this.
 pub const ALIGNMENT: usize = 64;
 const MOST_SPARE_BLOCKS: usize = 256;
+/// Up to this size a storage is allocated as planned, which keeps its tensors in the same pages.
+const MOST_PLANNED_BYTES: usize = 16 << 20;
 
 pub struct Block(NonNull<u8>, Layout);
 
@@ -51,14 +57,18 @@ impl Drop for Block {
 }
 
 /// The blocks that one virtual machine reuses from call to call.
-#[derive(Default)]
-pub struct Arena(Mutex<Blocks>);
+pub struct Arena {
+    blocks: Mutex<Blocks>,
+    sizes_vary: bool,
+}
 
 #[derive(Default)]
 struct Blocks {
-    /// The longest unused comes first.
-    spare: VecDeque<Block>,
+    /// The longest unused comes first. Each has the number of the last call that took it.
+    spare: VecDeque<(Block, u64)>,
     spare_bytes: usize,
+    /// The number of the latest call.
+    call: u64,
     /// The start and size of each block that the latest call took.
     taken: Vec<(usize, usize)>,
     /// Of every block in use, the outputs of earlier calls included.
@@ -70,41 +80,63 @@ struct Blocks {
 }
 
 impl Arena {
+    pub fn new(sizes_vary: bool) -> Arc<Arena> {
+        Arc::new(Arena {
+            blocks: Mutex::default(),
+            sizes_vary,
+        })
+    }
+
     fn blocks(&self) -> MutexGuard<'_, Blocks> {
-        self.0.lock().expect("nothing panics under this lock")
+        self.blocks.lock().expect("nothing panics under this lock")
     }
 
     fn take(self: &Arc<Self>, bytes: usize) -> Result<Loan> {
-        // Rounding up to an eighth lets a tensor that grows a little in each call keep its block.
-        let step = (1 << (bytes / 8).max(ALIGNMENT).ilog2()) as usize;
-        let bytes = bytes.max(1).div_ceil(step).saturating_mul(step);
+        let bytes = rounded_up(bytes);
         let mut blocks = self.blocks();
         // Among blocks of one size, the one that was used last is the likeliest to be in the cache.
-        let sizes = blocks.spare.iter().map(Block::bytes).enumerate().rev();
+        let sizes = blocks
+            .spare
+            .iter()
+            .map(|spare| spare.0.bytes())
+            .enumerate()
+            .rev();
         let fitting = sizes.filter(|&(_, size)| size >= bytes && size / 2 <= bytes);
         let best = fitting.min_by_key(|&(_, size)| size);
-        let block = match best.and_then(|(at, _)| blocks.spare.remove(at)) {
-            Some(block) => {
+        let (block, is_listed) = match best.and_then(|(at, _)| blocks.spare.remove(at)) {
+            Some((block, call)) => {
                 blocks.spare_bytes -= block.bytes();
-                block
+                (block, call == blocks.call)
             }
-            None => Block::new(bytes)?,
+            None => (Block::new(bytes)?, false),
         };
-        blocks.taken.push((block.start() as usize, block.bytes()));
+        // Listing a block each time would fill the memory in a long loop.
+        if !is_listed {
+            blocks.taken.push((block.start() as usize, block.bytes()));
+        }
         blocks.lent_bytes += block.bytes();
         blocks.call_bytes += block.bytes();
         blocks.peak_bytes = blocks.peak_bytes.max(blocks.call_bytes);
-        Ok(Loan(Some(block), Arc::downgrade(self)))
+        Ok(Loan {
+            block: Some(block),
+            call: blocks.call,
+            arena: Arc::downgrade(self),
+        })
     }
 
-    fn give_back(&self, block: Block) {
+    fn tensor(self: &Arc<Self>, shape: &[i64], dtype: ElementType, bytes: usize) -> Result<Owned> {
+        let loan = self.take(bytes)?;
+        tensor::on(loan.start(), shape.to_vec(), dtype, loan)
+    }
+
+    fn give_back(&self, block: Block, call: u64) {
         let mut blocks = self.blocks();
         blocks.lent_bytes -= block.bytes();
         blocks.call_bytes = blocks.call_bytes.saturating_sub(block.bytes());
         blocks.spare_bytes += block.bytes();
-        blocks.spare.push_back(block);
+        blocks.spare.push_back((block, call));
         while blocks.spare_bytes > 2 * blocks.peak_bytes || blocks.spare.len() > MOST_SPARE_BLOCKS {
-            blocks.spare_bytes -= blocks.spare.pop_front().map_or(0, |block| block.bytes());
+            blocks.spare_bytes -= blocks.spare.pop_front().map_or(0, |spare| spare.0.bytes());
         }
     }
 
@@ -121,13 +153,29 @@ impl Arena {
     }
 }
 
+/// Rounding up to an eighth lets a tensor that grows a little in each call keep its block.
+fn rounded_up(bytes: usize) -> usize {
+    let step = 1_usize << (bytes / 8).max(ALIGNMENT).ilog2();
+    bytes.max(1).div_ceil(step).saturating_mul(step)
+}
+
 /// A block in use. An output may outlive its model, and so its arena.
-struct Loan(Option<Block>, Weak<Arena>);
+struct Loan {
+    block: Option<Block>,
+    call: u64,
+    arena: Weak<Arena>,
+}
+
+impl Loan {
+    fn start(&self) -> *mut u8 {
+        self.block.as_ref().expect("only dropping takes it").start()
+    }
+}
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        if let (Some(block), Some(arena)) = (self.0.take(), self.1.upgrade()) {
-            arena.give_back(block);
+        if let (Some(block), Some(arena)) = (self.block.take(), self.arena.upgrade()) {
+            arena.give_back(block, self.call);
         }
     }
 }
@@ -139,6 +187,7 @@ thread_local! {
 /// Runs one call of a model, which takes its memory from `arena`.
 pub fn with_arena<T>(arena: &Arc<Arena>, call: impl FnOnce() -> T) -> T {
     let mut blocks = arena.blocks();
+    blocks.call += 1;
     blocks.taken.clear();
     blocks.call_bytes = 0;
     drop(blocks);
@@ -165,11 +214,14 @@ unsafe extern "C" fn alloc_storage(
     let (Some(arena), [_, shape, _, dtype, ..]) = (ARENA.with_borrow(Clone::clone), given) else {
         return (api().call)(stock, arguments, count, result);
     };
-    let storage = layout(shape, dtype).and_then(|(_, _, bytes)| {
-        let loan = arena.take(bytes)?;
-        let start = loan.0.as_ref().expect("it is new").start();
-        tensor::on(start, vec![bytes as i64], ElementType::BYTE, loan)
-    });
+    let planned = layout(shape, dtype).map(|(_, _, bytes)| bytes);
+    // A plan for the top of a range may even have overflowed.
+    let is_modest = matches!(planned, Ok(1..=MOST_PLANNED_BYTES));
+    let storage = if arena.sizes_vary && !is_modest {
+        tensor::on(std::ptr::null_mut(), vec![0], ElementType::BYTE, ())
+    } else {
+        planned.and_then(|bytes| arena.tensor(&[bytes as i64], ElementType::BYTE, bytes))
+    };
     ffi::answer(storage, result)
 }
 
@@ -180,6 +232,9 @@ unsafe extern "C" fn alloc_tensor(
     count: i32,
     result: *mut Any,
 ) -> c_int {
+    if let Err(message) = stack::checkpoint() {
+        return ffi::raise(message);
+    }
     let (storage, offset, shape, dtype) = match ffi::slice(arguments, count as usize) {
         [storage, offset, shape, dtype, ..] if storage.kind == kind::TENSOR => {
             (storage, offset.bits as usize, shape, dtype)
@@ -187,7 +242,14 @@ unsafe extern "C" fn alloc_tensor(
         _ => return (api().call)(stock, arguments, count, result),
     };
     let view = layout(shape, dtype).and_then(|(shape, dtype, bytes)| {
+        launch::expect_output(bytes);
         let whole = storage.fields::<tensor::Tensor>();
+        if whole.start().is_null() {
+            let arena = ARENA
+                .with_borrow(Clone::clone)
+                .ok_or("a storage has outlived its call")?;
+            return arena.tensor(shape, dtype, bytes);
+        }
         if offset.saturating_add(bytes) > whole.bytes() {
             return Err(format!(
                 "a tensor of shape {shape:?} is larger than was planned"
@@ -217,17 +279,33 @@ mod tests {
 
     #[test]
     fn equal_calls_reuse_their_blocks_and_growing_ones_keep_few() {
-        let arena = Arc::<Arena>::default();
+        let arena = Arena::new(true);
         let call = |bytes: usize| {
             let loans = with_arena(&arena, || {
                 [bytes, 3 * bytes].map(|n| arena.take(n).unwrap())
             });
-            loans.map(|loan| loan.0.as_ref().unwrap().start())
+            loans.map(|loan| loan.start())
         };
         assert_eq!(call(5000), call(5000));
         for bytes in (0..1 << 20).step_by(97) {
             call(bytes);
         }
         assert!(arena.held_bytes() <= 10 << 20);
+    }
+
+    #[test]
+    fn every_size_is_rounded_up_by_an_eighth_at_most() {
+        for bytes in (10..60).flat_map(|power| [1_usize << power, (3 << power) + 1]) {
+            assert!((bytes..=bytes + bytes / 8).contains(&rounded_up(bytes)));
+        }
+    }
+
+    #[test]
+    fn a_loop_lists_its_block_once() {
+        let arena = Arena::new(false);
+        for _ in 0..2 {
+            with_arena(&arena, || (0..100).for_each(|_| drop(arena.take(8))));
+            assert_eq!(arena.blocks().taken.len(), 1);
+        }
     }
 }

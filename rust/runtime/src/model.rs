@@ -5,6 +5,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::ffi::{self, kind, Any, Owned};
 use crate::memory::{self, Arena};
+use crate::stack::Stack;
+pub use crate::stack::Watch;
 use crate::tensor::{self, Input, Output, CPU};
 use crate::trace::{self, Trace};
 use crate::{gate, launch, Result};
@@ -27,6 +29,7 @@ struct Machine {
     module: Owned,
     main: Owned,
     arena: Arc<Arena>,
+    stack: Stack,
 }
 
 /// The code and weights of a model, and a virtual machine for each call that has run at once.
@@ -36,7 +39,7 @@ pub struct Model {
     executable: Owned,
     idle: Mutex<Vec<Machine>>,
     /// Kept between traces, or each would time the first touch of its memory.
-    traced: Arc<Arena>,
+    traced: OnceLock<Arc<Arena>>,
 }
 
 /// How a model is to be called.
@@ -44,6 +47,18 @@ pub struct Settings {
     pub threads: usize,
     /// DLPack's number for the kind of device that runs the kernels.
     pub device: i32,
+    /// Whether the model has a range of sizes, for the top of which its memory was planned.
+    pub sizes_vary: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Settings {
+        Settings {
+            threads: 1,
+            device: CPU,
+            sizes_vary: false,
+        }
+    }
 }
 
 impl Model {
@@ -59,7 +74,7 @@ impl Model {
         Model {
             executable,
             idle: Mutex::default(),
-            traced: Arc::default(),
+            traced: OnceLock::new(),
         }
     }
 
@@ -72,19 +87,24 @@ impl Model {
     /// Returns what a function with no arguments gives, or `None` if there is no such function.
     pub fn constant(&self, name: &CStr) -> Result<Option<Vec<Output>>> {
         let _call = gate::enter();
-        let machine = self.machine(CPU)?;
+        let machine = self.machine(&Settings::default())?;
         let function = machine.module.find(name)?;
         function
             .map(|function| machine.outputs(&function.call(&[])?))
             .transpose()
     }
 
-    pub fn call(&self, inputs: Vec<Input>, settings: &Settings) -> Result<Vec<Output>> {
+    pub fn call(
+        &self,
+        inputs: Vec<Input>,
+        settings: &Settings,
+        watch: Watch,
+    ) -> Result<Vec<Output>> {
         let _call = gate::enter();
         let idle = || self.idle.lock().expect("nothing panics under this lock");
         let spare = idle().pop();
-        let machine = spare.map_or_else(|| self.machine(settings.device), Ok)?;
-        let outputs = machine.run(inputs, settings);
+        let mut machine = spare.map_or_else(|| self.machine(settings), Ok)?;
+        let outputs = machine.run(inputs, settings, watch);
         idle().push(machine);
         outputs
     }
@@ -97,19 +117,20 @@ impl Model {
     }
 
     /// Runs the model once, and returns the time of each function that it called.
-    pub fn trace(&self, inputs: Vec<Input>, settings: &Settings) -> Result<Trace> {
+    pub fn trace(&self, inputs: Vec<Input>, settings: &Settings, watch: Watch) -> Result<Trace> {
         let _call = gate::enter();
-        let mut machine = self.machine(settings.device)?;
-        machine.arena = self.traced.clone();
+        let mut machine = self.machine(settings)?;
+        machine.arena = self.traced.get_or_init(|| machine.arena).clone();
         let instrument = trace::instrument()?;
         let attach = machine.module.function(c"set_instrument")?;
         attach.call(&[*instrument.view()])?;
-        let outputs = machine.run(inputs, settings);
+        let outputs = machine.run(inputs, settings, watch);
         let trace = trace::take();
         outputs.map(|_| trace)
     }
 
-    fn machine(&self, device: i32) -> Result<Machine> {
+    fn machine(&self, settings: &Settings) -> Result<Machine> {
+        let device = settings.device;
         let module = self.executable.function(c"vm_load_executable")?.call(&[])?;
         // A machine takes a type, a number and an allocator for each device, with the host last.
         let devices = if device == CPU {
@@ -126,16 +147,22 @@ impl Model {
         Ok(Machine {
             module,
             main,
-            arena: Arc::default(),
+            arena: Arena::new(settings.sizes_vary),
+            stack: Stack::new()?,
         })
     }
 }
 
 impl Machine {
-    fn run(&self, inputs: Vec<Input>, settings: &Settings) -> Result<Vec<Output>> {
+    fn run(
+        &mut self,
+        inputs: Vec<Input>,
+        settings: &Settings,
+        watch: Watch,
+    ) -> Result<Vec<Output>> {
         let tensors: Vec<Owned> = inputs.into_iter().map(Input::lend).collect::<Result<_>>()?;
         let arguments: Vec<Any> = tensors.iter().map(|tensor| *tensor.view()).collect();
-        let result = launch::with_threads(settings.threads, || {
+        let call = || {
             if settings.device == CPU {
                 return memory::with_arena(&self.arena, || self.main.call(&arguments));
             }
@@ -149,7 +176,10 @@ impl Machine {
                 .function(c"save_function")?
                 .call(&[&binding, &arguments[..]].concat())?;
             self.module.function(c"bound")?.call(&[])
-        })?;
+        };
+        let result = self
+            .stack
+            .run(watch, || launch::with_threads(settings.threads, call))?;
         self.outputs(&result)
     }
 

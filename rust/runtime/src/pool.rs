@@ -7,8 +7,14 @@
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicUsize};
-use std::sync::{Condvar, Mutex};
+use std::sync::{Condvar, Mutex, OnceLock};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
+
+#[cfg(target_os = "linux")]
+use {crate::affinity, std::os::unix::thread::JoinHandleExt};
+
+use crate::stack::STACK_BYTES;
 
 /// How long a waiting thread spins, and when it goes to sleep. In between it offers its core.
 struct Patience {
@@ -29,9 +35,6 @@ const FOR_RESULT: Patience = Patience {
     awake: Duration::from_micros(300),
 };
 
-/// Kernels keep their small buffers on the stack.
-const STACK_BYTES: usize = 8 << 20;
-
 // A worker goes through these states in order. It sets RUNNING and DONE, and its caller the others.
 const IDLE: u8 = 0;
 const RESERVED: u8 = 1;
@@ -40,7 +43,7 @@ const RUNNING: u8 = 3;
 const DONE: u8 = 4;
 
 /// Runs task `.0` of `.1`.
-type Work<'a> = &'a (dyn Fn(usize, usize) + Sync);
+pub type Work<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 struct Job<'a> {
     work: Work<'a>,
@@ -60,6 +63,7 @@ struct Worker {
     sleepers: AtomicUsize,
     lock: Mutex<()>,
     changed: Condvar,
+    thread: OnceLock<JoinHandle<()>>,
 }
 
 impl Worker {
@@ -113,6 +117,13 @@ impl Worker {
         }
     }
 
+    fn use_allowed_cores(&self) {
+        #[cfg(target_os = "linux")]
+        if let Some(thread) = self.thread.get() {
+            affinity::apply(thread.as_pthread_t());
+        }
+    }
+
     fn next(&self) -> Option<&'static Worker> {
         // SAFETY: workers are never freed.
         unsafe { self.next.load(Relaxed).as_ref() }
@@ -125,6 +136,17 @@ static WORKERS: AtomicPtr<Vec<&'static Worker>> = AtomicPtr::new(null_mut());
 /// For a forked child, which has none of its parent's threads.
 pub fn forget_workers() {
     WORKERS.store(null_mut(), Release);
+    #[cfg(target_os = "linux")]
+    affinity::forget();
+}
+
+/// Lets the pool run on the cores that this thread may use now.
+pub fn allow_own_cores() {
+    #[cfg(target_os = "linux")]
+    affinity::allow_cores_of(0);
+    workers(0)
+        .iter()
+        .for_each(|worker| worker.use_allowed_cores());
 }
 
 /// Returns the pool, grown to `count` workers as far as the system gives threads.
@@ -138,13 +160,11 @@ fn workers(count: usize) -> &'static [&'static Worker] {
         while all.len() < count {
             let worker: &'static Worker = Box::leak(Box::default());
             let builder = std::thread::Builder::new().name("tunebook".into());
-            if builder
-                .stack_size(STACK_BYTES)
-                .spawn(|| worker.serve())
-                .is_err()
-            {
-                worker.state.store(RESERVED, Relaxed); // so that nobody offers it work
+            match builder.stack_size(STACK_BYTES).spawn(|| worker.serve()) {
+                Ok(thread) => drop(worker.thread.set(thread)),
+                Err(_) => worker.state.store(RESERVED, Relaxed), // so that nobody offers it work
             }
+            worker.use_allowed_cores();
             all.push(worker);
         }
         WORKERS.store(Box::into_raw(Box::new(all)), Release);
