@@ -29,6 +29,7 @@ from tunebook._schedules import backends
 from tunebook._schedules.gpu.limits import verify
 from tunebook._schedules.gpu.threads import Threads
 from tunebook._tvm import machine, meta_schedule, targets
+from tunebook._tvm.processor import cpu_of
 from tunebook._tvm.workloads import normalize
 
 CUDA = targets.resolve("cuda -arch=sm_80")
@@ -182,6 +183,19 @@ def test_any_instruction_set_that_this_machine_lacks_is_an_error(monkeypatch):
     beyond = targets.resolve(targets.as_json(here) | {"mattr": ["+xop", "+amx-tile"]})
     with pytest.raises(tunebook.TunebookError, match=r"(xop|amx-tile).*this machine lacks"):
         machine.require_runs_here(beyond)
-    monkeypatch.setattr(machine._core, "missing_features", lambda: ["sse4.2"])
-    with pytest.raises(tunebook.TunebookError, match=r"uses sse4\.2, which this machine lacks"):
+    monkeypatch.setattr(targets._core, "missing_features", lambda: ["sse4.2"])
+    with pytest.raises(tunebook.TunebookError, match=r"uses .*sse4\.2, which this machine lacks"):
         machine.require_runs_here(here)
+
+
+@pytest.mark.skipif("x86_64" not in targets.triple(targets.resolve()), reason="x86's features")
+@pytest.mark.parametrize(("hidden", "vector_bytes"), [("avx512f", 32), ("avx", 16)])
+def test_the_default_target_lacks_what_a_hypervisor_hides(hidden, vector_bytes, monkeypatch):
+    monkeypatch.setattr(targets.codegen, "llvm_get_system_cpu", lambda: "cascadelake")
+    monkeypatch.setattr(targets._core, "missing_features", lambda: [hidden, "sve"])
+    target = targets.resolve()
+    assert not [name for name in targets.features(target) if name.startswith(hidden[:6])]
+    assert cpu_of(target).vector_bytes == vector_bytes
+    machine.require_runs_here(target)
+    assembly = tvm.tirx.build(named_kernel("softmax:4x16"), target).inspect_source("asm")
+    assert ("vmov" in assembly) == (hidden != "avx")

@@ -40,7 +40,9 @@ def _examine() -> dict[str, Any]:
         from tunebook._tvm import targets
 
         target, threads = targets.resolve(), thread_count()
-        facts |= {"target": f"llvm -mcpu={target.attrs['mcpu']}", "threads": threads}
+        hidden = ",".join(map(str, target.attrs.get("mattr", ())))
+        options = f"-mcpu={target.attrs['mcpu']}" + (f" -mattr={hidden}" if hidden else "")
+        facts |= {"target": f"llvm {options}", "threads": threads}
         facts["cuda_lacks"] = targets.cuda_lack()
         facts["noise"] = timing_noise(target, threads)
         facts["linker"] = shlex.join(link.linker(target))

@@ -3,7 +3,6 @@
 import tvm
 from tvm.target import Target
 
-from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._tvm import targets
 
@@ -32,6 +31,4 @@ def missing_device(target: Target) -> str:
 
 
 def _features_here() -> set[str]:
-    """LLVM knows what this model of processor has, and the runtime what a hypervisor hides."""
-    of_model = tvm.target.codegen.llvm_get_cpu_features(targets.resolve())
-    return {str(name) for name in of_model} - {*_core.missing_features()}
+    return {str(name) for name in tvm.target.codegen.llvm_get_cpu_features(targets.resolve())}

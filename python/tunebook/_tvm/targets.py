@@ -8,6 +8,7 @@ from typing import Any
 import tvm
 from tvm.target import Target, codegen
 
+from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._runtime.library import load_cuda
 from tunebook._runtime.threads import thread_count
@@ -41,7 +42,7 @@ def resolve(
 ) -> Target:
     """Return a TVM target, with what schedules depend on: a CPU's cores, or a GPU's limits."""
     if target is None:
-        target = {"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu())}
+        target = _this_machine()
     try:
         if isinstance(target, str) and " -" in target and not target.lstrip().startswith("{"):
             target = _from_options(target)
@@ -64,6 +65,13 @@ def resolve(
             "Use a name that clang's -mcpu takes, or leave out the target for this machine."
         )
     return resolved
+
+
+def _this_machine() -> dict[str, Any]:
+    """LLVM goes by the processor's model, but a hypervisor may hide some of its instructions."""
+    config = {"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu())}
+    hidden = sorted({*features(Target(config))} & {*_core.missing_features()})
+    return {**config, "mattr": [f"-{name}" for name in hidden]} if hidden else config
 
 
 def _with_architecture(target: TargetLike) -> TargetLike:
