@@ -1,5 +1,7 @@
 """Weights in files of their own."""
 
+import hashlib
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +9,7 @@ from onnx_support import Builder
 from tvm_support import invoke
 
 import tunebook
+from tunebook._compiler.frontend import models
 
 
 @pytest.fixture
@@ -64,3 +67,29 @@ def test_weights_that_are_cut_short_absent_or_not_loaded(saved):
         tunebook.prepare(saved)
     with pytest.raises(tunebook.TunebookError, match="give the model's path"):
         tunebook.prepare(onnx.load(saved, load_external_data=False))
+
+
+@pytest.mark.parametrize("link", ["file", "folder", "from a cache"])
+def test_a_link_out_of_the_models_folder_is_refused(saved, tmp_path, link):
+    (private := tmp_path / "snapshots" / "main-private").mkdir()
+    saved.with_name("m.data").rename(private / "m.data")
+    if link == "folder":
+        saved.with_name("inner").symlink_to(private)
+        model = onnx.load(saved, load_external_data=False)
+        for tensor in model.graph.initializer:
+            tensor.external_data[0].value = "inner/m.data"
+        saved.write_bytes(model.SerializeToString())
+    else:
+        saved.with_name("m.data").symlink_to(private / "m.data")
+    if link == "from a cache":
+        (tmp_path / "blobs").mkdir()
+        saved.symlink_to(saved.rename(tmp_path / "blobs" / "0"))
+    with pytest.raises(tunebook.TunebookError, match=r"link to .*, outside the model's folder"):
+        tunebook.prepare(saved)
+
+
+def test_a_models_hash_covers_its_weights_which_may_be_a_link_within_its_folder(saved):
+    weights = saved.with_name("m.data")
+    weights.symlink_to(weights.rename(saved.with_name("real.data")))
+    expected = hashlib.sha256(saved.read_bytes() + weights.read_bytes()).hexdigest()
+    assert models.load(saved).sha256 == expected

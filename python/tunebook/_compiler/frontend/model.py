@@ -30,7 +30,7 @@ class Model:
     #: The names that the model's own file gives, which need not be valid in TVM.
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] | None = None
-    #: Of the model's file.
+    #: Of the model's file, followed by the files of its external weights.
     sha256: str | None = None
     #: The node of the model's graph that each label stands for. Variables are named by labels.
     nodes: Mapping[str, str] = field(default_factory=dict)

@@ -56,9 +56,8 @@ def _load(source: ModelLike, given: GivenSizes) -> Model:
     if isinstance(source, str | os.PathLike):
         if not Path(source).exists() and re.fullmatch(r"\w\w+:[^/\\]*", str(source)):
             return Model(named_kernel(str(source)), str(source))
-        model = _load(read(Path(source)), given)
-        with Path(source).open("rb") as file:
-            return replace(model, sha256=hashlib.file_digest(file, "sha256").hexdigest())
+        content, sha256 = read(Path(source)), _sha256(Path(source))
+        return replace(_load(content, given), sha256=sha256)
     if isinstance(source, tirx.PrimFunc | relax.Function):
         source = tvm.IRModule({"main": source.with_attr("global_symbol", "main")})
     if isinstance(source, tvm.IRModule):
@@ -76,6 +75,19 @@ def _load(source: ModelLike, given: GivenSizes) -> Model:
         if len(set(names)) == len(model.outputs or ()):
             return replace(model, outputs=names)
     return model
+
+
+def _sha256(path: Path) -> str:
+    """Hash a model's file, followed by the files of its external weights."""
+    paths, digest = [path], hashlib.sha256()
+    if _start_of(path).startswith(_ONNX):
+        from tunebook._compiler.frontend.onnx.files import readable_weights_files
+
+        paths += readable_weights_files(path)
+    for each in paths:
+        with each.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()
 
 
 def origin_of(source: ModelLike) -> Origin | None:

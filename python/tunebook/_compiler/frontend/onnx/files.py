@@ -1,5 +1,6 @@
 """Reads an ONNX model, and its tensors from the model itself or from the files beside it."""
 
+import contextlib
 import math
 import os
 from collections.abc import Iterator
@@ -16,11 +17,11 @@ from tunebook._errors import TunebookError
 
 
 def open_model(source: Path | Any) -> tuple[Any, Path | None]:
-    """Return a model, without its external weights, and the folder that they are in."""
+    """Return a model, without its external weights, and the path beside which they lie."""
     if not isinstance(source, Path):
         return source, None
     try:
-        return onnx.load(source, format="protobuf", load_external_data=False), source.parent
+        return onnx.load(source, format="protobuf", load_external_data=False), source
     except DecodeError as error:
         raise TunebookError(
             f"cannot read {source}: it is damaged or cut short. Download or export it again."
@@ -44,6 +45,16 @@ def weights_files(path: Path) -> set[Path]:
     return {path.parent / os.path.normpath(location) for location in locations}
 
 
+def readable_weights_files(path: Path) -> list[Path]:
+    """Return the files of external weights that can be read, sorted. Unused ones may be missing."""
+    model, found = open_model(path)[0], set[Path]()
+    external = (t for t in _tensors_in(model) if t.data_location == onnx.TensorProto.EXTERNAL)
+    for tensor in {_location(tensor): tensor for tensor in external}.values():
+        with contextlib.suppress(TunebookError):
+            found.add(weights_path(tensor, path))
+    return sorted(found)
+
+
 def _tensors_in(message: Any) -> Iterator[Any]:
     """Yield every tensor, be it in an attribute, a subgraph, a function or a sparse tensor."""
     if isinstance(message, onnx.TensorProto):
@@ -59,11 +70,12 @@ def _location(tensor: Any) -> str:
     return str({entry.key: entry.value for entry in tensor.external_data}.get("location", ""))
 
 
-def weights_path(tensor: Any, folder: Path | None) -> Path:
-    """Return the file that holds an external tensor.
+def weights_path(tensor: Any, model: Path | None) -> Path:
+    """Return the file that holds an external tensor of the model at this path.
 
-    Only the path as written must stay in the folder. Symbolic links may lead anywhere, as those
-    of a Hugging Face cache do.
+    A model from a stranger must not get a private file copied into its library. So a symbolic link
+    may lead only into the model's folder, or into the folder where the model's file really lies. In
+    a Hugging Face cache, both files are links into one folder of blobs.
     """
     location = _location(tensor)
     subject = f"the weights {tensor.name!r} are in {location!r}"
@@ -73,19 +85,26 @@ def weights_path(tensor: Any, folder: Path | None) -> Path:
             f"{subject}, which is outside the model's folder. "
             "Save the model again, with its weights beside it."
         )
-    if folder is None:
+    if model is None:
         raise TunebookError(f"{subject} and were not loaded: give the model's path instead")
-    if not (folder / relative).is_file():
+    path = model.parent / relative
+    if not path.is_file():
         raise TunebookError(
-            f"{subject}, which is not in {folder.absolute()}. Put that file beside the model."
+            f"{subject}, which is not in {model.parent.absolute()}. Put that file beside the model."
         )
-    return folder / relative
+    real = path.resolve()
+    if not any(map(real.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
+        raise TunebookError(
+            f"{subject}, which is a link to {real}, outside the model's folder. "
+            "If that file does hold the weights, put it beside the model."
+        )
+    return path
 
 
-def read_tensor(tensor: Any, folder: Path | None) -> Array:
+def read_tensor(tensor: Any, model: Path | None) -> Array:
     dtype = dtype_of(tensor.data_type)
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        path = weights_path(tensor, folder)
+        path = weights_path(tensor, model)
         offset = int({entry.key: entry.value for entry in tensor.external_data}.get("offset", 0))
         is_packed = dtype.endswith("int4")
         count = math.prod(tensor.dims)
@@ -109,8 +128,8 @@ def read_tensor(tensor: Any, folder: Path | None) -> Array:
         ) from error
 
 
-def read_sparse_tensor(sparse: Any, folder: Path | None) -> Array:
-    values, places = read_tensor(sparse.values, folder), read_tensor(sparse.indices, folder)
+def read_sparse_tensor(sparse: Any, model: Path | None) -> Array:
+    values, places = read_tensor(sparse.values, model), read_tensor(sparse.indices, model)
     dense = np.zeros(tuple(sparse.dims), values.dtype)
     if places.ndim == 1:
         dense.flat[places] = values
