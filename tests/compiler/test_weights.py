@@ -122,8 +122,14 @@ int main(void) {
     not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")),
     reason="gcc-aarch64-linux-gnu and qemu-user are not installed",
 )
-def test_a_library_for_arm_describes_a_weight_as_tvms_headers_do(tmp_path):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_library_for_arm_describes_a_weight_as_tvms_headers_do(is_large, tmp_path, monkeypatch):
+    if is_large:
+        monkeypatch.setattr(link, "_LARGE_BYTES", 100)
     compiled(target="llvm -mtriple=aarch64-linux-gnu").export_library(tmp_path / "net.so")
+    # Between the code and its tables or its data, 2 GB would put those out of its reach.
+    sections = subprocess.check_output(["readelf", "-SW", tmp_path / "net.so"], text=True)
+    assert (sections.find(".lrodata") > sections.index(".bss")) == is_large
     (tmp_path / "main.c").write_text(FIRST_WEIGHT)
     headers = [f"-I{folder}" for folder in tvm_ffi.libinfo.include_paths()]
     subprocess.run(["aarch64-linux-gnu-gcc", *headers, "main.c"], cwd=tmp_path, check=True)

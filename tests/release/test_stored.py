@@ -69,17 +69,37 @@ def test_notes_of_version_2_give_the_winner_and_the_models_times():
     assert len(notes(folder)) == len(stock_database(folder)) == 4
 
 
-@pytest.mark.parametrize("version", range(1, signature.VERSION + 1))
-def test_a_library_of_each_signature_version_loads_and_runs(version, tmp_path):
-    """Each takes rows of [[1, 2], [3, 4], [5, 6]], and adds x to them."""
-    packed = (STORED / f"signature-{version}/x86-64-linux.so.xz").read_bytes()
+def unpacked_library(folder, tmp_path):
+    packed = (STORED / folder / "x86-64-linux.so.xz").read_bytes()
     if (os.uname().sysname, os.uname().machine) != ("Linux", "x86_64"):
         pytest.skip("the library is for another system")
     (tmp_path / "net.so").write_bytes(lzma.decompress(packed))
+    return tmp_path / "net.so"
+
+
+@pytest.mark.parametrize(
+    "folder", [*(f"signature-{n}" for n in range(1, signature.VERSION + 1)), "checksum-1"]
+)
+def test_a_library_of_each_format_loads_and_runs(folder, tmp_path):
+    """Each takes rows of [[1, 2], [3, 4], [5, 6]], and adds x to them."""
+    unpacked_library(folder, tmp_path)
     outputs = tunebook.load(tmp_path / "net.so")(x=np.ones((2, 2), "float32"), ids=np.array([2, 0]))
     found = {name: array.tolist() for name, array in outputs.items()}
     assert found == {"rows": [[5, 6], [1, 2]], "total": [[6, 7], [2, 3]]}
     assert "input   ids    int64" in invoke("info", tmp_path / "net.so").stdout
+
+
+@pytest.mark.parametrize("folder", ["signature-2", "checksum-1"])
+def test_damage_to_a_stored_library_is_found(folder, tmp_path):
+    """A library from before checksums shows only the damage that reaches its tables."""
+    whole = unpacked_library(folder, tmp_path).read_bytes()
+    damaged = [whole[:-100] + bytes(100), whole.replace(b"\n", b"\r\n")]
+    if folder == "checksum-1":
+        damaged.append(whole.replace(np.float32([5, 6]).tobytes(), bytes(8)))
+    for content in damaged:
+        (tmp_path / "net.so").write_bytes(content)
+        with pytest.raises(tunebook.TunebookError, match="damaged"):
+            tunebook.load(tmp_path / "net.so")
 
 
 @pytest.mark.parametrize("version", range(1, choices.VERSION + 1))

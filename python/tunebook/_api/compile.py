@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from tunebook import _scratch
 from tunebook._api.check import GivenInputs, check_library
 from tunebook._check.verdict import Check
 from tunebook._compiler import link
@@ -151,12 +152,12 @@ def write_library(
     source: ModelLike, request: Request, path: Path, inputs: GivenInputs, check: bool
 ) -> Compiled:
     """Compile a model into a file. One that is there already stays, unless the new one is right."""
+    _scratch.require_regular(path)
     link.require_linker(request.target, path)
     compiled = compile_model(source, request)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
-        link.export(compiled.executable, request.target, draft := Path(folder, path.name))
+    with _scratch.replacing(path) as draft:
+        link.export(compiled.executable, request.target, draft)
         verdict = checked(compiled, request, inputs, draft) if check else NOT_CHECKED
-        draft.replace(path)
     return replace(compiled, check=verdict)
 
 

@@ -9,7 +9,7 @@ from tunebook._measure.jobs import Failure, RunModel
 from tunebook._measure.timing_lock import timing_turn
 from tunebook._measure.tracker import Tracker
 from tunebook._runtime.inputs import choose_inputs, read_arrays
-from tunebook._runtime.library import open_library
+from tunebook._runtime.library import open_library, require_undamaged
 from tunebook._runtime.model import Model
 from tunebook._runtime.timing import Run, timed
 
@@ -25,6 +25,7 @@ def run(
     """Run a model once for its outputs, then ``repeat`` times, or else for about a second."""
     given = None if inputs is None else read_arrays(inputs)
     if tracker is not None:
+        require_undamaged(library)
         return _on_device(RunModel(tracker, str(library), given, repeat, threads, device_timeout_s))
     if library.suffix == ".tar":
         from tunebook._compiler.executable import open_archive  # imports TVM, to link it

@@ -59,13 +59,13 @@ def run(
     if tracker := Tracker.chosen(rpc, key):
         tracker.require_listening()
     from tunebook._api.run import run as run_library
-    from tunebook._runtime.inputs import write_arrays
+    from tunebook._runtime.inputs import save_outputs
 
     if outputs is not None:
         options.require_folder(outputs)
     done = run_library(library, inputs, repeat, threads, tracker, run_timeout_s)
     if outputs is not None:
-        write_arrays(outputs, done.outputs)
+        save_outputs(outputs, done.outputs)
     times = sorted(done.samples_s)
     low, median, high = (
         times[len(times) // 10],
@@ -96,7 +96,7 @@ def info(library: Path, as_json: bool) -> None:
     from tunebook._runtime.library import open_ours
     from tunebook._runtime.signature import shape_text
 
-    _, signature = open_ours(library)
+    _, signature = open_ours(library, in_place=True)
     if as_json:
         fields = dataclasses.asdict(signature)
         del fields["index_limit"]
@@ -110,7 +110,8 @@ def info(library: Path, as_json: bool) -> None:
     )
     print_table(("", "name", "type", "shape"), rows, "<<<<")
     target, sources = signature.target, [kernel.source for kernel in signature.kernels]
-    details = (f"-{key}={target[key]}" for key in ("mtriple", "mcpu", "arch") if key in target)
+    details = [f"-{key}={target[key]}" for key in ("mtriple", "mcpu", "arch") if key in target]
+    details += [f"-mattr={','.join(target['mattr'])}"] if target.get("mattr") else []
     facts = {
         "Sizes": ", ".join(f"{name}={a}..{b}" for name, (a, b) in signature.bounds.items()),
         "Target": " ".join([target["kind"], *details]),

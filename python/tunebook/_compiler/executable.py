@@ -22,6 +22,7 @@ from tunebook._runtime.arguments import Array
 from tunebook._runtime.library import not_a_model, start_runtime, with_signature
 from tunebook._runtime.model import Model
 from tunebook._runtime.signature import Signature, TensorInfo
+from tunebook._runtime.threads import usable_cores
 from tunebook._tvm import targets
 from tunebook._tvm.messages import reason
 
@@ -33,6 +34,7 @@ class CompiledModel(Built):
         self.__dict__.update(built.__dict__)  # making the program again would hash every weight
         self.signature = signature
         start_runtime()  # before anything makes TVM link the kernels to its own thread pool
+        self._cores = usable_cores()  # now, since the first caller may be pinned to one
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -59,7 +61,9 @@ class CompiledModel(Built):
             raise TunebookError(f"this machine does not run {targets.triple(target)} code")
         module = self.jit()
         executable = _core.Executable.of_module(module.__chandle__())
-        return Model(executable, self.signature, self.signature.target.get("num-cores"))
+        return Model(
+            executable, self.signature, self.signature.target.get("num-cores"), self._cores
+        )
 
 
 def build_model(prepared: Prepared, scheduled: tvm.IRModule, sources: Mapping[str, str]) -> Any:

@@ -8,7 +8,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,10 +17,12 @@ import numpy as np
 import tvm
 from tvm.target import Target
 
+from tunebook import _scratch
 from tunebook._compiler import cubins, weights
 from tunebook._compiler.build import Built
 from tunebook._compiler.memory import release_freed_memory
 from tunebook._errors import TunebookError
+from tunebook._runtime import elf
 from tunebook._runtime.threads import usable_cores
 from tunebook._schedules.backends import backend_of
 from tunebook._tvm import targets
@@ -29,8 +30,13 @@ from tunebook._tvm.messages import reason
 
 # An archive of object files, which TVM links on the machine that loads it.
 _UNLINKED = ".tar"
-# Code on x86-64 reaches 2 GB, so more data than this must lie in a section after all the rest.
+# Code and its unwinding tables reach 2 GB, so more data than this must lie after all the rest.
 _LARGE_BYTES = 2**30
+# Linkers have such a section for x86-64 only. This adds one, on pages of its own, to their script.
+_FAR_SECTION = """SECTIONS {
+  .lrodata ALIGN(CONSTANT(MAXPAGESIZE)) + CONSTANT(MAXPAGESIZE) : { *(.lrodata) }
+} INSERT AFTER .bss;
+"""
 # The processors that read a weight's bytes in the order in which we write them.
 _LITTLE_ENDIAN = re.compile(r"(x86_64|i.86|aarch64|arm(v.*)?(?<!eb)|riscv\d+|\w+le)-")
 
@@ -95,7 +101,9 @@ def require_linker(target: Target, path: Path) -> None:
 
 def link_kernel(built: Any, target: Target, path: Path) -> None:
     if not (backend_of(target).runs_on_host and targets.is_native(target)):
-        _export(built, target, path)
+        with _scratch.Folder(path.parent) as folder:
+            _export(built, target, draft := folder / f"kernel{path.suffix}", path)
+            draft.replace(path)
         return
     # This is quicker, and enough where the process that loads it has the C library already.
     code = path.with_suffix(".o")
@@ -109,24 +117,27 @@ def link_kernel(built: Any, target: Target, path: Path) -> None:
 def export(built: Any, target: Target, path: Path) -> None:
     """Write a library. One that is there already stays until the new one is whole."""
     cubins.warn_of_source(target, is_linked=path.suffix != _UNLINKED)
-    _export(built, target, path)
+    with _scratch.replacing(path) as draft:
+        _export(built, target, draft, path)
 
 
-def _export(built: Any, target: Target, path: Path) -> None:
-    module = _module_of(built)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
-        draft = Path(folder, f"model{path.suffix or '.so'}")
-        try:
-            if path.suffix == _UNLINKED:
-                module.export_library(str(draft))
-            elif _is_plain_elf(module, target):
-                code = list(_write_code(module, Path(folder)))
-                _link(target, str(draft), [*code, *_write_data(built, target, Path(folder))])
-            else:
-                module.export_library(str(draft), fcompile=functools.partial(_link, target))
-        except RuntimeError as error:
-            raise TunebookError(f"cannot link {path}: {reason(error)}") from error
-        draft.replace(path)
+def _export(built: Any, target: Target, draft: Path, path: Path) -> None:
+    """Write the draft of ``path``. Every file on the way to it goes in the draft's folder."""
+    module, folder = _module_of(built), draft.parent
+    is_elf = "linux" in targets.triple(target)
+    link = functools.partial(_link, target, options=[elf.LINKER_FLAG] if is_elf else [])
+    try:
+        if path.suffix == _UNLINKED:
+            module.export_library(str(draft), workspace_dir=str(folder))
+            return
+        if is_elf and all(code.kind == "llvm" for code in module._collect_dso_modules()):
+            link(str(draft), [*_write_code(module, folder), *_write_data(built, target, folder)])
+        else:
+            module.export_library(str(draft), fcompile=link, workspace_dir=str(folder))
+    except RuntimeError as error:
+        raise TunebookError(f"cannot link {path}: {reason(error)}") from error
+    if is_elf:
+        elf.add_checksum(draft)
 
 
 def _module_of(built: Any) -> Any:
@@ -135,11 +146,6 @@ def _module_of(built: Any) -> Any:
 
 def _is_apple(target: Target) -> bool:
     return sys.platform == "darwin" and targets.is_native(target)
-
-
-def _is_plain_elf(module: Any, target: Target) -> bool:
-    is_llvm = all(code.kind == "llvm" for code in module._collect_dso_modules())
-    return is_llvm and "linux" in targets.triple(target)
 
 
 def _write_code(module: Any, folder: Path) -> Iterator[str]:
@@ -158,7 +164,7 @@ def _write_code(module: Any, folder: Path) -> Iterator[str]:
 
 
 def _write_data(built: Any, target: Target, folder: Path) -> Iterator[str]:
-    """Yield the sources of all that is not a kernel's machine code.
+    """Yield the linker's arguments for all that is not a kernel's machine code.
 
     TVM's own export passes the weights through LLVM, which holds several more copies of them. Here
     the assembler includes them from a file.
@@ -178,7 +184,15 @@ def _write_data(built: Any, target: Target, folder: Path) -> Iterator[str]:
     files[program] = folder / "program.bin"
     with files[program].open("wb") as file:
         file.writelines(cubins.with_cubins(_serialized(module), module, target))
-    (folder / "data.s").write_text(_assembly(files, target))
+    section = ".rodata"
+    if sum(path.stat().st_size for path in files.values()) > _LARGE_BYTES:
+        if targets.triple(target).startswith("x86_64"):
+            section = '.lrodata,"al"'
+        else:
+            section = '.lrodata,"a"'
+            (folder / "far.ld").write_text(_FAR_SECTION)
+            yield from ("-T", str(folder / "far.ld"))
+    (folder / "data.s").write_text(_assembly(files, section))
     yield str(folder / "data.s")
 
 
@@ -187,13 +201,11 @@ def _can_map_weights(target: Target) -> bool:
     return backend_of(target).runs_on_host and bool(_LITTLE_ENDIAN.match(targets.triple(target)))
 
 
-def _assembly(files: dict[str, Path], target: Target) -> str:
+def _assembly(files: dict[str, Path], section: str) -> str:
     """Return the source that defines each symbol as the content of its file."""
-    size = sum(path.stat().st_size for path in files.values())
-    is_far = size > _LARGE_BYTES and targets.triple(target).startswith("x86_64")
     lines = [
         '.section .note.GNU-stack,"",%progbits',  # or else the library asks for an executable stack
-        '.section .lrodata,"al"' if is_far else ".section .rodata",
+        f".section {section}",
     ]
     for symbol, path in files.items():
         escaped = "".join(f"\\{byte:03o}" for byte in os.fsencode(path))
@@ -219,7 +231,9 @@ def _link(target: Target, output: str, inputs: Sequence[str], options: Sequence[
     command = linker(target)
     flags = ["-shared", "-fPIC", *(["-undefined", "dynamic_lookup"] if _is_apple(target) else [])]
     arguments = [*command, *flags, "-o", output, *inputs, *options]
-    done = subprocess.run(arguments, capture_output=True, text=True, errors="replace")
+    # The compiler's own temporary files hold the weights too, and stay if it is killed.
+    env = os.environ | {"TMPDIR": str(Path(output).absolute().parent)}
+    done = subprocess.run(arguments, capture_output=True, text=True, errors="replace", env=env)
     if done.returncode:
         failure = f"{shlex.join(command)} failed with status {done.returncode}"
         raise TunebookError(f"{failure}: {done.stderr.strip()}")

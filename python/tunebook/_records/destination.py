@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from tunebook import _scratch
 from tunebook._errors import TunebookError
 from tunebook._records import files, locks
 from tunebook._records.sources import PathLike, Source, source_of
@@ -28,8 +29,8 @@ class Destination:
         if os.fspath(output) == "-":
             raise TunebookError("The output must be a file or a folder, not standard output.")
         self.path = path = Path(output)
-        if not path.is_dir():
-            files.require_regular(path)
+        if path.exists() and not path.is_dir():  # in this order, as another may make the folder
+            _scratch.require_regular(path)
         paired = source_of(path) if path.is_file() else Source(path)
         names_a_half = bool(paired.workloads) or path.name in (
             files.WORKLOAD_FILE,

@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from tunebook import _core
 from tunebook._errors import TunebookError
+from tunebook._scratch import naming, require_regular
 
 WORKLOAD_FILE = "database_workload.json"
 RECORD_FILE = "database_tuning_record.json"
@@ -32,14 +33,6 @@ def stamp(path: Path) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def is_still_at(path: Path, descriptor: int) -> bool:
-    """Return whether ``path`` names the file that was opened, and not a later one or none."""
-    try:
-        return os.path.samestat(path.stat(), os.fstat(descriptor))
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-
-
 def find(folder: Path, name: str) -> Path:
     """Return the file of this name, or its compressed form if only that exists."""
     spellings = (folder / (name + suffix) for suffix in ("", *COMPRESSED_SUFFIXES))
@@ -51,14 +44,6 @@ def is_database_file(path: Path) -> bool:
     name = path.stem if path.suffix in COMPRESSED_SUFFIXES else path.name
     name = name.removeprefix(".").removesuffix(".pending") if name.endswith(".pending") else name
     return name in (WORKLOAD_FILE, RECORD_FILE, NOTES_FILE, CHOICES_FILE, LOCK_FILE)
-
-
-def require_regular(path: Path) -> None:
-    """Refuse an output such as a device or a pipe, which a new file must not replace."""
-    if path.exists() and not path.is_file():
-        raise TunebookError(
-            f"Cannot write {path}: it is not a regular file. Choose another output."
-        )
 
 
 def begins_with_hole(path: Path) -> bool:
@@ -94,15 +79,6 @@ def append(*additions: tuple[Path, bytes]) -> None:
                 while rest:  # a short write means the next one raises the cause
                     rest = rest[file.write(rest) :]
         undo.pop_all()
-
-
-@contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Make an error name the file that the user knows, and not a draft or a lock."""
-    try:
-        yield
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def _pending(path: Path) -> Path:

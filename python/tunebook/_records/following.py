@@ -4,8 +4,7 @@ import os
 import weakref
 from pathlib import Path
 
-from tunebook import _core
-from tunebook._records import files
+from tunebook import _core, _scratch
 
 # How much of what was read is compared again, to notice a file that was rewritten in place.
 _WITNESS_BYTES = 4096
@@ -31,7 +30,7 @@ class Follower:
         """Return whether the path now names another file than the one being followed."""
         if self._descriptor is None:
             return self.path.exists()
-        return not files.is_still_at(self.path, self._descriptor)
+        return not _scratch.is_still_at(self.path, self._descriptor)
 
     def read(self) -> bytes | None:
         """Return what was added since the last call, or None if the file must be read anew."""

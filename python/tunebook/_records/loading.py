@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tunebook import _core
+from tunebook import _core, _scratch
 from tunebook._errors import NotALogError, TunebookError
 from tunebook._records import files
 from tunebook._records.sources import Source
@@ -128,7 +128,7 @@ def read_source(
         try:
             for path in (source.workloads, source.path.with_name(records.name)):
                 log.read(str(path), in_database=True, progress=advance)
-            is_in_step = files.is_still_at(folder / source.workloads, opened.fileno())
+            is_in_step = _scratch.is_still_at(folder / source.workloads, opened.fileno())
         except FileNotFoundError:
             if records == folder / source.path:
                 raise

@@ -5,6 +5,7 @@ import fcntl
 from collections.abc import Iterator
 from pathlib import Path
 
+from tunebook import _scratch
 from tunebook._records import files
 from tunebook._records.sources import source_of
 
@@ -32,13 +33,13 @@ def locked_name(path: Path) -> Iterator[None]:
     """
     lock = name_lock(path)
     while True:
-        with files.naming(path):
+        with _scratch.naming(path):
             lock.parent.mkdir(parents=True, exist_ok=True)
             file = lock.open("ab")
         with file:
             fcntl.flock(file, fcntl.LOCK_EX)
             # The last holder removed the file that we waited on, and a newcomer may hold a new one.
-            if files.is_still_at(lock, file.fileno()):
+            if _scratch.is_still_at(lock, file.fileno()):
                 try:
                     yield
                 finally:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tunebook import _scratch
 from tunebook._errors import TunebookError
 from tunebook._runtime.arguments import Array, Parameters
 from tunebook._runtime.dtypes import numpy_dtype
@@ -93,6 +94,15 @@ def read_arrays(path: Path) -> dict[str, Array]:
             f"{path} is not an .npz file of plain arrays. "
             "Write one with numpy.savez(path, NAME=array)."
         ) from error
+
+
+def save_outputs(path: Path, arrays: dict[str, Array]) -> None:
+    """Write a user's file. An earlier one stays until the new one is whole."""
+    if path.exists() and not path.is_file():  # a pipe or a device holds nothing to lose
+        write_arrays(path, arrays)
+        return
+    with _scratch.naming(path), _scratch.replacing(path.resolve()) as draft:
+        write_arrays(draft, arrays)
 
 
 def write_arrays(path: Path, arrays: dict[str, Array]) -> None:

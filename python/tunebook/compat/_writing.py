@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from tunebook import _core
+from tunebook import _core, _scratch
 from tunebook._errors import TunebookError
 from tunebook._records import files
 from tunebook._records.locks import locked_log
@@ -17,7 +17,7 @@ from tunebook.compat._table import TITLES, Table
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    files.require_regular(path)
+    _scratch.require_regular(path)
     with locked_log(path):
         yield
 

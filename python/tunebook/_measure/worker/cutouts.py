@@ -70,7 +70,7 @@ def build_cutout(job: BuildCutout) -> bool:
 
 class _Entrant:
     def __init__(self, library: str, threads: int) -> None:
-        self._model = Model(*open_library(Path(library)), threads)
+        self._model = Model(*open_library(Path(library), in_place=True), threads)
         self.weights = list(read_arrays(Path(weights_file(library))).values())
         self._copies = itertools.cycle([self.weights])
         self.samples: list[float] = []
