@@ -103,10 +103,12 @@ fn with_inputs<T: Send>(
         };
         // Only the main thread handles signals, so another need not wait for the GIL again.
         let watch = || {
-            is_main.get() == Some(&false)
-                || Python::attach(handle_signals)
-                    .map_err(|error: PyErr| raised.replace(Some(error)))
-                    .is_ok()
+            if is_main.get() == Some(&false) {
+                return true;
+            }
+            // There is no attaching for a daemon thread once Python has begun to shut down.
+            let handled: PyResult<()> = Python::try_attach(handle_signals).unwrap_or(Ok(()));
+            handled.map_err(|error| raised.replace(Some(error))).is_ok()
         };
         run(inputs, &watch).map_err(|cause| {
             raised
@@ -118,9 +120,8 @@ fn with_inputs<T: Send>(
 
 fn is_main_thread(py: Python<'_>) -> PyResult<bool> {
     let threading = py.import("threading")?;
-    Ok(threading
-        .call_method0("current_thread")?
-        .is(&threading.call_method0("main_thread")?))
+    let main = threading.call_method0("main_thread")?.getattr("ident")?;
+    main.eq(threading.call_method0("get_ident")?)
 }
 
 fn returned(py: Python<'_>, outputs: Vec<Output>) -> PyResult<Returned<'_>> {

@@ -4,7 +4,7 @@
 //! Switching stacks takes nanoseconds, where handing the call to another thread takes microseconds.
 
 use std::cell::Cell;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use corosensei::stack::DefaultStack;
 use corosensei::{CoroutineResult, ScopedCoroutine, Yielder};
@@ -22,7 +22,7 @@ pub type Watch<'a> = &'a dyn Fn() -> bool;
 #[derive(Clone, Copy)]
 struct Running {
     yielder: *const Yielder<bool, ()>,
-    next_watch: Instant,
+    next_watch: Duration,
 }
 
 thread_local! {
@@ -64,17 +64,26 @@ impl Running {
     fn from_now(yielder: *const Yielder<bool, ()>) -> Running {
         Running {
             yielder,
-            next_watch: Instant::now() + BETWEEN_WATCHES,
+            next_watch: now() + BETWEEN_WATCHES,
         }
     }
 }
 
+/// The clock is read before every kernel, and Linux's coarse one is several times quicker.
+fn now() -> Duration {
+    #[cfg(target_os = "linux")]
+    let clock = libc::CLOCK_MONOTONIC_COARSE;
+    #[cfg(not(target_os = "linux"))]
+    let clock = libc::CLOCK_MONOTONIC;
+    // SAFETY: a time is plain numbers, and the call writes only those.
+    let mut time = unsafe { std::mem::zeroed() };
+    unsafe { libc::clock_gettime(clock, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
 /// Fails if the call is to stop. It must hold no lock here, and have no parallel loop under way.
 pub fn checkpoint() -> Result<()> {
-    let Some(running) = RUNNING
-        .get()
-        .filter(|running| running.next_watch <= Instant::now())
-    else {
+    let Some(running) = RUNNING.get().filter(|running| running.next_watch <= now()) else {
         return Ok(());
     };
     RUNNING.set(None);
