@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tunebook import _scratch
 from tunebook._check.client import run_worker
 from tunebook._check.first_difference import Rebuild, first_difference
 from tunebook._check.job import Job
@@ -39,7 +39,7 @@ def check_file(
             f"{model} is neither ONNX nor a PyTorch program, so it has no reference. "
             "Give the file that the library was compiled from."
         )
-    _, signature = open_ours(library)
+    _, signature = open_ours(library, in_place=True)
     for name, extent in dims.items():
         low, high = limits(extent, f"the dimension {name}")
         if name not in signature.bounds and low == high:
@@ -65,7 +65,7 @@ def check_library(
     """With ``rebuild``, a failure also names the first node that differs."""
     reference = "ONNX Runtime" if origin.program is None else "PyTorch"
     _progress.info("checking against %s", reference)
-    with tempfile.TemporaryDirectory(prefix="tunebook-") as folder:
+    with _scratch.Folder() as folder:
         model = origin.onnx
         if not isinstance(model, Path):
             if (data := _serialized(model)) is None:
@@ -76,7 +76,7 @@ def check_library(
             arrays = {name: np.asarray(value) for name, value in inputs.items()}
             write_arrays(inputs := Path(folder, "inputs.npz"), arrays)
         given = None if inputs is None else str(inputs)
-        job = Job(folder, str(library), str(model), given, signature.bounds, threads, is_timed)
+        job = Job(str(folder), str(library), str(model), given, signature.bounds, threads, is_timed)
         if origin.program is None:
             check = run_worker(job)
         else:

@@ -1,7 +1,6 @@
 """Gives each kernel its best record, a borrowed schedule or a default, and builds the model."""
 
 import logging
-import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
@@ -124,7 +123,7 @@ def checked(
         part = compile_model(replace(origin, values=tuple(values)), request)
         link.export(part.executable, target, path)
 
-    with tempfile.TemporaryDirectory(prefix="tunebook-") as folder:
+    with _scratch.Folder() as folder:
         try:
             if not targets.is_native(target):
                 raise TunebookError(f"this machine does not run {targets.triple(target)} code")

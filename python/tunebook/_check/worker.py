@@ -51,7 +51,7 @@ def _speeds(engines: list[Engine], inputs: Inputs) -> list[float]:
 
 def work(job: Job) -> Check:
     job.running_path.write_text("library", encoding="utf-8")
-    executable, signature = open_ours(Path(job.library))
+    executable, signature = open_ours(Path(job.library), in_place=True)
     loaded, given = Model(executable, signature, job.threads), from_file(job.inputs, signature)
 
     def library(inputs: Inputs) -> list[Array]:

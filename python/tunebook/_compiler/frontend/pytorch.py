@@ -4,13 +4,13 @@ TVM can import programs too, but this way one set of converters serves all model
 """
 
 import logging
-import tempfile
 import warnings
 import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tunebook import _scratch
 from tunebook._compiler.frontend.builder.sizes import LARGEST
 from tunebook._compiler.frontend.dimensions import GivenSizes, limits, spell
 from tunebook._compiler.frontend.model import Origin
@@ -60,8 +60,8 @@ def _drop_ranges_of_formulas(program: Any) -> None:
 
 
 def exported(program: Any) -> Origin:
-    torch, folder = _torch(), tempfile.TemporaryDirectory(prefix="tunebook-")
-    path = Path(folder.name, "model.onnx")
+    torch, folder = _torch(), _scratch.Folder()
+    path = folder.path / "model.onnx"
     _progress.info("exporting from PyTorch")
     try:
         with warnings.catch_warnings(action="ignore"):

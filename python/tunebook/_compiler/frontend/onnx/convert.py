@@ -38,7 +38,7 @@ def from_onnx(source: Path | Any, given: GivenSizes, outputs: Sequence[str] | No
     With ``outputs``, only those values are computed, in the types that we compute them in.
     """
     _progress.info("reading the model")
-    proto, folder = files.open_model(source)
+    proto, path = files.open_model(source)
     if not proto.graph.output or not proto.opset_import:
         missing = "opset" if proto.graph.output else "outputs"
         raise TunebookError(
@@ -53,7 +53,7 @@ def from_onnx(source: Path | Any, given: GivenSizes, outputs: Sequence[str] | No
         relax.Var(f"input{place}", tensor_type(sizes.shapes[value.name], dtype))
         for place, (value, dtype) in enumerate(zip(inputs, dtypes, strict=True))
     ]
-    importer = Importer(proto, folder, graph)
+    importer = Importer(proto, path, graph)
     wanted = [*map(onnx.helper.make_empty_tensor_value_info, outputs or ())] or proto.graph.output
 
     def body() -> Any:

@@ -64,8 +64,8 @@ def opsets_of(owner: Any) -> dict[str, int]:
 class Importer:
     """Converts one model. It goes on after a refusal, so that one error can list them all."""
 
-    def __init__(self, model: Any, folder: Path | None, graph: Graph) -> None:
-        self._model, self._folder, self._graph = model, folder, graph
+    def __init__(self, model: Any, path: Path | None, graph: Graph) -> None:
+        self._model, self._path, self._graph = model, path, graph
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.refusals: list[Refusal] = []
         #: For each name of a Relax variable, the node that made it.
@@ -112,7 +112,7 @@ class Importer:
         if holder is None:
             raise TunebookError(f"the model uses the value {name!r}, which nothing in it makes")
         if callable(holder[name]):
-            holder[name] = self._graph.constant(holder[name](self._folder))
+            holder[name] = self._graph.constant(holder[name](self._path))
         if holder[name] is None:
             raise _Unknown
         return holder[name]
@@ -211,9 +211,9 @@ class Importer:
 
     def _attribute(self, attribute: Any, scope: _Scope) -> Any:
         if attribute.HasField("t"):
-            return self._graph.constant(files.read_tensor(attribute.t, self._folder))
+            return self._graph.constant(files.read_tensor(attribute.t, self._path))
         if attribute.HasField("sparse_tensor"):
-            dense = files.read_sparse_tensor(attribute.sparse_tensor, self._folder)
+            dense = files.read_sparse_tensor(attribute.sparse_tensor, self._path)
             return self._graph.constant(dense)
         if attribute.HasField("g"):
             return self._subgraph(attribute.g, scope)
