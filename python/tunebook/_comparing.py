@@ -112,7 +112,7 @@ def parts(wanted: Array, least_scale: float = 0.0) -> list[Part]:
     if not sizes.max(initial=0) < _HUGE:
         sizes = np.where(sizes < _HUGE, sizes, 0)
     largest = float(sizes.max(initial=0))
-    floor = max(least_scale * largest, _LEAST_SCALE * min(largest, 1))
+    floor = max(least_scale * largest, _LEAST_SCALE)
     if floor >= largest or _small_ones(sizes) is None:
         return [Part(slice(None), largest or 1.0)]
     return list(_split(sizes, np.arange(sizes.size).reshape(sizes.shape), floor))

@@ -1,6 +1,7 @@
 """The check of a library against ONNX Runtime."""
 
 import json
+import os
 
 import numpy as np
 import onnx
@@ -10,7 +11,12 @@ from tvm import tirx
 from tvm_support import invoke
 
 import tunebook
+from tunebook._api import compile as api
+from tunebook._check import first_difference
+from tunebook._check.client import run_worker
+from tunebook._check.job import Job
 from tunebook._check.reference import onnx_runtime
+from tunebook._cli.models import _verdict
 from tunebook._compiler.frontend.builder import kernels
 from tunebook._compiler.frontend.onnx import operators  # noqa: F401 (fills the table)
 from tunebook._compiler.frontend.onnx.node import CONVERTERS
@@ -71,13 +77,13 @@ def test_a_library_that_crashes_fails_its_check_and_spares_the_caller(monkeypatc
         tunebook.compile(g.model(g.Tanh(g.input(3))))
 
 
-def test_a_check_that_cannot_run_is_skipped_with_its_reason():
+def test_a_check_that_cannot_run_is_skipped_with_a_warning():
     g = Builder()
-    x = g.input(50)
-    arm = tunebook.compile(g.model(g.Relu(x)), target="llvm -mtriple=riscv64-linux-gnu").check
-    noise = tunebook.compile(g.model(g.RandomNormalLike(x))).check
-    assert [check.status for check in (arm, noise)] == ["skipped"] * 2
-    assert ("riscv64" in arm.reason, "random" in noise.reason) == (True, True)
+    with pytest.warns(UserWarning, match="check was skipped.*riscv64"):
+        other = tunebook.compile(
+            g.model(g.Relu(g.input(5))), target="llvm -mtriple=riscv64-linux-gnu"
+        )
+    assert other.check.status == "skipped"
 
 
 def test_made_up_inputs_that_the_model_is_not_meant_for_raise_no_alarm():
@@ -108,8 +114,8 @@ def test_a_quantised_model_that_rounding_decides_is_skipped_but_a_wrong_one_fail
         return g.model(g.DequantizeLinear(g.QuantizeLinear(x, np.float32(1)), np.float32(1)))
 
     monkeypatch.setitem(CONVERTERS, ("", "Neg"), lambda x: x * -1.000001)
-    check = tunebook.compile(model(0.5)).check
-    assert (check.status, "rounding alone" in check.reason) == ("skipped", True)
+    with pytest.warns(UserWarning, match="rounding alone"):
+        assert tunebook.compile(model(0.5)).check.status == "skipped"
     monkeypatch.setitem(CONVERTERS, ("", "Neg"), lambda x: x * -2.0)
     with pytest.raises(tunebook.TunebookError, match="is off by"):
         tunebook.compile(model(0.4))
@@ -121,7 +127,9 @@ def test_a_model_that_magnifies_rounding_raises_no_alarm(monkeypatch):
     g = Builder()
     angle = g.Mul(g.Neg(g.input(1)), 2000.0)
     check = tunebook.compile(g.model(g.Concat(g.Sin(angle), g.Cos(angle), axis=0))).check
-    assert (check.status, check.error > check.tolerance) == ("passed", True)
+    assert check.status == "passed"
+    assert 0.001 == check.widened_from < check.error < check.tolerance
+    assert "widened from 0.001" in _verdict(check)
 
 
 def test_the_reference_is_stopped_in_a_loop_without_end(tmp_path):
@@ -140,3 +148,36 @@ def test_a_range_is_checked_at_its_ends():
     model = g.model(g.Add(x, g.Slice(g.weights(16, 4), [0], g.Shape(x, end=1))))
     with pytest.raises(tunebook.TunebookError, match="the model itself cannot run at n=17"):
         tunebook.compile(model, dims={"n": (1, 17)})
+
+
+def test_a_mismatch_is_told_before_the_search_which_has_a_time_limit(monkeypatch, caplog):
+    monkeypatch.setitem(CONVERTERS, ("", "Neg"), lambda x: x)
+    monkeypatch.setattr(first_difference, "SEARCH_S", 0)
+    g = Builder()
+    with pytest.raises(tunebook.TunebookError, match=r"between 'Abs0' \(Abs\) and 'Neg1'"):
+        tunebook.compile(g.model(g.Neg(g.Abs(g.input(9)))))
+    assert "does not match ONNX Runtime: output 't1_0' is off by" in caplog.text
+
+
+def test_a_check_that_takes_too_long_is_stopped(tmp_path):
+    os.mkfifo(stuck := tmp_path / "m.onnx")
+    invoke("compile", "matmul:4x4x4", "-o", tmp_path / "m.so")
+    check = run_worker(Job(str(tmp_path), str(tmp_path / "m.so"), str(stuck), timeout_s=1))
+    assert check.status != "passed"
+    assert "within" in check.reason
+
+
+def test_a_fault_that_shows_only_among_other_nodes_is_not_put_down_to_rounding(monkeypatch):
+    """As when a product that wraps is simplified with the remainder that follows it."""
+    compile_model = api.compile_model
+
+    def wrong_unless_taken_apart(source, request):
+        with monkeypatch.context() as patch:
+            if len(getattr(source, "values", ())) < 2:
+                patch.setitem(CONVERTERS, ("", "Mod"), lambda a, b: a)
+            return compile_model(source, request)
+
+    monkeypatch.setattr(api, "compile_model", wrong_unless_taken_apart)
+    g = Builder()
+    with pytest.raises(tunebook.TunebookError, match=r"differs in 9 of 9 values.*\(Mod\)"):
+        tunebook.compile(g.model(g.Mod(g.Mul(g.input(9, dtype="int64"), 1000003), 10007)))

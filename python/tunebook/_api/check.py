@@ -11,7 +11,7 @@ import numpy as np
 
 from tunebook import _scratch
 from tunebook._check.client import run_worker
-from tunebook._check.first_difference import Rebuild, first_difference
+from tunebook._check.first_difference import SEARCH_S, Rebuild, first_difference
 from tunebook._check.job import Job
 from tunebook._check.pytorch import check_program
 from tunebook._check.verdict import Check
@@ -81,9 +81,10 @@ def check_library(
             check = run_worker(job)
         else:
             check = check_program(job, origin.program, signature)
+        check = replace(check, reference=reference)
         if check.status == "failed" and rebuild and job.failing_inputs_path.exists():
             check = _located(check, job, rebuild)
-    return replace(check, reference=reference)
+    return check
 
 
 def _serialized(proto: Any) -> bytes | None:
@@ -97,12 +98,16 @@ def _serialized(proto: Any) -> bytes | None:
 
 
 def _located(check: Check, job: Job, rebuild: Rebuild) -> Check:
+    _progress.warning(
+        "The compiled model does not match %s: %s. Looking for the first node that differs, "
+        "for up to %.0f s.",
+        *(check.reference, check.reason, SEARCH_S),
+    )
     failing = job.failing_inputs_path.rename(Path(job.folder, "first-failing.npz"))
-    found = first_difference(replace(job, inputs=str(failing), is_timed=False), rebuild)
-    if found is None:
+    job = replace(job, inputs=str(failing), is_timed=False)
+    if (found := first_difference(job, rebuild, check.wrong_outputs)) is None:
         return check
-    node = f"{found.node!r} ({found.operator})"
     if found.is_rounding:
-        cause = f"on these inputs, rounding decides what node {node} gives; all before it agrees"
-        return Check("skipped", reason=cause)
-    return replace(check, reason=f"{check.reason}. The first node that differs is {node}")
+        cause = f"on these inputs, rounding decides what node {found} gives; all before it agrees"
+        return Check("skipped", reason=cause, reference=check.reference)
+    return replace(check, reason=f"{check.reason}. The first node that differs is {found}")

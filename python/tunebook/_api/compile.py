@@ -100,7 +100,8 @@ def compile(
     every input. A size may be a pair: the lowest and the highest of a range.
 
     With ``check``, the result is run once beside ONNX Runtime or PyTorch, on ``inputs`` or on
-    made-up ones, and a mismatch raises. Its attribute ``check`` says how that went.
+    made-up ones, and a mismatch raises. A check that cannot decide warns. The result's attribute
+    ``check`` says how it went.
     """
     dispatch, resolved = Dispatch(db, sources, include_compatible), targets.resolve(target, threads)
     request = Request(dispatch, resolved, shapes, dims, rewrite)
@@ -108,6 +109,8 @@ def compile(
     compiled.executable.check = checked(compiled, request, inputs) if check else NOT_CHECKED
     for message in compiled.warnings:
         warnings.warn(message, stacklevel=2)
+    if check and compiled.origin is not None and compiled.executable.check.status == "skipped":
+        warnings.warn(f"the check was skipped: {compiled.executable.check.reason}", stacklevel=2)
     return compiled.executable
 
 

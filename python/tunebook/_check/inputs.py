@@ -1,7 +1,6 @@
 """Inputs for a check: read from a file, or made up."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,17 @@ import numpy as np
 from tunebook._check.traits import Traits
 from tunebook._runtime.arguments import Array
 from tunebook._runtime.dtypes import numpy_dtype
-from tunebook._runtime.formulas import with_formulas
 from tunebook._runtime.inputs import arranged, read_arrays
 from tunebook._runtime.signature import Signature, TensorInfo
 
 Inputs = dict[str, Array]
+#: Runs a model, and raises ``TunebookError`` if it cannot.
+Engine = Callable[[Inputs], list[Array]]
+
+#: The magnitudes of further inputs, for an output that shows nothing on the usual ones.
+_SCALES = 10.0, 255.0, 1e4, 1e-3
+#: The whole numbers of inputs that are ever more cautious.
+_CAUTIOUS = {1: (1, 2), 2: (1,), 3: (0,)}
 
 
 def from_file(path: str | None, signature: Signature) -> Inputs | None:
@@ -34,31 +39,30 @@ def sizes_of(inputs: Inputs, signature: Signature) -> dict[str, int]:
     }
 
 
-def _awkward(low: int, high: int) -> int:
-    """Return a prime inside a range, since no tile divides one, or else its middle."""
-    for size in range(max(low + 1 + (high - low) // 5, 3), high):
-        if all(size % factor for factor in range(2, math.isqrt(size) + 1)):
-            return size
-    return (low + high) // 2
+def nudged(array: Array, rng: np.random.Generator, share: float) -> Array:
+    """Return floats moved by up to this share, as by a few roundings."""
+    if array.dtype.kind in "biu":
+        return array
+    with np.errstate(over="ignore"):
+        return np.asarray(array * rng.uniform(1 - share, 1 + share, array.shape), array.dtype)
 
 
-def sizes_to_check(bounds: Mapping[str, tuple[int, int]]) -> list[dict[str, int]]:
-    """Return sizes for the varying dimensions: awkward ones, then the lowest, then the highest."""
-    points: list[dict[str, int]] = []
-    for pick in (_awkward, min, max):
-        sizes = with_formulas({name: pick(*ends) for name, ends in bounds.items()})
-        if sizes not in points:
-            points.append(sizes)
-    return points
-
-
-def candidates(signature: Signature, sizes: Mapping[Any, int], traits: Traits) -> Iterator[Inputs]:
+def usual_inputs(
+    signature: Signature, sizes: Mapping[Any, int], traits: Traits
+) -> Iterator[Inputs]:
     """Yield inputs, from the most telling to those that the most models accept."""
-    for caution in range(3):
+    for caution in range(4):
         rng = np.random.default_rng(caution)
-        yield {
-            entry.name: _made_up(rng, entry, sizes, traits, caution) for entry in signature.inputs
-        }
+        yield {e.name: _made_up(rng, e, sizes, traits, caution) for e in signature.inputs}
+
+
+def extreme_inputs(
+    signature: Signature, sizes: Mapping[Any, int], traits: Traits
+) -> Iterator[Inputs]:
+    """Yield inputs of other magnitudes, which pass thresholds that the usual ones do not."""
+    rng = np.random.default_rng(3)
+    for scale in _SCALES:
+        yield {e.name: _made_up(rng, e, sizes, traits, scale=scale) for e in signature.inputs}
 
 
 def _made_up(
@@ -66,7 +70,8 @@ def _made_up(
     entry: TensorInfo,
     sizes: Mapping[Any, int],
     traits: Traits,
-    caution: int,
+    caution: int = 0,
+    scale: float = 1.0,
 ) -> Array:
     shape: list[Any] = [sizes.get(size, size) for size in entry.shape or ()]
     dtype = numpy_dtype(entry.dtype or "float32")
@@ -78,13 +83,15 @@ def _made_up(
         if traits.allows_padding and not caution:
             values[..., shape[-1] - shape[-1] // 4 :] = 0
     elif dtype.kind == "b":
-        values = rng.random(shape) < (0.5 if not caution and shape else 2 - caution)
+        values = rng.random(shape) < (0.5 if not caution and shape else caution < 3)
     elif dtype.kind not in "iu":
         values = rng.uniform(0.1, 0.9, shape) if caution else rng.standard_normal(shape, np.float32)
+        values = values * scale
     elif caution:
-        values = np.full(shape, 2 - caution)
+        values = rng.choice(_CAUTIOUS[caution], shape)
     elif dtype.itemsize == 1:
         values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, endpoint=True)
     else:
-        values = rng.integers(1, 8, shape)
+        end = 2**31 if traits.may_wrap else 8 * max(scale, 1) if traits.allows_large_numbers else 8
+        values = rng.integers(1, min(int(end), np.iinfo(dtype).max), shape)
     return np.asarray(values).astype(dtype)

@@ -20,6 +20,8 @@ class Job:
     keeps_outputs: bool = False
     #: The model's values that the library gives, if they are not its outputs.
     values: list[str] | None = None
+    #: The worker is stopped after this long.
+    timeout_s: float = 300.0
 
     @property
     def answer_path(self) -> Path:
@@ -35,5 +37,5 @@ class Job:
 
     @property
     def running_path(self) -> Path:
-        """Holds "library" or "reference", so that a crash is blamed on the right one."""
+        """Holds "library" or "reference", so that a crash or a hang is blamed on the right one."""
         return Path(self.folder, "running")

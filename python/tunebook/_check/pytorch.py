@@ -11,8 +11,9 @@ import numpy as np
 from tunebook._check.client import run_worker
 from tunebook._check.inputs import Inputs, from_file, sizes_of
 from tunebook._check.job import Job
-from tunebook._check.reference import makes_nan, without_weights
+from tunebook._check.reference import doubts_of, outputs_of, without_weights
 from tunebook._check.traits import traits_of
+from tunebook._check.trial import Pair
 from tunebook._check.verdict import Check, judge
 from tunebook._compiler.frontend.pytorch import input_values
 from tunebook._errors import TunebookError
@@ -67,8 +68,13 @@ def check_program(job: Job, program: Any, signature: Signature) -> Check:
         in_worker(inputs, is_timed=False)
         return list(read_arrays(job.outputs_path).values())
 
-    traits, own = traits_of(without_weights(job.model)), from_file(job.inputs, signature)
-    check, used = judge(library, reference, signature, traits, own, partial(makes_nan, job.model))
+    model = without_weights(job.model)
+    outputs = outputs_of(model)
+    pair = Pair(
+        library, reference, traits_of(model, outputs), partial(doubts_of, job.model, outputs)
+    )
+    del model
+    check, used = judge(pair, signature, from_file(job.inputs, signature))
     if used is not None and check.status == "failed":
         write_arrays(job.failing_inputs_path, used)
     if used is not None and job.is_timed and check.error is not None:

@@ -3,22 +3,26 @@
 import re
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
-from tunebook._check.inputs import Inputs
-from tunebook._check.verdict import Engine, nudged
+from tunebook._check.editing import Replacement, replace_nodes
+from tunebook._check.exact import make_exact
+from tunebook._check.inputs import Engine, Inputs, nudged
+from tunebook._check.nans import Doubt, doubts
+from tunebook._check.noise import Noise
 from tunebook._compiler.frontend.onnx.order import all_nodes
 from tunebook._errors import TunebookError
 from tunebook._runtime.arguments import Array
 
-#: Operators that turn some numbers into NaN.
-_PARTIAL = ("Acos", "Acosh", "Asin", "Atanh", "Div", "Log", "Log1p", "Pow", "ReduceLogSum", "Sqrt")
 #: Operators whose float constants only scale or shift.
 _SCALES = re.compile(r"(Add|Mul|\w*Normalization|\w*[Qq]uantize\w*|Q[A-Z]\w*|MatMulInteger\w*)$")
+#: The share by which a weight is moved: a few roundings of its type.
+_NUDGES = {onnx.TensorProto.FLOAT: 1e-6, onnx.TensorProto.FLOAT16: 1e-3}
 
 
 def without_weights(path: str) -> Any:
@@ -26,57 +30,98 @@ def without_weights(path: str) -> Any:
     return onnx.load(path, format="protobuf", load_external_data=False)
 
 
+def fastest(path: str, threads: int) -> Engine:
+    """Return an engine that runs a model as ONNX Runtime's users do, for timing it."""
+    session = _session(path, _options(threads))
+    return lambda inputs: list(_attempt(session.run, None, inputs))
+
+
 def onnx_runtime(
     path: str,
     threads: int,
     values: Sequence[str] | None = None,
-    is_exact: bool = True,
     timeout_s: float | None = None,
     nudge_seed: int | None = None,
 ) -> Engine:
-    """Return an engine that gives the model's outputs, or else these values of its graph.
+    """Return an exact engine that gives the model's outputs, or else these values of its graph.
 
     With a ``nudge_seed``, the model's scales and shifts are moved by a few roundings.
     """
     import onnxruntime
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
-    if is_exact:
-        # Without VNNI, its faster 8-bit kernels saturate.
-        options.add_session_config_entry("session.x64quantprecision", "1")
-    source: str | bytes = path
-    if values is not None or nudge_seed is not None:
-        model, folder = without_weights(path), str(Path(path).parent.absolute())
-        if values is not None:
-            del model.graph.output[:]
-            model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, values))
-        if nudge_seed is not None:
-            _nudge_scales(model.graph, np.random.default_rng(nudge_seed))
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", folder
-        )
-        source = model.SerializeToString()
-    providers = ["CPUExecutionProvider"]
-    session = _attempt(
-        onnxruntime.InferenceSession, source, options, providers, enable_fallback=False
+    options = _options(threads)
+    # Its optimiser fuses some graphs that only look like a layer norm or an attention.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena = False  # it would keep the memory of the largest run
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(Path(path).parent.absolute())
     )
+    model = without_weights(path)
+    names = outputs_of(model) if values is None else list(values)
+    declared = {value.name: value for value in model.graph.output}
+    for node in model.graph.node:
+        if node.op_type == "ZipMap":
+            declared.pop(node.output[0], None)
+    outputs = [declared.get(n) or onnx.helper.make_empty_tensor_value_info(n) for n in names]
+    del model.graph.output[:]
+    model.graph.output.extend(outputs)
+    if nudge_seed is not None:
+        _nudge_scales(model.graph, np.random.default_rng(nudge_seed))
+    replace_nodes(model.graph, _without_maps)
+    make_exact(model)
+    noise, source = Noise(model), model.SerializeToString()
+    del model, declared, outputs
+    session = _session(source, options)
 
     def run(inputs: Inputs) -> list[Array]:
-        if timeout_s is None:
-            return list(_attempt(session.run, None, inputs))
-        switch = onnxruntime.RunOptions()
-        (timer := threading.Timer(timeout_s, setattr, (switch, "terminate", True))).start()
-        try:
-            return list(_attempt(session.run, None, inputs, switch))
-        except TunebookError as error:
-            if switch.terminate:
-                raise TunebookError(f"it does not end within {timeout_s:g} s") from error
-            raise
-        finally:
-            timer.cancel()
+        while True:
+            try:
+                return _run(session, names, inputs | noise.inputs, timeout_s)
+            except TunebookError as error:
+                if not noise.lengthen_after(error.__cause__):
+                    raise
 
     return run
+
+
+def _options(threads: int) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    return options
+
+
+def _session(source: str | bytes, options: Any) -> Any:
+    import onnxruntime
+
+    providers = ["CPUExecutionProvider"]
+    return _attempt(onnxruntime.InferenceSession, source, options, providers, enable_fallback=False)
+
+
+def _run(session: Any, names: list[str], inputs: Inputs, timeout_s: float | None) -> list[Array]:
+    import onnxruntime
+
+    switch = onnxruntime.RunOptions()
+    timer = threading.Timer(
+        timeout_s or threading.TIMEOUT_MAX, setattr, (switch, "terminate", True)
+    )
+    timer.start()
+    try:
+        return list(_attempt(session.run, names, inputs, switch))
+    except TunebookError as error:
+        if switch.terminate:
+            raise TunebookError(f"it does not end within {timeout_s:g} s") from error
+        raise
+    finally:
+        timer.cancel()
+
+
+def _without_maps(node: Any) -> Replacement | None:
+    """A library gives a ZipMap's plain array."""
+    if node.op_type != "ZipMap":
+        return None
+    return Replacement("", [onnx.helper.make_node("Identity", node.input, node.output)])
 
 
 def _nudge_scales(graph: Any, rng: np.random.Generator) -> None:
@@ -84,9 +129,8 @@ def _nudge_scales(graph: Any, rng: np.random.Generator) -> None:
     # An exponent or a size may have to be a whole number.
     fixed = {name for node in nodes if not _SCALES.match(node.op_type) for name in node.input}
     for tensor in graph.initializer:
-        is_at_hand = tensor.data_type == onnx.TensorProto.FLOAT and not tensor.external_data
-        if is_at_hand and tensor.name not in fixed:
-            moved = nudged(onnx.numpy_helper.to_array(tensor), rng)
+        if tensor.data_type in _NUDGES and not tensor.external_data and tensor.name not in fixed:
+            moved = nudged(onnx.numpy_helper.to_array(tensor), rng, _NUDGES[tensor.data_type])
             tensor.CopyFrom(onnx.numpy_helper.from_array(moved, tensor.name))
 
 
@@ -97,12 +141,10 @@ def _attempt(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         raise TunebookError(" ".join(str(error).split())[-300:].rstrip(".")) from error
 
 
-def makes_nan(path: str, inputs: Inputs) -> bool:
-    """Tell whether a NaN arises inside a model. What a maximum or a cast makes of one is open."""
-    values = [n.output[0] for n in without_weights(path).graph.node if n.op_type in _PARTIAL]
-    try:
-        return bool(values) and any(
-            np.isnan(array).any() for array in onnx_runtime(path, 1, values)(inputs)
-        )
-    except TunebookError:
-        return False
+def doubts_of(path: str, outputs: Sequence[str], inputs: Inputs) -> list[Doubt]:
+    """Return what a NaN inside the model leaves open of each output, on these inputs."""
+    return doubts(without_weights(path).graph, outputs, partial(onnx_runtime, path, 1), inputs)
+
+
+def outputs_of(model: Any) -> list[str]:
+    return [value.name for value in model.graph.output]

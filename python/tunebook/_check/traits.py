@@ -1,60 +1,102 @@
 """What a check needs to know of an ONNX model: its valid inputs, and how exact it can be."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
+import numpy as np
 
-from tunebook._compiler.frontend.onnx.order import all_nodes
+from tunebook._check.lineage import KEEPS_VALUES, Lineage, lineages
+from tunebook._compiler.frontend.onnx.order import all_nodes, subgraphs
 
-#: The allowed error, as a share of an output's largest value, by the model's coarsest numbers.
-#: In a quantised model, a value that is rounded the other way moves all that come after it.
-_FLOAT32, _FLOAT16, _QUANTIZED = 1e-3, 2e-2, 0.15
-
-_ROUNDS_TO_STEPS = re.compile(r"(Dynamic)?Quantize|Q[A-Z]|MatMulNBits")
-_KEEPS_VALUES = re.compile(
-    r"(Cast|Concat|Expand|Flatten|Identity|Reshape|Slice|Squeeze|Tile|Transpose|Unsqueeze)$"
-)
+#: By the coarsest numbers that an output has gone through: its allowed error, and the share by
+#: which inputs are moved to stand in for the roundings of every layer.
+_PRECISIONS = {
+    Lineage.BFLOAT16: (0.15, 8e-3),
+    Lineage.STEPS | Lineage.FLOAT16: (0.15, 1e-3),
+    # A value that is rounded to the other step moves all that come after it.
+    Lineage.STEPS: (0.15, 4e-6),
+    Lineage.FLOAT16: (2e-2, 1e-3),
+    Lineage(0): (1e-3, 4e-6),
+}
+_HASHING = {"BitShift", "BitwiseAnd", "BitwiseXor", "Mod"}
+#: For each operator that can make a tensor of any size, the first of its inputs that says which.
+_SIZED_BY = {"ConstantOfShape": 0, "Range": 0}
+_SIZED_BY |= dict.fromkeys(("Col2Im", "DFT", "Expand", "OneHot", "Pad", "Resize", "Tile"), 1)
 #: For each operator that looks values up, the places of its indices and of their table.
 _LOOKUPS = {
     "EmbedLayerNormalization": ((0, 2), (1, 4), (8, 3)),
     "Gather": ((1, 0),),
     "GatherBlockQuantized": ((1, 0),),
 }
-_HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+
+
+@dataclass(frozen=True)
+class OutputTraits:
+    lineage: Lineage
+    tolerance: float
+    rounding: float
+
+    @property
+    def flips(self) -> float:
+        """The share of whole numbers that may differ. Those that no float has decided are exact."""
+        return min(self.tolerance, 0.02) if Lineage.FLOATS in self.lineage else 0.0
+
+    @property
+    def varies(self) -> bool:
+        return bool(self.lineage & (Lineage.VALUES | Lineage.NOISE))
+
+    @property
+    def has_noise(self) -> bool:
+        return Lineage.NOISE in self.lineage
+
+    @property
+    def is_coarse(self) -> bool:
+        return bool(self.lineage & (Lineage.STEPS | Lineage.FLOAT16 | Lineage.BFLOAT16))
+
+    def has_steps(self, dtype: np.dtype[Any]) -> bool:
+        """Tell whether whole numbers of this type stand for amounts, as quantised ones do."""
+        is_narrow = dtype.kind in "iu" and dtype.itemsize <= 2
+        return is_narrow and self.is_coarse and Lineage.PLACES not in self.lineage
 
 
 @dataclass(frozen=True)
 class Traits:
-    tolerance: float
+    outputs: list[OutputTraits]
     #: For each input that indexes a table of weights, the length of that table.
     index_limits: dict[str, int]
     #: Whether a mask may have zeros. Some operators leave the outputs of padding undefined.
     allows_padding: bool
     has_loop: bool
+    #: Whether whole numbers may be large. They may not if they could be sizes or counts of steps.
+    allows_large_numbers: bool
+    #: Whether it seems to hash whole numbers, whose products then wrap.
+    may_wrap: bool
 
-    @property
-    def is_quantized(self) -> bool:
-        return self.tolerance == _QUANTIZED
 
-
-def traits_of(model: Any) -> Traits:
+def traits_of(model: Any, outputs: Sequence[str]) -> Traits:
     graph = model.graph
-    nodes = [*all_nodes(graph.node), *(n for f in model.functions for n in all_nodes(f.node))]
-    operators = {node.op_type for node in nodes}
-    types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
-    types |= {tensor.data_type for tensor in graph.initializer}
-    types |= {a.i for node in nodes if node.op_type == "Cast" for a in node.attribute}
-    if any(map(_ROUNDS_TO_STEPS.match, operators)) or onnx.TensorProto.BFLOAT16 in types:
-        tolerance = _QUANTIZED
-    else:
-        tolerance = _FLOAT32 if types.isdisjoint(_HALVES) else _FLOAT16
+    operators = {n.op_type for owner in (graph, *model.functions) for n in all_nodes(owner.node)}
     limits: dict[str, int] = {}
     for name, length in _tables_indexed(graph):
         limits[name] = min(length, limits.get(name, length))
-    return Traits(tolerance, limits, "GroupQueryAttention" not in operators, "Loop" in operators)
+    own = [
+        OutputTraits(lineage, *next(p for kind, p in _PRECISIONS.items() if kind in lineage))
+        for lineage in lineages(model, outputs)
+    ]
+    sizes = [
+        x for n in graph.node if n.op_type in _SIZED_BY for x in n.input[_SIZED_BY[n.op_type] :]
+    ]
+    is_flat = not model.functions and not any(map(subgraphs, graph.node))
+    allows_large = is_flat and not any(Lineage.VALUES in size for size in lineages(model, sizes))
+    return Traits(
+        own,
+        limits,
+        allows_padding="GroupQueryAttention" not in operators,
+        has_loop="Loop" in operators,
+        allows_large_numbers=allows_large,
+        may_wrap=allows_large and not operators.isdisjoint(_HASHING),
+    )
 
 
 def _tables_indexed(graph: Any) -> Iterator[tuple[str, int]]:
@@ -63,7 +105,7 @@ def _tables_indexed(graph: Any) -> Iterator[tuple[str, int]]:
     for node in graph.node:
         if node.op_type in ("Cast", "DequantizeLinear", "Identity") and node.input[0] in tables:
             tables[node.output[0]] = tables[node.input[0]]
-        elif _KEEPS_VALUES.match(node.op_type):
+        elif KEEPS_VALUES.match(node.op_type):
             given = node.input if node.op_type == "Concat" else node.input[:1]
             sources[node.output[0]] = set().union(*(sources.get(name, ()) for name in given))
         axis = next((a.i for a in node.attribute if a.name in ("axis", "gather_axis")), 0)

@@ -1,176 +1,179 @@
-"""Runs a library and its reference on the same inputs, and judges the difference."""
+"""Tries inputs and sizes until each output has shown whether it is right, and gives the verdict."""
 
-import contextlib
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-import numpy as np
-
-from tunebook._check.inputs import Inputs, candidates, sizes_to_check
-from tunebook._check.traits import Traits
-from tunebook._comparing import compare
+from tunebook._check.evidence import Evidence
+from tunebook._check.inputs import Inputs, extreme_inputs, usual_inputs
+from tunebook._check.sizes import Plan, Sizes, plan, spelled
+from tunebook._check.trial import Finding, Outcome, Pair, Trial
 from tunebook._errors import TunebookError
 from tunebook._runtime.arguments import Array
-from tunebook._runtime.signature import Signature
+from tunebook._runtime.signature import Signature, output_names
 
-#: Runs a model, and raises ``TunebookError`` if it cannot.
-Engine = Callable[[Inputs], list[Array]]
-
-# Values are moved by this share, a few roundings, to see how much the reference's answer moves.
-_NUDGE = 1e-6
-# Inputs are moved further, as they stand in for the roundings of every layer. They are moved
-# several times, as one move may happen to change little.
-_INPUT_NUDGE, _INPUT_NUDGES = 4e-6, 4
-_UNSTABLE = 0.1
+#: After this long, no further inputs or sizes are tried.
+PATIENCE_S = 90.0
 _ADVICE = " Give inputs of your own with --inputs."
 
 
 @dataclass(frozen=True)
 class Check:
     status: Literal["passed", "failed", "skipped"]
-    #: The largest error, as a share of its output's largest value. None if there is no such number.
+    #: The largest error, as a share of the largest value in its part of an output, or else the
+    #: share of an output's values that differ. None if there is no such number.
     error: float | None = None
+    #: The error allowed.
     tolerance: float | None = None
-    #: Why it failed or was skipped.
+    #: Why it failed or was skipped. If it passed, what was left out, if anything.
     reason: str = ""
     reference: str = ""
     median_s: float | None = None
     reference_s: float | None = None
     #: The size of each varying dimension, in the runs that were timed.
     timed_at: dict[str, int] = field(default_factory=dict)
+    #: Whether ``error`` is the share of values that differ.
+    is_count: bool = False
+    #: The usual tolerance, if more was allowed because rounding alone moves the reference further.
+    widened_from: float | None = None
+    #: The outputs that are wrong, by their places.
+    wrong_outputs: list[int] = field(default_factory=list)
 
 
-def error_of(got: Array, wanted: Array, tolerance: float) -> float:
-    if wanted.dtype.kind in "iu" and wanted.dtype.itemsize <= 2 and tolerance >= 0.01:
-        got, wanted = got.astype("float32"), wanted.astype("float32")  # they are quantised
-    result = compare(got, wanted, tolerance)
-    return float(bool(result.mismatch)) if result.is_count else result.error
+def judge(pair: Pair, signature: Signature, given: Inputs | None) -> tuple[Check, Inputs | None]:
+    """Return the verdict, and the inputs that failed, or else the first that were used."""
+    return _Judge(pair, signature, given).verdict()
 
 
-def _errors(got: Sequence[Array], wanted: Sequence[Array], tolerance: float) -> list[float]:
-    return [error_of(a, b, tolerance) for a, b in zip(got, wanted, strict=True)]
+class _Judge:
+    def __init__(self, pair: Pair, signature: Signature, given: Inputs | None) -> None:
+        self._pair, self._signature, self._given = pair, signature, given
+        self._deadline = time.monotonic() + PATIENCE_S
+        self._names = output_names(signature.outputs, len(pair.traits.outputs))
+        self._evidence = list(map(Evidence, pair.traits.outputs))
+        self._used: Inputs | None = None
 
+    def verdict(self) -> tuple[Check, Inputs | None]:
+        sizes = plan(self._signature.bounds, self._probe) if self._given is None else Plan([{}], [])
+        notes, refusals = [sizes.note], list[TunebookError]()
+        for point in sizes.points:
+            where = f"at {spelled(point)}" if point else ""
+            if self._used is not None and time.monotonic() > self._deadline:
+                notes.append(f"There was no time left to check it {where}")
+                continue
+            try:
+                failure = self._try_sizes(point)
+            except TunebookError as refusal:
+                # A model that takes only some sizes, such as multiples of 32, rejects the first.
+                if self._used is not None and not refusals and point in sizes.ends:
+                    cause = f"the model itself cannot run {where}, so narrow its range: {refusal}"
+                    return Check("failed", reason=cause), None
+                refusals.append(refusal)
+                notes.append(f"The model itself cannot run {where}")
+                continue
+            if failure:
+                reason = f"{where}, {failure.reason}" if where else failure.reason
+                return replace(failure, reason=reason), self._used
+        if self._used is None:
+            advice = _ADVICE if self._given is None else ""
+            return Check(
+                "skipped", reason=f"the reference cannot run: {refusals[0]}.{advice}"
+            ), None
+        return self._summary(". ".join(filter(None, notes))), self._used
 
-def _accepted(reference: Engine, offered: Iterable[Inputs]) -> Iterator[tuple[Inputs, list[Array]]]:
-    """Yield the inputs that the reference runs on, with its outputs, and raise if there are none.
-
-    Those that give NaN come last, since it hides what went before it.
-    """
-    with_nan, failures, has_run = [], [], False
-    for inputs in offered:
+    def _probe(self, sizes: Sizes) -> int | None:
         try:
-            outputs, has_run = reference(inputs), True
-        except TunebookError as error:
-            failures.append(error)
-            continue
-        if any(np.isnan(output).any() for output in outputs):
-            with_nan.append((inputs, outputs))
-        else:
-            yield inputs, outputs
-    if not has_run:
-        raise failures[0]
-    yield from with_nan
+            _, outputs = next(
+                self._accepted(usual_inputs(self._signature, sizes, self._pair.traits))
+            )
+        except TunebookError:
+            return None
+        return sum(output.nbytes for output in outputs)
 
+    def _accepted(self, offered: Iterable[Inputs]) -> Iterator[tuple[Inputs, list[Array]]]:
+        """Yield the inputs that the reference runs on, with its outputs. Raise if there are none."""
+        refusals, has_run = [], False
+        for inputs in offered:
+            try:
+                outputs, has_run = self._pair.reference(inputs), True
+            except TunebookError as refusal:
+                refusals.append(refusal)
+            else:
+                yield inputs, outputs
+            if has_run and time.monotonic() > self._deadline:
+                return
+        if not has_run:
+            raise refusals[0]
 
-def nudged(array: Array, rng: np.random.Generator, share: float = _NUDGE) -> Array:
-    if array.dtype.kind != "f":
-        return array
-    return np.asarray(array * rng.uniform(1 - share, 1 + share, array.shape), array.dtype)
+    def _offered(self, sizes: Sizes) -> Iterator[Inputs]:
+        if self._given is not None:
+            yield self._given
+            return
+        is_first = self._used is None
+        yield from usual_inputs(self._signature, sizes, self._pair.traits)
+        if is_first and self._used is not None:
+            yield from extreme_inputs(self._signature, sizes, self._pair.traits)
 
+    def _try_sizes(self, sizes: Sizes) -> Check | None:
+        """Try inputs until each output is settled. Return the verdict if one is wrong."""
+        pending = list(range(len(self._names)))
+        for evidence in self._evidence:
+            evidence.begin_sizes()
+        for inputs, wanted in self._accepted(self._offered(sizes)):
+            if failure := self._try_inputs(inputs, wanted, pending):
+                self._used = inputs
+                return failure
+            self._used = inputs if self._used is None else self._used
+            if not (
+                pending := [place for place in pending if not self._evidence[place].is_settled]
+            ):
+                break
+        return None
 
-def _spreads(
-    references: Iterable[Engine], inputs: Inputs, wanted: list[Array], tolerance: float
-) -> list[float]:
-    """Return how far each of the reference's outputs moves when only roundings change."""
-    rng, spreads = np.random.default_rng(0), [0.0] * len(wanted)
-    with contextlib.suppress(TunebookError):
-        for reference in references:
-            moved = reference({name: nudged(x, rng, _INPUT_NUDGE) for name, x in inputs.items()})
-            spreads = list(map(max, spreads, _errors(moved, wanted, tolerance)))
-    return spreads
-
-
-def _judge(
-    library: Engine,
-    reference: Engine,
-    names: Sequence[str],
-    inputs: Inputs,
-    wanted: list[Array],
-    tolerance: float,
-    variants: Iterable[Engine],
-) -> Check:
-    try:
-        got = library(inputs)
-    except TunebookError as refusal:
-        return Check("failed", reason=str(refusal))
-    if len(got) != len(wanted):
-        return Check("failed", reason=f"it gives {len(got)} outputs, not {len(wanted)}")
-    errors = _errors(got, wanted, tolerance)
-    if max(errors) <= tolerance:
-        return Check("passed", max(errors))
-    if max(_errors(reference(inputs), wanted, tolerance)) > tolerance:
-        return Check("skipped", reason="the model's outputs are random")
-    references = itertools.chain([reference] * _INPUT_NUDGES, variants)
-    spreads = _spreads(references, inputs, wanted, tolerance)
-    names = names if len(names) == len(wanted) else list(map(str, range(len(wanted))))
-    for name, ours, theirs, error, spread in zip(names, got, wanted, errors, spreads, strict=True):
-        if error <= max(tolerance, 4 * spread):
-            continue
-        if ours.shape != theirs.shape:
-            cause = f"has the shape {list(ours.shape)}, not {list(theirs.shape)}"
-        elif math.isinf(error):
-            cause = "differs in where it is infinite or not a number"
-        else:
-            cause = f"is off by {error:.2g} of its largest value, where {tolerance:g} is allowed"
-        return Check(
-            "failed", error if error < math.inf else None, reason=f"output {name!r} {cause}"
-        )
-    if max(errors) > _UNSTABLE:
-        return Check(
-            "skipped", reason="on these inputs, rounding alone changes the model's outputs"
-        )
-    return Check("passed", max(errors))
-
-
-def judge(
-    library: Engine,
-    reference: Engine,
-    signature: Signature,
-    traits: Traits,
-    given: Inputs | None,
-    makes_nan: Callable[[Inputs], bool],
-    variants: Callable[[], Iterable[Engine]] = tuple,
-) -> tuple[Check, Inputs | None]:
-    """Return the verdict, and the inputs that failed, or else the first that were used.
-
-    A difference on made-up inputs does not count if they make a NaN inside the model. ``variants``
-    gives references that round differently inside, for models whose inputs cannot be nudged.
-    """
-    names, checks = [output.name for output in signature.outputs], list[tuple[Check, Inputs]]()
-    for sizes in [{}] if given is not None else sizes_to_check(signature.bounds):
-        offered = [given] if given is not None else candidates(signature, sizes, traits)
-        spelled = ", ".join(f"{name}={size}" for name, size in sizes.items())
-        where = f"at {spelled}" if sizes else ""
+    def _try_inputs(self, inputs: Inputs, wanted: list[Array], places: list[int]) -> Check | None:
         try:
-            for inputs, wanted in _accepted(reference, offered):
-                check = _judge(
-                    library, reference, names, inputs, wanted, traits.tolerance, variants()
-                )
-                if check.status != "failed" or given is not None or not makes_nan(inputs):
-                    break
-                check = Check("skipped", reason=f"made-up inputs give NaN in the model.{_ADVICE}")
-        except TunebookError as error:
-            if checks:
-                cause = f"the model itself cannot run {where}, so narrow its range: {error}"
-                return Check("failed", reason=cause), None
-            advice = "" if given is not None else _ADVICE
-            return Check("skipped", reason=f"the reference cannot run: {error}.{advice}"), None
-        if check.status == "failed":
-            reason = f"{where}, {check.reason}" if where else check.reason
-            return replace(check, reason=reason, tolerance=traits.tolerance), inputs
-        checks.append((check, inputs))
-    worst = max((check for check, _ in checks), key=lambda c: (c.status == "skipped", c.error or 0))
-    return replace(worst, tolerance=traits.tolerance), checks[0][1]
+            trial = Trial(self._pair, inputs, wanted)
+        except TunebookError as refusal:
+            return Check("failed", reason=str(refusal))
+        found = {place: trial.finding(place) for place in places}
+        if wrong := [place for place in places if found[place].outcome is Outcome.WRONG]:
+            first = found[wrong[0]]
+            reason = f"output {self._names[wrong[0]]!r} {first.comparison.mismatch}"
+            return replace(_measured("failed", first, reason), wrong_outputs=wrong)
+        for place, finding in found.items():
+            self._evidence[place].add(finding, wanted[place])
+        return None
+
+    def _summary(self, note: str) -> Check:
+        unshown = [place for place, evidence in enumerate(self._evidence) if not evidence.is_shown]
+        if not unshown:
+            matches = (finding for evidence in self._evidence for finding in evidence.matches)
+            return _measured("passed", max(matches, key=_interest), note)
+        obstacle, count = self._evidence[unshown[0]].obstacle, len(self._names)
+        reason = f"output {self._names[unshown[0]]!r} {obstacle.value}"
+        if obstacle is not Outcome.RANDOM:
+            reason += " on these inputs" if self._given is not None else " on made-up inputs"
+        if matching := count - len(unshown):
+            reason += f"; {matching} of the {count} outputs could be checked, and match"
+        is_curable = self._given is None and obstacle is not Outcome.RANDOM
+        return Check("skipped", reason=f"{reason}.{_ADVICE}" if is_curable else reason)
+
+
+def _interest(finding: Finding) -> tuple[bool, float, bool]:
+    """Order findings, so that a widened limit is the one that is shown, or else the closest call."""
+    result = finding.comparison
+    return result.limit > finding.tolerance, result.error / (result.limit or 1), not result.is_count
+
+
+def _measured(status: Literal["passed", "failed"], finding: Finding, reason: str) -> Check:
+    result = finding.comparison
+    return Check(
+        status,
+        result.error if math.isfinite(result.error) else None,
+        result.limit,
+        reason,
+        is_count=result.is_count,
+        widened_from=finding.tolerance if result.limit > finding.tolerance else None,
+    )

@@ -1,5 +1,6 @@
 """The process in which a library is checked. It reads a job, and leaves its results beside it."""
 
+import contextlib
 import dataclasses
 import json
 import statistics
@@ -9,11 +10,12 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from tunebook._check.inputs import Inputs, from_file, sizes_of
+from tunebook._check.inputs import Engine, Inputs, from_file, sizes_of
 from tunebook._check.job import Job
-from tunebook._check.reference import makes_nan, onnx_runtime, without_weights
+from tunebook._check.reference import doubts_of, fastest, onnx_runtime, outputs_of, without_weights
 from tunebook._check.traits import traits_of
-from tunebook._check.verdict import Check, Engine, judge
+from tunebook._check.trial import Pair
+from tunebook._check.verdict import Check, judge
 from tunebook._errors import TunebookError
 from tunebook._runtime.arguments import Array
 from tunebook._runtime.inputs import write_arrays
@@ -25,12 +27,18 @@ _LOOP_TIMEOUT_S = 30
 _VARIANTS = 3
 
 
-def _announced(job: Job, name: str, engine: Engine) -> Engine:
-    def run(inputs: Inputs) -> list[Array]:
-        job.running_path.write_text(name, encoding="utf-8")
-        return engine(inputs)
+def _answer(job: Job, answer: dict[str, object]) -> None:
+    (draft := job.answer_path.with_suffix(".draft")).write_text(json.dumps(answer), "utf-8")
+    draft.replace(job.answer_path)
 
-    return run
+
+@contextlib.contextmanager
+def _in_library(job: Job) -> Iterator[None]:
+    job.running_path.write_text("library", encoding="utf-8")
+    try:
+        yield
+    finally:
+        job.running_path.write_text("reference", encoding="utf-8")
 
 
 def _turn(engine: Engine, inputs: Inputs) -> float:
@@ -50,55 +58,63 @@ def _speeds(engines: list[Engine], inputs: Inputs) -> list[float]:
 
 
 def work(job: Job) -> Check:
-    job.running_path.write_text("library", encoding="utf-8")
-    executable, signature = open_ours(Path(job.library), in_place=True)
-    loaded, given = Model(executable, signature, job.threads), from_file(job.inputs, signature)
+    with _in_library(job):
+        executable, signature = open_ours(Path(job.library), in_place=True)
+        loaded = Model(executable, signature, job.threads)
+    given = from_file(job.inputs, signature)
 
     def library(inputs: Inputs) -> list[Array]:
-        outputs = loaded(inputs)
+        with _in_library(job):
+            outputs = loaded(inputs)
         if job.keeps_outputs:
             write_arrays(job.outputs_path, outputs)
         return list(outputs.values())
 
+    def timed(inputs: Inputs) -> list[Array]:
+        return list(loaded(inputs).values())
+
     if job.model is None:
         assert given is not None
         library(given)
-        return Check("skipped", median_s=_speeds([library], given)[0] if job.is_timed else None)
+        return Check("skipped", median_s=_speeds([timed], given)[0] if job.is_timed else None)
 
-    job.running_path.write_text("reference", encoding="utf-8")
-    traits = traits_of(without_weights(job.model))
+    model = without_weights(job.model)
+    outputs = job.values or outputs_of(model)
+    traits = traits_of(model, outputs)
+    del model
     # On made-up inputs, a loop may never meet its condition.
     timeout_s = _LOOP_TIMEOUT_S if traits.has_loop and given is None else None
-    load = partial(onnx_runtime, job.model, loaded.threads, job.values, timeout_s=timeout_s)
+    load = partial(onnx_runtime, job.model, loaded.threads, outputs, timeout_s)
     try:
         reference = load()
     except TunebookError as error:
         return Check("skipped", reason=f"ONNX Runtime cannot load the model: {error}")
-    engines = _announced(job, "library", library), _announced(job, "reference", reference)
     signature = dataclasses.replace(signature, bounds=job.bounds)
 
     def variants() -> Iterator[Engine]:
-        """One step that is rounded the other way can change a quantised model's whole answer."""
-        for seed in range(_VARIANTS if traits.is_quantized else 0):
-            yield load(nudge_seed=seed)
+        """Whole numbers cannot be nudged, and coarse numbers round a nudge of the inputs away."""
+        takes_floats = all("float" in (entry.dtype or "") for entry in signature.inputs)
+        if not takes_floats or any(output.is_coarse for output in traits.outputs):
+            yield from map(load, range(_VARIANTS))
 
-    has_nan = partial(makes_nan, job.model)
-    check, inputs = judge(*engines, signature, traits, given, has_nan, variants)
+    pair = Pair(library, reference, traits, partial(doubts_of, job.model, outputs), variants)
+    check, inputs = judge(pair, signature, given)
+    del pair, reference
     if inputs is not None and check.status == "failed":
         write_arrays(job.failing_inputs_path, inputs)
     if inputs is not None and job.is_timed and check.error is not None:
-        fastest = onnx_runtime(job.model, loaded.threads, job.values, is_exact=False)
-        ours, theirs = _speeds([library, fastest], inputs)
-        check = dataclasses.replace(
-            check, median_s=ours, reference_s=theirs, timed_at=sizes_of(inputs, signature)
-        )
+        _answer(job, dataclasses.asdict(check))  # the verdict stands if timing takes too long
+        with contextlib.suppress(TunebookError):  # its optimiser breaks some valid models
+            ours, theirs = _speeds([timed, fastest(job.model, loaded.threads)], inputs)
+            check = dataclasses.replace(
+                check, median_s=ours, reference_s=theirs, timed_at=sizes_of(inputs, signature)
+            )
     return check
 
 
 if __name__ == "__main__":
     asked = Job(**json.loads(sys.argv[1]))
     try:
-        answer = dataclasses.asdict(work(asked))
+        _answer(asked, dataclasses.asdict(work(asked)))
     except TunebookError as refusal:
-        answer = {"refusal": str(refusal)}
-    asked.answer_path.write_text(json.dumps(answer), encoding="utf-8")
+        _answer(asked, {"refusal": str(refusal)})

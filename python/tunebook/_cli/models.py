@@ -160,8 +160,19 @@ def _verdict(check: "Check") -> str:
             f"It does not match {check.reference}: {check.reason}. Compile the model again: "
             "if that fails too, it names the first node that differs."
         )
-    limit = f"{check.error:.1e} of an output's largest value, where {check.tolerance:g} is allowed"
-    return f"It matches {check.reference}: the largest error is {limit}."
+    if not check.is_count:
+        error = f"the largest error is {check.error:.1e} of an output's largest value"
+    else:
+        error = f"the share of an output's values that differ is {check.error:.2g}"
+    lines = [f"It matches {check.reference}: {error}, where {check.tolerance:.2g} is allowed."]
+    if check.widened_from is not None:
+        lines.append(
+            f"That limit was widened from {check.widened_from:g}, "
+            f"as rounding alone moves {check.reference}'s own result."
+        )
+    if check.reason:
+        lines.append(plain(f"{check.reason}."))
+    return "\n".join(lines)
 
 
 @click.command("check")

@@ -32,7 +32,8 @@ class _Progress(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         now = time.monotonic()
         since = self._shown_at if record.msg == self._step else self._started
-        if now - since >= _PROGRESS_EVERY_S and not _is_verbose():
+        is_due = now - since >= _PROGRESS_EVERY_S or record.levelno >= logging.WARNING
+        if is_due and not _is_verbose():
             self._shown_at, self._step = now, record.msg
             line = f"{now - self._started:3.0f} s  {record.getMessage()}"
             click.echo(click.style(plain(line), dim=True), err=True)

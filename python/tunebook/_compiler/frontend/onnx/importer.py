@@ -182,6 +182,7 @@ class Importer:
         if converter := CONVERTERS.get((domain, proto.op_type)):
             attributes = {a.name: self._attribute(a, scope) for a in proto.attribute}
             node = Node(self._graph, proto.op_type, domain, opset, inputs, used, attributes)
+            node.name = name_of(proto)
             try:
                 results = node.convert(converter)
             except RefusalError:

@@ -72,6 +72,7 @@ class Node:
     #: For each output, whether anything uses it.
     used: list[bool]
     attributes: dict[str, Any]
+    name: str = ""
     _read: set[str] = field(default_factory=set)
 
     def attribute(self, name: str, default: Any = None) -> Any:

@@ -1,11 +1,11 @@
 """Random tensors. Each element is a hash of its place and of a key that is drawn for each run."""
 
 import math
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 from tvm import tirx
+from tvm.script.ir_builder import tirx as T
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.kernels import compute, sequential
@@ -13,12 +13,17 @@ from tunebook._compiler.frontend.builder.sizes import RefusalError, Size
 from tunebook._compiler.frontend.builder.tensor import WIDER, Tensor
 from tunebook._compiler.frontend.onnx.files import dtype_of
 from tunebook._compiler.frontend.onnx.node import Node, converts
-from tunebook._tvm.statements import scalar, store
+from tunebook._compiler.frontend.onnx.noise import (
+    FIXED_NOISE,
+    FRACTION_BITS,
+    HASH_ROUNDS,
+    fixed_key,
+)
+from tunebook._tvm.statements import as_expr, scalar, store, when
 
 
 def _mixed(x: Any) -> Any:
-    """A 32-bit hash, with the constants of Chris Wellons's lowbias32."""
-    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+    for shift, factor in HASH_ROUNDS:
         x = (x ^ (x >> scalar(shift, "uint32"))) * scalar(factor, "uint32")
     return x
 
@@ -26,23 +31,30 @@ def _mixed(x: Any) -> Any:
 def _uniform(node: Node, shape: Sequence[Size], draw: int = 0) -> Tensor:
     """Return float32 values between 0 and 1, and never either. With a seed, every run is alike."""
     graph, seed = node.graph, node.attribute("seed")
-    salt = scalar(zlib.crc32(f"{graph.label if seed is None else seed} {draw}".encode()), "uint32")
+    fixed = fixed_key(node.name, seed, draw)
     if seed is None and not graph.inputs:
         raise RefusalError("a model with no inputs can be random only with a seed")
 
     def write(key: Any) -> None:
-        drawn = [tirx.call_extern("int32", name).astype("uint32") for name in ("rand", "clock")]
-        store(key, 0, _mixed(salt) + drawn[0] + drawn[1] * scalar(0x9E3779B9, "uint32"))
+        # The label keeps two nodes' kernels from being equal, and so from being merged into one.
+        store(key, 0, fixed_key(graph.label, None, draw) ^ fixed)
+        # The system has no state that a fork would copy, as the C library's generator has.
+        address, size = tirx.address_of(key[as_expr(0)]), scalar(4, "uint64")
+        T.evaluate(tirx.call_extern("int32", "getentropy", address, size))
+        with when(tirx.Not(tirx.isnullptr(tirx.call_extern("handle", "getenv", FIXED_NOISE)))):
+            store(key, 0, fixed)
 
     if seed is None:
         # Without an input of the model among its operands, the kernel would be run while compiling.
         (key,) = sequential(graph, [([1], "uint32")], write, "random_key", unread=graph.inputs[:1])
     else:
-        key = graph.constant([salt.value], "uint32")
+        key = graph.constant([fixed], "uint32")
 
     def element(place: Any) -> Any:
-        bits = _mixed(_mixed(place.astype("uint32")) + key[0]) >> scalar(9, "uint32")
-        return (bits.astype("float32") + 0.5) * 2.0**-23
+        bits = _mixed(_mixed(place.astype("uint32")) + key[0]) >> scalar(
+            32 - FRACTION_BITS, "uint32"
+        )
+        return (bits.astype("float32") + 0.5) * 2.0**-FRACTION_BITS
 
     return arrays.reshape(compute(graph, [graph.sizes.product(shape)], element, "random"), shape)
 

@@ -1,0 +1,101 @@
+"""Chooses the sizes at which a library for ranges is checked."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import psutil
+
+from tunebook._runtime.formulas import is_formula, terms_of, with_formulas
+
+Sizes = dict[str, int]
+#: Runs the reference at some sizes. Returns the bytes of its outputs, or None if it cannot run.
+Probe = Callable[[Sizes], int | None]
+
+# Sizes stop doubling once a run takes this much more than at the lowest. The last doubling may
+# have overshot, by four times for attention.
+_MEMORY_BYTES, _PROCESSOR_S = 2**28, 2.0
+# The check holds several copies of the outputs.
+_COPIES = 4
+_SAMPLE_S = 0.002
+
+
+@dataclass(frozen=True)
+class Plan:
+    #: Sizes inside the ranges come first. They include each formula's.
+    points: list[Sizes]
+    #: Those of the points at which each dimension is at an end of its range.
+    ends: list[Sizes]
+    #: Says which sizes are left out, if any are.
+    note: str = ""
+
+
+def plan(bounds: Mapping[str, tuple[int, int]], probe: Probe) -> Plan:
+    """Return awkward sizes, the lowest and the highest, as far as memory and time allow."""
+    lowest, highest = ({name: ends[side] for name, ends in bounds.items()} for side in (0, 1))
+    derived = {name for name in filter(is_formula, bounds) if bounds.keys() >= {*terms_of(name)}}
+    varying = [name for name in bounds if name not in derived and lowest[name] < highest[name]]
+    reached, working = _climb(lowest, highest, varying, probe)
+    tops, note = [reached], ""
+    if any(reached[name] < highest[name] for name in varying):
+        if len(varying) > 1:
+            tops = [_climb(lowest, highest, [name], probe)[0] for name in varying]
+        tried = "; ".join(spelled({name: top[name] for name in varying}) for top in tops)
+        note = f"To save memory and time, the largest sizes that it was checked at are {tried}"
+    awkward = {name: _awkward(lowest[name], working[name]) for name in bounds}
+    ends = [s for s in (lowest, *tops) if all(s[name] in bounds[name] for name in varying)]
+    points: list[Sizes] = []
+    for sizes in map(with_formulas, (awkward, lowest, *tops)):
+        if sizes not in points:
+            points.append(sizes)
+    return Plan(points, list(map(with_formulas, ends)), note)
+
+
+def spelled(sizes: Sizes) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def _awkward(low: int, high: int) -> int:
+    """Return a prime inside a range, since no tile divides one, or else its middle."""
+    for size in range(max(low + 1 + (high - low) // 5, 3), high):
+        if all(size % factor for factor in range(2, math.isqrt(size) + 1)):
+            return size
+    return (low + high) // 2
+
+
+def _climb(lowest: Sizes, highest: Sizes, names: list[str], probe: Probe) -> tuple[Sizes, Sizes]:
+    """Double these dimensions in turn. Return the last sizes, and the last at which it ran."""
+    if not names:
+        return lowest, lowest
+    sizes, working, least = lowest, None, None
+    while True:
+        has_run, memory, seconds = _cost(probe, sizes)
+        working, least = sizes if has_run else working, least or (memory, seconds)
+        growing = [name for name in names if sizes[name] < highest[name]]
+        is_costly = memory > least[0] + _MEMORY_BYTES or seconds > least[1] + _PROCESSOR_S
+        if is_costly or not growing:
+            return sizes, working or sizes
+        name = min(growing, key=sizes.__getitem__)
+        sizes = sizes | {name: min(max(2 * sizes[name], 1), highest[name])}
+
+
+def _cost(probe: Probe, sizes: Sizes) -> tuple[bool, int, float]:
+    """Return whether the reference runs, the most memory that it adds, and its processor time."""
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def sample() -> None:
+        while not done.wait(_SAMPLE_S):
+            samples.append(process.memory_info().rss)
+
+    (sampler := threading.Thread(target=sample)).start()
+    started = time.thread_time()
+    try:
+        output_bytes = probe(with_formulas(sizes))
+    finally:
+        done.set()
+        sampler.join()
+    memory = max(max(samples) - samples[0], _COPIES * (output_bytes or 0))
+    return output_bytes is not None, memory, time.thread_time() - started

@@ -1,0 +1,128 @@
+"""Runs a library and its reference on one set of inputs, and judges each output by itself."""
+
+import contextlib
+import enum
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tunebook._check.inputs import Engine, Inputs, nudged
+from tunebook._check.nans import Doubt
+from tunebook._check.traits import Traits
+from tunebook._comparing import Comparison, compare
+from tunebook._errors import TunebookError
+from tunebook._runtime.arguments import Array
+
+# Inputs are moved several times, as one move may happen to change little.
+_NUDGES = 4
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A library and its reference."""
+
+    library: Engine
+    reference: Engine
+    traits: Traits
+    #: For each output, what a NaN inside the model leaves open on these inputs.
+    doubts: Callable[[Inputs], Sequence[Doubt]]
+    #: References whose weights are moved by a few roundings.
+    variants: Callable[[], Iterable[Engine]] = tuple
+
+
+class Outcome(enum.Enum):
+    """What one output showed. The value says why it is not enough, after the output's name."""
+
+    WRONG = "is wrong"
+    RIGHT = "is right"
+    PARTLY_NAN = "is right where it is not NaN"
+    BLANK = "is empty, constant or NaN"
+    OPEN = "depends on what an operator makes of a NaN inside the model"
+    UNSTEADY = "is changed by rounding alone"
+    RANDOM = "is random"
+
+
+@dataclass(frozen=True)
+class Finding:
+    outcome: Outcome
+    comparison: Comparison
+    #: The error that is allowed before any widening.
+    tolerance: float
+
+
+class Trial:
+    """Raises ``TunebookError`` if the library refuses the inputs."""
+
+    def __init__(self, pair: Pair, inputs: Inputs, wanted: list[Array]) -> None:
+        self._pair, self._inputs, self.wanted = pair, inputs, wanted
+        self._got = pair.library(inputs)
+        if len(self._got) != len(wanted):
+            raise TunebookError(f"it gives {len(self._got)} outputs, not {len(wanted)}")
+        self._nudged: dict[float, list[list[Array]]] = {}
+
+    def finding(self, place: int) -> Finding:
+        traits = self._pair.traits.outputs[place]
+        got, wanted = self._got[place], self.wanted[place]
+        is_whole = wanted.dtype.kind in "biu"
+        is_amount = traits.has_steps(wanted.dtype)
+        tolerance = traits.flips if is_whole and not is_amount else traits.tolerance
+
+        def compared(variants: Iterable[Array] = ()) -> Comparison:
+            ours, theirs, others = got, wanted, list(variants)
+            if is_amount and got.shape == wanted.shape:
+                theirs, *others = (array.astype("float32") for array in (wanted, *others))
+                # A tie may be rounded either way.
+                ours = got - np.clip(got - theirs, -1, 1)
+            return compare(ours, theirs, tolerance, flips=tolerance, least_scale=0, variants=others)
+
+        if (result := compared()).mismatch:
+            if self._is_random(place):
+                return Finding(Outcome.RANDOM, result, tolerance)
+            result = compared(outputs[place] for outputs in self._variants(traits.rounding))
+        if result.mismatch:
+            is_open = self._doubts[place].excuses(got, wanted)
+            return Finding(Outcome.OPEN if is_open else Outcome.WRONG, result, tolerance)
+        if not result.is_decided:
+            return Finding(Outcome.UNSTEADY, result, tolerance)
+        if traits.varies and not _is_telling(wanted):
+            return Finding(Outcome.BLANK, result, tolerance)
+        has_nan = traits.varies and np.isnan(wanted).any()
+        return Finding(Outcome.PARTLY_NAN if has_nan else Outcome.RIGHT, result, tolerance)
+
+    def _is_random(self, place: int) -> bool:
+        """The two get the same noise, unless the reference is PyTorch or the library an old one."""
+        if not self._pair.traits.outputs[place].has_noise:
+            return False
+        pairs = zip((self._got, self.wanted), self._repeated, strict=True)
+        return any(not np.array_equal(a[place], b[place], equal_nan=True) for a, b in pairs)
+
+    @cached_property
+    def _repeated(self) -> tuple[list[Array], list[Array]]:
+        return self._pair.library(self._inputs), self._pair.reference(self._inputs)
+
+    @cached_property
+    def _doubts(self) -> Sequence[Doubt]:
+        return self._pair.doubts(self._inputs)
+
+    def _variants(self, share: float) -> list[list[Array]]:
+        """Return the reference's outputs in runs that differ by roundings of this size."""
+        if share not in self._nudged:
+            rng, runs = np.random.default_rng(0), self._nudged.setdefault(share, [])
+            references = itertools.chain([self._pair.reference] * _NUDGES, self._pair.variants())
+            with contextlib.suppress(TunebookError):
+                for reference in references:
+                    runs.append(
+                        reference({name: nudged(x, rng, share) for name, x in self._inputs.items()})
+                    )
+        return self._nudged[share]
+
+
+def _is_telling(output: Array) -> bool:
+    """Tell whether a wrong library would be unlikely to give this output too."""
+    values = output[np.isfinite(output)]
+    if output.size == values.size == 1:
+        return values[0] not in (0, 1)
+    return bool((values != values[:1]).any())
