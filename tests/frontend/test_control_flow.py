@@ -1,5 +1,6 @@
 """If, Loop and Scan, decided while the model runs."""
 
+import numpy as np
 import pytest
 from onnx_support import Builder, assert_agrees
 
@@ -59,3 +60,20 @@ def test_a_node_that_is_refused_inside_a_branch_is_named():
     model = g.model(g.If(g.input(dtype="bool"), then_branch=branch, else_branch=branch))
     with pytest.raises(tunebook.TunebookError, match=r"1 node .*\n  Det .*'yes_Det0'"):
         tunebook.prepare(model)
+
+
+def test_a_branch_for_other_sizes_is_an_error_only_in_a_call_that_takes_it():
+    g, wide, narrow, odd = (Builder(prefix=p) for p in ("", "wide_", "narrow_", "odd_"))
+    x, rate = g.input(1, 1, 12), g.input(dtype="int64", values=16000, name="rate")
+    misfits = {
+        "then_branch": odd.graph(odd.Det(odd.Conv(x, odd.weights(1, 1, 20)))),
+        "else_branch": odd.graph(odd.MatMul(x, odd.weights(6, 4))),
+    }
+    other = narrow.graph(narrow.If(narrow.Less(rate, 0), **misfits))
+    y = g.If(g.Less(rate, 9000), then_branch=other, else_branch=wide.graph(wide.Relu(x)))
+    compiled = tunebook.compile(g.model(g.Shape(y), y), check=False)
+    assert [output.shape for output in compiled.outputs] == [(3,), (1, 1, 12)]
+    feeds = g.feeds()
+    with pytest.raises(tunebook.TunebookError, match=r"cannot run at the sizes .*'odd_MatMul2'"):
+        compiled(feeds | {"rate": np.array(8000)})
+    np.testing.assert_array_equal(compiled(feeds)[y], feeds[x].clip(0))

@@ -199,7 +199,7 @@ def _slow_kernels(kernels: list[Kernel], choices: list[Choice]) -> list[str]:
 def _samples(model: Model) -> dict[str, list[Any]]:
     """Return each kernel whose sizes vary, at the sizes that ``tune`` takes by default."""
     samples = defaultdict(list)
-    for sizes in sample_sizes(model.bounds) if model.bounds else ():
+    for sizes in sample_sizes(model) if model.bounds else ():
         fixed, names = sampled(model, sizes)
         for name, sample in names.items():
             samples[name].append(normalize(fixed.mod[sample]))

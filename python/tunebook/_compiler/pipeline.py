@@ -39,6 +39,7 @@ from tunebook._compiler.passes.pack_blocks import pack_blocks
 from tunebook._compiler.passes.pack_integers import pack_integers
 from tunebook._compiler.passes.pack_weights import pack_weights
 from tunebook._compiler.passes.restore_clips import restore_clips
+from tunebook._compiler.passes.spell_sizes import spell_sizes
 from tunebook._compiler.passes.turn_in_registers import turn_in_registers
 from tunebook._compiler.passes.vector_math import with_vector_math
 from tunebook._errors import TunebookError
@@ -104,7 +105,7 @@ GRAPH_PASSES = (
     Pass("keep_views", (keep_views,)),
     Pass(
         "fuse",
-        (fuse_operators, _stock(_tvm.FuseTIR), order_bindings, _DROP_UNUSED),
+        (spell_sizes, fuse_operators, _stock(_tvm.FuseTIR), order_bindings, _DROP_UNUSED),
         is_required=True,
     ),
     Pass("narrow_indices", (narrow_indices,)),

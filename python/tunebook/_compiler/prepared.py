@@ -77,6 +77,6 @@ def at_sample_sizes(prepared: Prepared, wanted: Wanted | None = None) -> Prepare
     models = []
     with tvm_lock:
         for model in prepared.models:
-            points = sample_sizes(model.bounds, wanted) if model.bounds else []
+            points = sample_sizes(model, wanted) if model.bounds else []
             models += [sampled(model, sizes)[0] for sizes in points] or [model]
     return replace(prepared, models=models, kernels=_kernels(models))

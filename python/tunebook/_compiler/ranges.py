@@ -1,5 +1,6 @@
 """Sizes that vary: their bounds on a module, and the model at one size of its range."""
 
+import bisect
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,14 +11,13 @@ from tvm import relax, tirx
 
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.passes.calls import op_name, rewrite
-from tunebook._compiler.passes.flow import likely_size
+from tunebook._compiler.passes.flow import likely_size, shape_at, sizes_of
 from tunebook._errors import TunebookError
 from tunebook._runtime.formulas import with_formulas
 from tunebook._schedules.analysis import constant
 from tunebook._schedules.cpu.written import SAMPLE
 from tunebook._tvm.statements import scalar
 
-Bounds = Mapping[str, tuple[int, int]]
 #: For some dimensions, the sizes that matter most.
 Wanted = Mapping[str, Sequence[int]]
 
@@ -34,11 +34,11 @@ def with_bounds(model: Model) -> Model:
     return replace(model, mod=mod)
 
 
-def sample_sizes(bounds: Bounds, wanted: Wanted | None = None) -> list[dict[str, int]]:
+def sample_sizes(model: Model, wanted: Wanted | None = None) -> list[dict[str, int]]:
     """Return the sizes at which to tune: the wanted ones, or else a middling and a larger one."""
     lists: dict[str, Sequence[int]] = {}
-    for name, (low, high) in bounds.items():
-        middle = likely_size(low, high)
+    for name, (low, high) in model.bounds.items():
+        middle = likely_size(_least_filling(model, name), high)
         lists[name] = [middle] if wanted else [likely_size(middle, high), middle]
         if wanted and name in wanted:
             lists[name] = wanted[name]
@@ -49,6 +49,23 @@ def sample_sizes(bounds: Bounds, wanted: Wanted | None = None) -> list[dict[str,
         point = with_formulas({name: own[min(place, len(own) - 1)] for name, own in lists.items()})
         points += [point] * (point not in points)
     return points
+
+
+def _least_filling(model: Model, name: str) -> int:
+    """Return a dimension's lowest size that leaves no tensor empty, as a wide window may."""
+    main, (low, high) = model.mod["main"], model.bounds[name]
+    values = [binding.var for block in main.body.blocks for binding in block.bindings]
+    tensors = {str(sizes_of(value)): value for value in values}.values()
+    highest = {own: ends[1] for own, ends in model.bounds.items()}
+
+    def count_empty(size: int) -> int:
+        shapes = (shape_at(tensor, highest | {name: size}) for tensor in tensors)
+        return sum(min(shape) < 1 for shape in shapes if shape)
+
+    always_empty = count_empty(high)
+    return low + bisect.bisect_left(
+        range(low, high), True, key=lambda size: count_empty(size) <= always_empty
+    )
 
 
 def sampled(model: Model, sizes: Mapping[str, int]) -> tuple[Model, dict[str, str]]:
@@ -73,6 +90,8 @@ def sampled(model: Model, sizes: Mapping[str, int]) -> tuple[Model, dict[str, st
         ]
         if None in given:
             return None  # its sizes depend on the data
+        if any(size < 1 for result in given[len(arguments) :] for size in result or ()):
+            return None  # it has no work at these sizes
         if (name, *given) not in made:
             special = _specialized(func, given)
             if special is None:

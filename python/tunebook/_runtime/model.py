@@ -103,4 +103,8 @@ def trace(model: Model, inputs: Sequence[Array]) -> list[tuple[str, float]]:
 
 def _failure(error: TunebookError) -> TunebookError:
     cause = re.sub(r"Check failed: .*? is false: ", "", " ".join(str(error).split()))
+    if sizes := re.search(r"\((-?\d+) vs\. (-?\d+)\).*match_cast error", cause):
+        cause = (
+            f"it needs two sizes to be equal, but these inputs make them {sizes[1]} and {sizes[2]}"
+        )
     return TunebookError(f"the model failed: {cause}")

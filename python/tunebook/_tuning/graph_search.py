@@ -153,7 +153,7 @@ class GraphSearch:
 
     def _inputs(self, cutout: Any, model: Model) -> tuple[Inputs, ...]:
         wanted = {k: v for k, v in (self._settings.sizes or {}).items() if k in model.bounds}
-        points = sample_sizes(model.bounds, wanted) if model.bounds else [{}]
+        points = sample_sizes(model, wanted) if model.bounds else [{}]
         return tuple(
             tuple(
                 (tuple(shape_at(x, sizes) or ()), str(dtype_of(x))) for x in cutout["main"].params

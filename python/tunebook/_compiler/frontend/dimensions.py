@@ -1,13 +1,14 @@
 """The sizes of a model's inputs: as its file declares them, and as the user sets them."""
 
 import operator
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tunebook._compiler.frontend.builder.sizes import LARGEST, Size, Sizes, is_fixed
 from tunebook._errors import TunebookError
-from tunebook._runtime.formulas import is_formula, terms_of, value_of
+from tunebook._runtime.formulas import terms_of, value_of
 
 #: A size, or the lowest and the highest size of a range.
 Extent = int | tuple[int, int]
@@ -15,6 +16,13 @@ Shapes = Mapping[str, Sequence[Extent]]
 Dims = Mapping[str, Extent]
 #: An input's sizes, each a number or a name ("?" where it has none). None if its rank is unknown.
 Declared = Sequence[int | str] | None
+#: For a dimension such as ``mask[1]``, the earlier dimension that it must equal.
+Ties = Mapping[str, str]
+
+# Exporters write these where they know nothing of a dimension.
+_PLACEHOLDER = re.compile(r"none|null|unk|unknown|dynamic|-1|[?*]", re.IGNORECASE)
+# This may be a name with a hyphen in it, or a difference.
+_HYPHENATED = re.compile(r"\w+(-\w+)+")
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,8 @@ class GivenSizes:
 
     shapes: Shapes = field(default_factory=dict)
     dims: Dims = field(default_factory=dict)
+    #: Whether dimensions of one name are sure to be equal, as in a PyTorch program.
+    trusts_names: bool = False
 
 
 def spell(sizes: Sequence[Any]) -> str:
@@ -47,15 +57,21 @@ def limits(extent: Any, subject: str) -> tuple[int, int]:
 class InputSizes:
     """Gives each dimension of each input a number, or a variable with bounds."""
 
-    def __init__(self, sizes: Sizes, declared: Mapping[str, Declared], given: GivenSizes) -> None:
-        self._sizes, self._given = sizes, given
+    def __init__(
+        self, sizes: Sizes, declared: Mapping[str, Declared], given: GivenSizes, ties: Ties
+    ) -> None:
+        self._sizes, self._given, self._ties = sizes, given, ties
+        #: For each range that a shape gave to a named dimension: its variable, by place.
+        self._namesakes: dict[tuple[str, int, int], dict[str, Size]] = {}
         self._variables: dict[str, Size] = {}
         #: The lowest and the highest size of each dimension that varies.
         self.bounds: dict[str, tuple[int, int]] = {}
         named = [n for shape in declared.values() for n in shape or () if isinstance(n, str)]
-        #: The names that a user can give a size for.
-        self.names = tuple(dict.fromkeys(t for n in named if n != "?" for t in (*terms_of(n), n)))
         self._own = set(named)
+        #: The names that a user can give a size for.
+        self.names = tuple(
+            dict.fromkeys(t for n in named if n != "?" for t in (*self._terms(n), n))
+        )
         self._formulas: dict[Size, Size] = {}
         self._check(declared)
         self.shapes = {name: self._shape(name, shape) for name, shape in declared.items()}
@@ -64,8 +80,31 @@ class InputSizes:
         """Return an input's shape, with each dependent dimension as its formula of the others."""
         return [self._formulas.get(size, size) for size in self.shapes[name]]
 
+    def ties(self, compared: Iterable[tuple[Size, Size]]) -> Ties:
+        """Return the dimensions to make one: those of a name and a range that the graph relates.
+
+        A name alone proves nothing, since ONNX Runtime lets it stand for different sizes. But a
+        model is faster if sizes that it needs to be equal are known to be.
+        """
+        related: dict[Size, set[Size]] = {size: {size} for size in self._variables.values()}
+        for pair in compared:
+            used = self._sizes.variables_in([self._sizes.expanded(size) for size in pair])
+            group = set().union(*(related.get(size, {size}) for size in used))
+            related |= dict.fromkeys(group, group)
+        ties = dict(self._ties)
+        for places in self._namesakes.values():
+            for place, size in places.items():
+                first = next(p for p, other in places.items() if other in related[size])
+                ties |= {place: first} if first != place else {}
+        return ties
+
+    def _terms(self, name: str) -> list[str]:
+        """Return the dimensions that a name is a formula of, or else the name itself."""
+        terms, known = terms_of(name), {*self._own, *self._given.dims}
+        return [name] if _HYPHENATED.fullmatch(name) and not known.issuperset(terms) else terms
+
     def _is_given(self, name: str) -> bool:
-        return name in self._given.dims or all(term in self._given.dims for term in terms_of(name))
+        return name in self._given.dims or all(t in self._given.dims for t in self._terms(name))
 
     def _check(self, declared: Mapping[str, Declared]) -> None:
         problems = []
@@ -83,7 +122,7 @@ class InputSizes:
                     f"input {name!r} has the symbolic dimensions {', '.join(unset)}: "
                     f"give its shape, as in --shape {name}={example}"
                 )
-                wanted |= dict.fromkeys(t for n in unset for t in terms_of(n) if n != "?")
+                wanted |= dict.fromkeys(t for n in unset for t in self._terms(n) if n != "?")
         if not problems:
             return
         text = ";\n".join(problems)
@@ -99,14 +138,25 @@ class InputSizes:
         for axis, extent in enumerate(given):
             own, label = declared[axis] if declared else "?", f"{name}[{axis}]"
             ends = limits(extent, f"dimension {axis} of input {name!r}")
-            # Inputs share a variable if they give one dimension the same range.
-            is_shared = isinstance(own, str) and own != "?" and own not in self._given.dims
-            is_shared = is_shared and self.bounds.get(str(own), ends) == ends
-            shape.append(self._size(str(own) if is_shared else label, *ends))
+            is_named = isinstance(own, str) and own != "?" and own not in self._given.dims
+            if is_named and ends[0] < ends[1]:
+                shape.append(self._namesake(str(own), label, *ends))
+            else:
+                shape.append(self._size(label, *ends))
         return shape
 
+    def _namesake(self, name: str, place: str, low: int, high: int) -> Size:
+        """Return the variable for a range that a shape gives. Its name goes to the first."""
+        places = self._namesakes.setdefault((name, low, high), {})
+        if first := next(iter(places), None) if self._given.trusts_names else self._ties.get(place):
+            return places.setdefault(place, places[first])
+        size = self._size(place if name in self.bounds else name, low, high)
+        if not _PLACEHOLDER.fullmatch(name):
+            places[place] = size
+        return size
+
     def _named(self, name: str) -> Size:
-        if name in self._given.dims or not is_formula(name):
+        if name in self._given.dims or self._terms(name) == [name]:
             return self._size(name, *limits(self._given.dims[name], f"the dimension {name}"))
         value = self._sizes.simplify(value_of(name, self._named))
         low, high = self._sizes.bounds(value)

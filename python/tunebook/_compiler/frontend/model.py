@@ -39,3 +39,5 @@ class Model:
     #: The names of the inputs' dimensions, as the model's file has them.
     dimensions: tuple[str, ...] = ()
     origin: Origin | None = None
+    #: The shape of each initialiser that the file lists as an input, and that became a constant.
+    defaults: Mapping[str, tuple[int, ...]] = field(default_factory=dict)

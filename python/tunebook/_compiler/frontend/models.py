@@ -68,7 +68,7 @@ def _load(source: ModelLike, given: GivenSizes) -> Model:
     from tunebook._compiler.frontend.onnx.convert import from_onnx  # onnx is slow to import
 
     if origin.program is not None:
-        given = pytorch.with_bounds(origin.program, given)
+        given = replace(pytorch.with_bounds(origin.program, given), trusts_names=True)
     model = replace(from_onnx(origin.onnx, given, origin.values), origin=origin)
     if origin.program is not None and origin.values is None:
         names = pytorch.output_names(origin.program)

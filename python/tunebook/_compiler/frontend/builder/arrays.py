@@ -12,6 +12,7 @@ from tunebook._compiler.frontend.builder.graph import Graph
 from tunebook._compiler.frontend.builder.kernels import broadcast_load, compute, elementwise
 from tunebook._compiler.frontend.builder.sizes import (
     RefusalError,
+    ShapeError,
     Size,
     has_value,
     is_fixed,
@@ -60,16 +61,17 @@ def broadcast_to(x: Tensor, shape: Sequence[Size]) -> Tensor:
 def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     """Give a tensor another shape, in which one size may be -1."""
     graph, sizes = x.graph, list(shape)
+    graph.broadcasts.note_equal(x.shape, shape)
     for place, size in enumerate(sizes):
         if has_value(size, -1):
             others = replaced(sizes, place)
             if any(is_fixed(other) and other <= 0 for other in others):
-                raise RefusalError(f"the shape {spell(shape)} leaves a size open")
+                raise ShapeError(f"the shape {spell(shape)} leaves a size open")
             sizes[place] = graph.sizes.quotient(x.shape, others)
     sizes = [graph.size(size) for size in sizes]
     before, after = graph.sizes.product(x.shape), graph.sizes.product(sizes)
     if is_fixed(before, after) and (before != after or any(is_fixed(n) and n < 0 for n in sizes)):
-        raise RefusalError(f"a tensor of {spell(x.shape)} cannot be reshaped to {spell(shape)}")
+        raise ShapeError(f"a tensor of {spell(x.shape)} cannot be reshaped to {spell(shape)}")
     if _is_same_shape(x.shape, sizes):
         return x
     if x.known is not None and is_fixed(*sizes):
@@ -85,7 +87,7 @@ def unsqueeze(x: Tensor, *axes: int) -> Tensor:
     rank = x.rank + len(axes)
     places = sorted({axis % rank for axis in axes if -rank <= axis < rank})
     if len(places) != len(axes):
-        raise RefusalError(f"the axes {list(axes)} do not fit a result of rank {rank}")
+        raise ShapeError(f"the axes {list(axes)} do not fit a result of rank {rank}")
     if x.known is not None:
         return x.graph.known(np.expand_dims(x.known, places), x.dtype)
     return x.graph.emit(relax.op.expand_dims(x.expr, places)) if places else x
@@ -99,7 +101,7 @@ def along(x: Tensor, axis: int, rank: int) -> Tensor:
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     order = [x.axis(axis) for axis in order]
     if sorted(order) != list(range(x.rank)):
-        raise RefusalError(f"{order} is no order of the axes of {spell(x.shape)}")
+        raise ShapeError(f"{order} is no order of the axes of {spell(x.shape)}")
     if order == sorted(order):
         return x
     if x.known is not None:
@@ -153,7 +155,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     graph, axis = parts[0].graph, parts[0].axis(axis)
     parts = [part for part in parts if not has_value(part.shape[axis], 0)] or parts[:1]
     if len({(part.rank, part.dtype) for part in parts}) > 1:
-        raise RefusalError("the tensors that it joins differ in rank or type")
+        raise ShapeError("the tensors that it joins differ in rank or type")
     shape = [graph.common_size(sizes) for sizes in zip(*(p.shape for p in parts), strict=True)]
     parts = [graph.require_shape(p, replaced(shape, axis, p.shape[axis])) for p in parts]
     if len(parts) == 1:
@@ -199,7 +201,7 @@ def take(x: Tensor, indices: Tensor, axis: int, counts_from_end: bool = True) ->
     if indices.is_constant and is_fixed(size):
         places, lowest = indices.array, -size if counts_from_end else 0
         if (outside := places[(places < lowest) | (places >= size)]).size:
-            raise RefusalError(f"it takes entry {outside.flat[-1]} of an axis that has {size}")
+            raise ShapeError(f"it takes entry {outside.flat[-1]} of an axis that has {size}")
         if x.known is not None:
             taken = x.known.take(places.reshape(-1), axis)
             return graph.known(taken.reshape(replaced(x.shape, axis, *places.shape)), x.dtype)
@@ -282,10 +284,12 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else []
     depths = a.shape[-1], b.shape[-1 - len(columns)]
     if is_fixed(*depths) and depths[0] != depths[1]:
-        raise RefusalError(f"{spell(a.shape)} and {spell(b.shape)} cannot be multiplied")
+        raise ShapeError(f"{spell(a.shape)} and {spell(b.shape)} cannot be multiplied")
     batch, depth = graph.broadcast_shape(a.shape[:-2], b.shape[:-2]), graph.common_size(depths)
     if has_value(depth, 0):
         return full(graph, [*batch, *rows, *columns], 0, a.dtype)
+    a = graph.require_shape(a, [*a.shape[:-1], depth])
+    b = graph.require_shape(b, replaced(b.shape, b.rank - 1 - len(columns), depth))
     a, b = graph.conform(a, [*batch, *rows, depth]), graph.conform(b, [*batch, depth, *columns])
     return graph.emit(relax.op.matmul(a.expr, b.expr))
 

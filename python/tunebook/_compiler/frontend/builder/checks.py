@@ -5,7 +5,7 @@ from typing import Any
 from tvm import relax, tirx
 
 from tunebook._compiler.frontend.builder.kernels import compute
-from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed
+from tunebook._compiler.frontend.builder.sizes import ShapeError, Size, is_fixed
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.passes.check_indices import REQUIRED
 from tunebook._tvm.statements import scalar
@@ -25,7 +25,7 @@ def require_within(values: Tensor, low: Size, high: Size, cause: str) -> None:
     graph = values.graph
     if values.is_constant and is_fixed(low, high):
         if ((values.array < low) | (values.array > high)).any():
-            raise RefusalError(cause)
+            raise ShapeError(cause)
         return
 
     def is_valid(*at: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,12 @@ import tvm
 from tvm import relax, tirx
 
 from tunebook._compiler.frontend.builder import folding
+from tunebook._compiler.frontend.builder.broadcasts import Broadcasts, Dominance
 from tunebook._compiler.frontend.builder.kernels import Operands, compute
 from tunebook._compiler.frontend.builder.sizes import (
     LARGEST,
     RefusalError,
+    ShapeError,
     Size,
     Sizes,
     as_size,
@@ -39,9 +41,12 @@ def tensor_type(shape: Sequence[Size], dtype: str) -> Any:
 class Graph:
     """The Relax module that is being built. Every tensor in it has a shape, if a symbolic one."""
 
-    def __init__(self) -> None:
+    def __init__(self, dominance: Dominance | None = None) -> None:
         self.builder = relax.BlockBuilder()
         self.sizes = Sizes()
+        self.broadcasts = Broadcasts(self, dominance or set())
+        #: The pairs of sizes that each call compares.
+        self.compared: list[tuple[Size, Size]] = []
         #: What to call the variables that are bound next.
         self.label = "value"
         #: The tensors that the kernel being built has read.
@@ -105,7 +110,7 @@ class Graph:
             if is_identical(expression, size):
                 return variable
         low, high = self.sizes.bounds(size)
-        variable = self.sizes.inner(max(low, 0), min(high, LARGEST))
+        variable = self.sizes.inner(max(low, 0), min(high, LARGEST), size)
         self._match([size], [variable])
         self.named_sizes.append((size, variable))
         return variable
@@ -148,12 +153,13 @@ class Graph:
         """Return the tensor with this shape. What cannot be told now is checked when it runs."""
         pairs = list(zip(tensor.shape, shape, strict=False))
         if tensor.rank != len(shape) or any(self._differ(own, size) for own, size in pairs):
-            raise RefusalError(f"it needs a tensor of {spell(shape)}, not {spell(tensor.shape)}")
+            raise ShapeError(f"it needs a tensor of {spell(shape)}, not {spell(tensor.shape)}")
         if all(is_same(own, size) for own, size in pairs):
             return tensor
         doubtful = [a for a, (own, size) in enumerate(pairs) if not self.sizes.equal(own, size)]
-        if doubtful:
-            self._match([tensor.shape[a] for a in doubtful], [shape[a] for a in doubtful])
+        self._compare([pairs[axis] for axis in doubtful])
+        for own, size in pairs:
+            self.broadcasts.note_equal([own], [size])
 
         def element(*at: Any) -> Any:
             # The kernel may run before the comparison, so it must not count on it.
@@ -161,6 +167,12 @@ class Graph:
             return tirx.if_then_else(inside, tensor[at], scalar(0, tensor.dtype))
 
         return compute(self, shape, element, "same")
+
+    def _compare(self, pairs: Sequence[tuple[Size, Size]]) -> None:
+        """Have each call check that these sizes are equal."""
+        if pairs:
+            self._match(*zip(*pairs, strict=True))
+            self.compared += pairs
 
     def _differ(self, a: Size, b: Size) -> bool:
         return self.sizes.proves(a < b) or self.sizes.proves(a > b)
@@ -170,19 +182,49 @@ class Graph:
         return next((size for size in sizes if is_fixed(size)), sizes[0])
 
     def broadcast_shape(self, *shapes: Sequence[Size]) -> list[Size]:
-        """Return the shape that operands broadcast to. A symbolic size is not taken to be 1."""
+        """Return the shape that operands broadcast to."""
         result = []
         for axis in range(-max(map(len, shapes)), 0):
             sizes = [s[axis] for s in shapes if len(s) >= -axis and not has_value(s[axis], 1)]
-            result.append(self.common_size(sizes or [1]))
-            if any(self._differ(size, result[-1]) for size in sizes):
-                raise RefusalError(f"{' and '.join(map(spell, shapes))} do not broadcast")
+            result.append(self.broadcasts.result(sizes or [1]))
+            if any(self._differ(n, result[-1]) and not self.sizes.may_be_one(n) for n in sizes):
+                raise ShapeError(f"{' and '.join(map(spell, shapes))} do not broadcast")
         return result
 
     def conform(self, tensor: Tensor, shape: Sequence[Size]) -> Tensor:
-        """Require that a tensor broadcasts to this shape."""
-        own = zip(tensor.shape, shape[len(shape) - tensor.rank :], strict=True)
-        return self.require_shape(tensor, [1 if has_value(n, 1) else size for n, size in own])
+        """Require that a tensor broadcasts to this shape. Only its fixed sizes of 1 remain."""
+        pairs = list(zip(tensor.shape, shape[len(shape) - tensor.rank :], strict=True))
+        wanted = [1 if has_value(own, 1) else size for own, size in pairs]
+        stretched = [
+            axis
+            for axis, (own, size) in enumerate(pairs)
+            if not is_fixed(own) and self.sizes.may_be_one(own) and not self.sizes.equal(own, size)
+        ]
+        if stretched:
+            tensor = self._stretched(tensor, {axis: wanted[axis] for axis in stretched})
+        return self.require_shape(tensor, wanted)
+
+    def _stretched(self, tensor: Tensor, sizes: Mapping[int, Size]) -> Tensor:
+        """Give some axes these sizes. In each call, an axis must have that size already, or 1."""
+        own = tensor.shape
+        self._compare(
+            [(tirx.Select(own[a] == 1, as_expr(size), own[a]), size) for a, size in sizes.items()]
+        )
+
+        def element(*at: Any) -> Any:
+            # The kernel may run before the comparison, so it reads the first entry of any misfit.
+            index = [
+                tirx.Select(own[axis] == sizes[axis], i, as_expr(0)) if axis in sizes else i
+                for axis, i in enumerate(at)
+            ]
+            value = tensor[tuple(index)]
+            if (last := tensor.rank - 1) in sizes:  # a choice between loads keeps both in vectors
+                whole, first = (tensor[(*index[:-1], i)] for i in (at[-1], 0))
+                value = tirx.if_then_else(own[last] == sizes[last], whole, first)
+            filled = [own[axis] > 0 for axis in sizes if not self.sizes.proves(own[axis] > 0)]
+            return tirx.if_then_else(tirx.all(True, *filled), value, scalar(0, tensor.dtype))
+
+        return compute(self, [sizes.get(axis, n) for axis, n in enumerate(own)], element, "stretch")
 
     def apply(self, name: str, *operands: Any) -> Tensor:
         """Apply an element-wise operator of Relax. Numbers take the type of the tensors."""

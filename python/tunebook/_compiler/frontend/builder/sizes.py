@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tunebook._schedules.analysis import find
-from tunebook._tvm.statements import as_expr
+from tunebook._tvm.statements import as_expr, substituted
 
 #: An ``int``, or one of TVM's integer expressions.
 Size = Any
@@ -19,6 +19,10 @@ LARGEST = 2**31 - 1
 
 class RefusalError(Exception):
     """An operation cannot be built. The importer adds which node asked for it."""
+
+
+class ShapeError(RefusalError):
+    """An operation makes no sense at its operands' shapes, so it would fail in any runtime."""
 
 
 def is_fixed(*sizes: Size) -> bool:
@@ -45,9 +49,9 @@ def spell(shape: Iterable[Size]) -> str:
     return "x".join(str(size) for size in shape) or "a scalar"
 
 
-def _factors(size: Size) -> list[Size]:
+def factors_of(size: Size) -> list[Size]:
     if isinstance(size, tirx.Mul):
-        return [*_factors(size.a), *_factors(size.b)]
+        return [*factors_of(size.a), *factors_of(size.b)]
     return [as_size(size)]
 
 
@@ -57,10 +61,24 @@ class Sizes:
     def __init__(self) -> None:
         self._analyzer = tvm.sym.Analyzer()
         self._variables: list[Any] = []
+        #: The expression that an inner variable stands for, in terms of variables that have none.
+        self._meanings: dict[Any, Size] = {}
 
-    def inner(self, low: int = 0, high: int = LARGEST) -> Any:
+    def inner(self, low: int = 0, high: int = LARGEST, meaning: Size = None) -> Any:
         """Return a variable that no input sets. Bounds go by name, so it must not share one."""
-        return self.variable(f"_size{self.mark()}", low, high)
+        if meaning is None:
+            return self.variable(f"_size{self.mark() - len(self._meanings)}", low, high)
+        variable = self.variable(f"_formula{len(self._meanings)}", low, high)
+        self._meanings[variable] = self.expanded(meaning)
+        return variable
+
+    def expanded(self, size: Size) -> Size:
+        """Return a size in terms of the inputs' sizes, and of those that come from data."""
+        return substituted(as_expr(size), self._meanings)
+
+    def describe(self, size: Size) -> str:
+        """Return a text that stands for the same size when the model is converted again."""
+        return str(self.expanded(size))
 
     def variable(self, name: str, low: int = 0, high: int = LARGEST) -> Any:
         variable = tirx.Var(name, "int64")
@@ -93,6 +111,9 @@ class Sizes:
     def equal(self, a: Size, b: Size) -> bool:
         return self.proves(a <= b) and self.proves(a >= b)
 
+    def may_be_one(self, size: Size) -> bool:
+        return not (self.proves(size > 1) or self.proves(size < 1))
+
     def smaller(self, a: Size, b: Size) -> Size:
         if self.proves(a <= b):
             return a
@@ -105,7 +126,7 @@ class Sizes:
 
     def product(self, sizes: Iterable[Size]) -> Size:
         """Multiply, keeping the factors apart so that ``quotient`` can cancel them."""
-        factors = [factor for size in sizes for factor in _factors(size)]
+        factors = [factor for size in sizes for factor in factors_of(size)]
         number = math.prod(factor for factor in factors if is_fixed(factor))
         symbolic = [factor for factor in factors if not is_fixed(factor)]
         if not symbolic or number == 0:
@@ -115,9 +136,9 @@ class Sizes:
 
     def quotient(self, dividend: Sequence[Size], divisor: Sequence[Size]) -> Size:
         """Divide one product by another. TVM's simplifier cannot cancel a product of variables."""
-        above = [factor for size in dividend for factor in _factors(size)]
+        above = [factor for size in dividend for factor in factors_of(size)]
         below = []
-        for factor in (factor for size in divisor for factor in _factors(size)):
+        for factor in (factor for size in divisor for factor in factors_of(size)):
             matches = (i for i, other in enumerate(above) if is_same(other, factor))
             if is_fixed(factor) or (place := next(matches, None)) is None:
                 below.append(factor)

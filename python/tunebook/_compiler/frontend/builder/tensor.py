@@ -8,7 +8,7 @@ import numpy.typing as npt
 import tvm
 from tvm import relax
 
-from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed
+from tunebook._compiler.frontend.builder.sizes import RefusalError, ShapeError, Size, is_fixed
 from tunebook._compiler.passes.quantized_weights import QuantizedWeights
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class Tensor:
     def axis(self, axis: int) -> int:
         """Return an axis counted from the front."""
         if not -self.rank <= axis < self.rank:
-            raise RefusalError(f"a tensor of rank {self.rank} has no axis {axis}")
+            raise ShapeError(f"a tensor of rank {self.rank} has no axis {axis}")
         return axis % self.rank
 
     def fixed(self, axis: int, meaning: str) -> int:

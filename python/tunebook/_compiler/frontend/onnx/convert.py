@@ -2,18 +2,20 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
+import tvm
 from tvm import relax
 
 from tunebook._compiler.frontend.builder import control
+from tunebook._compiler.frontend.builder.broadcasts import Dominance
 from tunebook._compiler.frontend.builder.graph import Graph, tensor_type
 from tunebook._compiler.frontend.builder.sizes import RefusalError
 from tunebook._compiler.frontend.builder.tensor import WIDER, Tensor
-from tunebook._compiler.frontend.dimensions import Declared, GivenSizes, InputSizes
+from tunebook._compiler.frontend.dimensions import Declared, GivenSizes, InputSizes, Ties
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.frontend.onnx import files
 from tunebook._compiler.frontend.onnx.importer import Importer, Refusal, opsets_of
@@ -23,13 +25,8 @@ from tunebook._tvm.messages import reason
 
 # Before this opset, operators broadcast by attributes of their own.
 _OLDEST_OPSET = 7
+_MOST_CONVERSIONS = 3
 _progress = logging.getLogger("tunebook.progress")
-
-
-def inputs_of(graph: Any) -> list[Any]:
-    """Return the true inputs. Old exporters list the weights among them too."""
-    weights = {tensor.name for tensor in graph.initializer}
-    return [value for value in graph.input if value.name not in weights]
 
 
 def from_onnx(source: Path | Any, given: GivenSizes, outputs: Sequence[str] | None = None) -> Model:
@@ -45,33 +42,28 @@ def from_onnx(source: Path | Any, given: GivenSizes, outputs: Sequence[str] | No
             f"the ONNX model has no {missing}; the file may be cut short. "
             "Download or export it again."
         )
-    proto, graph = _upgraded(proto), Graph()
-    inputs = inputs_of(proto.graph)
-    dtypes = [_input_dtype(value) for value in inputs]
-    sizes = InputSizes(graph.sizes, {value.name: _declared(value) for value in inputs}, given)
-    params = [
-        relax.Var(f"input{place}", tensor_type(sizes.shapes[value.name], dtype))
-        for place, (value, dtype) in enumerate(zip(inputs, dtypes, strict=True))
-    ]
-    importer = Importer(proto, path, graph)
+    proto = _upgraded(proto)
+    # An initialiser may be listed as an input. Old exporters list every weight so, and a weight is
+    # much faster as a constant. So it is an input only if it is given a shape.
+    weights = {t.name: tuple(t.dims) for t in proto.graph.initializer if t.name not in given.shapes}
+    inputs = [value for value in proto.graph.input if value.name not in weights]
+    defaults = {v.name: weights[v.name] for v in proto.graph.input if v.name in weights}
+    dtypes = {value.name: _input_dtype(value) for value in inputs}
+    declared = {value.name: _declared(value) for value in inputs}
     wanted = [*map(onnx.helper.make_empty_tensor_value_info, outputs or ())] or proto.graph.output
 
-    def body() -> Any:
-        graph.inputs = [graph.wrap(param) for param in params]
-        tensors = {
-            value.name: graph.require_shape(_widened(tensor), sizes.related(value.name))
-            for value, tensor in zip(inputs, graph.inputs, strict=True)
-        }
-        results = importer.convert(tensors, [value.name for value in wanted])
-        if results is None:
-            raise TunebookError(_refusal_text(importer.refusals))
-        typed = [_output(value, result) for value, result in zip(wanted, results, strict=True)]
-        return typed[0] if len(typed) == 1 else relax.Tuple(typed)
-
-    try:
-        mod = control.finished(graph, params, body)
-    except RefusalError as error:
-        raise TunebookError(f"cannot convert the model: {error}") from error
+    # Converting a graph shows which varying sizes are equal, and knowing that makes a faster graph.
+    known: tuple[Dominance, Ties] = set(), {}
+    for _ in range(_MOST_CONVERSIONS):
+        graph = Graph(known[0])
+        sizes = InputSizes(graph.sizes, declared, given, known[1])
+        importer = Importer(proto, path, graph)
+        mod = _module(graph, importer, sizes, dtypes, wanted)
+        before, known = known, (graph.broadcasts.dominance, sizes.ties(graph.compared))
+        if known == before:
+            break
+    if mod is None:
+        raise TunebookError(_refusal_text(importer.refusals))
     return Model(
         mod,
         inputs=tuple(value.name for value in inputs),
@@ -79,7 +71,45 @@ def from_onnx(source: Path | Any, given: GivenSizes, outputs: Sequence[str] | No
         nodes=importer.nodes,
         bounds=sizes.bounds,
         dimensions=sizes.names,
+        defaults=defaults,
     )
+
+
+class _Refused(Exception):
+    """The importer has refusals."""
+
+
+def _module(
+    graph: Graph,
+    importer: Importer,
+    sizes: InputSizes,
+    dtypes: Mapping[str, str],
+    wanted: Sequence[Any],
+) -> tvm.IRModule | None:
+    """Return the graph from these inputs to these outputs, or None if there are refusals."""
+    params = [
+        relax.Var(f"input{place}", tensor_type(sizes.shapes[name], dtype))
+        for place, (name, dtype) in enumerate(dtypes.items())
+    ]
+
+    def body() -> Any:
+        graph.inputs = [graph.wrap(param) for param in params]
+        tensors = {
+            name: graph.require_shape(_widened(tensor), sizes.related(name))
+            for name, tensor in zip(dtypes, graph.inputs, strict=True)
+        }
+        results = importer.convert(tensors, [value.name for value in wanted])
+        if results is None:
+            raise _Refused
+        typed = [_output(value, result) for value, result in zip(wanted, results, strict=True)]
+        return typed[0] if len(typed) == 1 else relax.Tuple(typed)
+
+    try:
+        return control.finished(graph, params, body)
+    except _Refused:
+        return None
+    except RefusalError as error:
+        raise TunebookError(f"cannot convert the model: {error}") from error
 
 
 def _upgraded(proto: Any) -> Any:

@@ -14,11 +14,18 @@ import onnx
 
 import tunebook._compiler.frontend.onnx.operators  # noqa: F401 (registers the converters)
 from tunebook._compiler.frontend.builder.graph import Graph
-from tunebook._compiler.frontend.builder.sizes import RefusalError, is_fixed
+from tunebook._compiler.frontend.builder.sizes import RefusalError, ShapeError, is_fixed
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx import files
 from tunebook._compiler.frontend.onnx.evaluate import evaluate
-from tunebook._compiler.frontend.onnx.node import CONVERTERS, STANDARD, Node, plain, schema_of
+from tunebook._compiler.frontend.onnx.node import (
+    CONVERTERS,
+    STANDARD,
+    FailingGraphError,
+    Node,
+    plain,
+    schema_of,
+)
 from tunebook._compiler.frontend.onnx.order import all_nodes, name_of, names_read, needed_nodes
 from tunebook._errors import TunebookError
 from tunebook._tvm.messages import reason
@@ -40,6 +47,8 @@ class Refusal:
     domain: str
     opset: int
     cause: str
+    #: Whether the node makes no sense at its inputs' shapes, and so is not merely unsupported.
+    is_misfit: bool = False
 
 
 @dataclass(frozen=True)
@@ -128,18 +137,20 @@ class Importer:
                 if not self._is_known(inner, scope):
                     self._refuse(inner, scope, "the operator is not supported")
         except RefusalError as error:
-            self._refuse(proto, scope, f"{error}{self._hint(inputs)}")
+            self._refuse(
+                proto, scope, f"{error}{self._hint(inputs)}", isinstance(error, ShapeError)
+            )
         except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
             # TVM and NumPy object to inputs or attributes that make no sense for the operator.
-            self._refuse(proto, scope, f"it cannot be converted: {reason(error)}")
+            self._refuse(proto, scope, f"it cannot be converted: {reason(error)}", is_misfit=True)
         return [None] * len(used)
 
-    def _refuse(self, proto: Any, scope: _Scope, cause: str) -> None:
+    def _refuse(self, proto: Any, scope: _Scope, cause: str, is_misfit: bool = False) -> None:
         opset = scope.opsets.get(domain_of(proto), 0)
         if scope.callers:
             cause = f"in its expansion, at {proto.op_type}, {cause}"
             proto, opset = scope.callers[0]
-        refusal = Refusal(name_of(proto), proto.op_type, domain_of(proto), opset, cause)
+        refusal = Refusal(name_of(proto), proto.op_type, domain_of(proto), opset, cause, is_misfit)
         if refusal not in self.refusals:
             self.refusals.append(refusal)
 
@@ -226,8 +237,16 @@ class Importer:
         def run(*inputs: Any) -> list[Any]:
             if len(inputs) != len(names):
                 raise RefusalError(f"its graph takes {len(names)} inputs, not {len(inputs)}")
-            given = dict(zip(names, inputs, strict=True))
-            return self._run_graph(graph, scope, given, [value.name for value in graph.output])
+            given, earlier = dict(zip(names, inputs, strict=True)), len(self.refusals)
+            try:
+                return self._run_graph(graph, scope, given, [value.name for value in graph.output])
+            except _Unknown:
+                if not (misfit := next((r for r in self.refusals[earlier:] if r.is_misfit), None)):
+                    raise
+                # This graph can never run, so what else it holds does not matter.
+                del self.refusals[earlier:]
+                cause = f"at its node {misfit.node!r} ({misfit.operator}), {misfit.cause}"
+                raise FailingGraphError(cause, run) from None
 
         return run
 

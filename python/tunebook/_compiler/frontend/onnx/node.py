@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import onnx
 
 from tunebook._compiler.frontend.builder.graph import Graph
-from tunebook._compiler.frontend.builder.sizes import RefusalError
+from tunebook._compiler.frontend.builder.sizes import RefusalError, ShapeError
 from tunebook._compiler.frontend.builder.tensor import Tensor
 
 STANDARD, MICROSOFT = "", "com.microsoft"
@@ -22,6 +22,14 @@ _Converter = TypeVar("_Converter", bound=Converter)
 _Option = TypeVar("_Option")
 
 CONVERTERS: dict[tuple[str, str], Converter] = {}
+
+
+class FailingGraphError(ShapeError):
+    """A graph that an attribute holds has a node that makes no sense at its inputs' shapes."""
+
+    def __init__(self, cause: str, subgraph: Subgraph) -> None:
+        super().__init__(cause)
+        self.subgraph = subgraph
 
 
 def converts(*operators: str, domain: str = STANDARD) -> Callable[[_Converter], _Converter]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.checks import require_within
-from tunebook._compiler.frontend.builder.sizes import RefusalError, has_value, is_same
+from tunebook._compiler.frontend.builder.sizes import ShapeError, has_value, is_same
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import converts, one_of
 
@@ -13,7 +13,7 @@ from tunebook._compiler.frontend.onnx.node import converts, one_of
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """From batch x length x hidden to batch x heads x length x size."""
     if heads < 1 or x.rank != 3 or x.fixed(2, "the hidden size") % heads:
-        raise RefusalError(f"its input does not split into {heads} heads")
+        raise ShapeError(f"its input does not split into {heads} heads")
     apart = arrays.reshape(x, [*x.shape[:2], heads, x.shape[2] // heads])
     return arrays.transpose(apart, [0, 2, 1, 3])
 
@@ -122,7 +122,7 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, is_interleaved: bool) -> Tensor
     """Rotate pairs of each head's first entries, by angles given as batch x length x pairs."""
     cos, sin, pairs = arrays.unsqueeze(cos, 1), arrays.unsqueeze(sin, 1), cos.shape[-1]
     if x.graph.sizes.proves(2 * pairs > x.shape[3]):
-        raise RefusalError("it has more angles than a head has pairs")
+        raise ShapeError("it has more angles than a head has pairs")
     step, offset = (2, 1) if is_interleaved else (1, pairs)
     a, b = (arrays.strided(x, 3, start, pairs, step) for start in (0, offset))
     parts = [a * cos - b * sin, a * sin + b * cos]

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunebook._compiler.frontend.builder import arrays, control
+from tunebook._compiler.frontend.builder.checks import require
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed
 from tunebook._compiler.frontend.builder.tensor import Tensor
-from tunebook._compiler.frontend.onnx.node import Node, Subgraph, converts
+from tunebook._compiler.frontend.onnx.node import FailingGraphError, Node, Subgraph, converts
 
 # Unrolled steps can be fused and folded, but the code grows with each.
 _MOST_UNROLLED = 8
@@ -25,7 +26,16 @@ def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -
     if condition.is_constant:
         return tuple(then_branch() if condition.array.item() else else_branch())
     then, otherwise = (lambda: _tensors(then_branch())), (lambda: _tensors(else_branch()))
-    return tuple(control.branch(condition, then, otherwise))
+    try:
+        return tuple(control.branch(condition, then, otherwise))
+    except FailingGraphError as failure:
+        # A model may keep a branch for other sizes. That is an error only in a call that takes it.
+        is_then = failure.subgraph is then_branch
+        require(
+            ~condition if is_then else condition,
+            f"an If took a branch that cannot run at the sizes that were compiled: {failure}",
+        )
+    return tuple(else_branch() if is_then else then_branch())
 
 
 def _unrolled(go: Tensor, state: list[Any], step: Any, steps: Size | None) -> list[Any] | None:

@@ -7,8 +7,9 @@ from typing import Any
 from tvm import relax, te, tirx
 
 from tunebook._compiler.frontend.builder import arrays
+from tunebook._compiler.frontend.builder.checks import require
 from tunebook._compiler.frontend.builder.kernels import compute, reduction_axis
-from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed
+from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed, is_same
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts, integers
 from tunebook._compiler.frontend.onnx.operators.window import Window, relax_padding
@@ -20,7 +21,9 @@ def convolve(x: Tensor, weights: Tensor, window: Window, groups: int) -> Tensor:
     if rank > 3 or weights.fixed(0, "the number of filters") % groups:
         raise RefusalError("it has over three spatial axes, or filters that no group takes")
     x = graph.require_shape(x, arrays.replaced(x.shape, 1, weights.shape[1] * groups))
-    window.counts(x, pads)
+    for length, count in zip(x.shape[2:], window.counts(x, pads), strict=True):
+        if not is_same(length, count) and not graph.sizes.proves(count >= 1):
+            require(graph.known(count) >= 1, "a convolution's input is smaller than its window")
     if not is_fixed(*relax_padding(pads)) or min(relax_padding(pads)) < 0:
         x, pads = arrays.pad(x, pads), [(0, 0)] * rank
     operator = getattr(relax.op.nn, f"conv{rank}d")

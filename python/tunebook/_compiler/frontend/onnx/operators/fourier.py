@@ -6,7 +6,7 @@ import numpy as np
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.kernels import compute
-from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed
+from tunebook._compiler.frontend.builder.sizes import RefusalError, ShapeError, Size, is_fixed
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts
 
@@ -65,7 +65,7 @@ def short_time_transform(
     length = window.shape[0] if window else samples
     (length,) = graph.read_sizes(frame_length) if frame_length else (length,)
     if hop < 1 or graph.sizes.proves(length > samples):
-        raise RefusalError("its frames do not fit in its signal")
+        raise ShapeError("its frames do not fit in its signal")
 
     def element(row: Any, frame: Any, place: Any, part: Any) -> Any:
         return signal[row, frame * hop + place, part]

@@ -10,7 +10,7 @@ from tvm import tirx
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.checks import require_within
 from tunebook._compiler.frontend.builder.kernels import compute, sequential
-from tunebook._compiler.frontend.builder.sizes import RefusalError, Size
+from tunebook._compiler.frontend.builder.sizes import ShapeError, Size
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import choose, converts, one_of
 from tunebook._tvm.statements import loops, store
@@ -39,7 +39,7 @@ def _element_index(x: Tensor, indices: Tensor, axis: int) -> Callable[..., tuple
     axis, sizes = x.axis(axis), x.graph.sizes
     pairs = arrays.replaced(list(zip(indices.shape, x.shape, strict=False)), axis)
     if indices.rank != x.rank or any(sizes.proves(own > size) for own, size in pairs):
-        raise RefusalError("its indices do not fit inside its data")
+        raise ShapeError("its indices do not fit inside its data")
     return lambda *at: arrays.replaced(at, axis, _from_front(indices[at], x.shape[axis]))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.kernels import compute
-from tunebook._compiler.frontend.builder.sizes import RefusalError, has_value
+from tunebook._compiler.frontend.builder.sizes import ShapeError, has_value
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import converts
 
@@ -49,7 +49,7 @@ def _letters(text: str, rank: int) -> list[str]:
     before, dots, after = text.partition("...")
     hidden = rank - len(before) - len(after)
     if hidden < 0 or (hidden and not dots):
-        raise RefusalError(f"the term {text!r} does not fit a tensor of rank {rank}")
+        raise ShapeError(f"the term {text!r} does not fit a tensor of rank {rank}")
     return [*before, *(f".{place}" for place in range(hidden, 0, -1)), *after]
 
 

@@ -8,7 +8,7 @@ from tvm import relax
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.kernels import sequential
-from tunebook._compiler.frontend.builder.sizes import RefusalError, has_value
+from tunebook._compiler.frontend.builder.sizes import ShapeError, has_value
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts, integers
 from tunebook._tvm.statements import Variable, loop, loops, store
@@ -66,7 +66,7 @@ def reduce(
 def place_of(kind: str, x: Tensor, axis: int, keep: bool = True) -> Tensor:
     """Return the first place of the largest (``argmax``) or smallest (``argmin``) entry."""
     if has_value(x.shape[x.axis(axis)], 0):
-        raise RefusalError("it looks for an entry of an empty axis")
+        raise ShapeError("it looks for an entry of an empty axis")
     return x.graph.emit(getattr(relax.op, kind)(x.expr, x.axis(axis), keep))
 
 

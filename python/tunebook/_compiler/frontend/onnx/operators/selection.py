@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.kernels import compute, sequential
-from tunebook._compiler.frontend.builder.sizes import RefusalError, Size
+from tunebook._compiler.frontend.builder.sizes import ShapeError, Size
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts
 from tunebook._compiler.frontend.onnx.operators.indexing import gather_elements
@@ -86,7 +86,7 @@ def top(
     graph, length = x.graph, x.shape[x.axis(axis)]
     (count,) = graph.read_sizes(given, graph.sizes.bounds(length)[1]) if given else (k,)
     if graph.sizes.proves(count > length):
-        raise RefusalError(f"it takes {count} entries of an axis that has {length}")
+        raise ShapeError(f"it takes {count} entries of an axis that has {length}")
     rows = arrays.move_axis(x, axis, -1)
     places = best_places(rows, graph.size(graph.sizes.smaller(count, length)), bool(largest))
     places = arrays.move_axis(graph.require_shape(places, [*rows.shape[:-1], count]), -1, axis)

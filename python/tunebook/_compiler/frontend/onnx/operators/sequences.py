@@ -1,7 +1,7 @@
 """Sequences, as Python lists. Their lengths and the places used must be known while compiling."""
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.sizes import RefusalError
+from tunebook._compiler.frontend.builder.sizes import ShapeError
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts
 
@@ -9,7 +9,7 @@ from tunebook._compiler.frontend.onnx.node import Node, converts
 def _place(position: Tensor | None, default: int, highest: int, length: int) -> int:
     place = default if position is None else int(position.array.item())
     if not -length <= place <= highest:
-        raise RefusalError(f"a sequence of {length} tensors has no place {place}")
+        raise ShapeError(f"a sequence of {length} tensors has no place {place}")
     return place + length if place < 0 else place
 
 

@@ -10,6 +10,7 @@ from tunebook._compiler.frontend.builder.kernels import compute
 from tunebook._compiler.frontend.builder.sizes import (
     LARGEST,
     RefusalError,
+    ShapeError,
     Size,
     Sizes,
     has_value,
@@ -76,7 +77,9 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
         # Where the data says 1, the tensor keeps its own size.
         count = shape.fixed(0, "the rank of its result")
         own = graph.known(([1] * count + x.shape)[x.rank :])
-        shape = shape.equals(1).where(own, shape)
+        sizes = graph.read_sizes(shape.equals(1).where(own, shape))
+        sizes = [*x.shape[: max(x.rank - count, 0)], *sizes]
+        return arrays.broadcast_to(graph.conform(x, sizes), sizes)
     return arrays.broadcast_to(x, graph.read_sizes(shape))
 
 
@@ -207,7 +210,7 @@ def pad(
     widths = [(graph.sizes.larger(a, 0), graph.sizes.larger(b, 0)) for a, b in widths]
     padded = [axis for axis, pair in enumerate(widths) if not all(has_value(n, 0) for n in pair)]
     if any(has_value(x.shape[axis], 0) for axis in padded):
-        raise RefusalError("it makes a border from an empty tensor")
+        raise ShapeError("it makes a border from an empty tensor")
 
     def element(*index: Any) -> Any:
         source = list(index)

@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed, spell
+from tunebook._compiler.frontend.builder.sizes import (
+    RefusalError,
+    ShapeError,
+    Size,
+    is_fixed,
+    spell,
+)
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, one_of
 
@@ -46,7 +52,7 @@ class Window:
 
     def pads_for(self, x: Tensor) -> list[tuple[Size, Size]]:
         if x.rank != 2 + len(self.kernel):
-            raise RefusalError(f"a window of {spell(self.kernel)} does not fit {spell(x.shape)}")
+            raise ShapeError(f"a window of {spell(self.kernel)} does not fit {spell(x.shape)}")
         if not self.auto_pad.startswith("SAME"):
             return self.pads
         sizes = x.graph.sizes
@@ -62,7 +68,7 @@ class Window:
         steps = zip(padded, self.spans, self.strides, strict=True)
         counts = [x.graph.sizes.simplify((n - span) // stride + 1) for n, span, stride in steps]
         if any(x.graph.sizes.proves(count < 1) for count in counts):
-            raise RefusalError(f"a window of {spell(self.spans)} does not fit in {spell(padded)}")
+            raise ShapeError(f"a window of {spell(self.spans)} does not fit in {spell(padded)}")
         return counts
 
 
