@@ -105,3 +105,16 @@ def test_unsorted_nodes_are_sorted_and_the_users_model_is_unchanged():
     before = model.SerializeToString()
     (y,) = tunebook.compile(model, check=False)(np.float32([1, -2, 3, 0])).values()
     assert (y.tolist(), model.SerializeToString()) == ([-1, 0, -3, 0], before)
+
+
+def test_an_initialiser_that_is_listed_as_an_input_is_a_constant_until_it_is_named():
+    g, (x, other) = Builder(), np.float32([[1, 2], [10, 20]])
+    model = g.model(g.Add(g.input(2, name="x"), bias := g.constant([3.0, 4.0])))
+    model.graph.input.insert(0, helper.make_tensor_value_info(bias, 1, [2]))
+    compiled = tunebook.compile(model, check=False)
+    results = compiled(x), compiled({"x": x, bias: other}), compiled(x, **{bias: x}), compiled(x)
+    assert [result["t0_0"].tolist() for result in results] == [[4, 6], [11, 22], [2, 4], [4, 6]]
+    assert [entry.name for entry in compiled.inputs] == ["x"]
+    for naming in {"shapes": {bias: [2]}}, {"inputs": {"x": x, bias: other}}:
+        taking = tunebook.compile(model, check=False, **naming)
+        assert taking(x, other)["t0_0"].tolist() == [11, 22]

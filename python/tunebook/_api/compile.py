@@ -3,8 +3,9 @@
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -26,6 +27,7 @@ from tunebook._dispatch.ranged import answer_for_range
 from tunebook._errors import TunebookError
 from tunebook._records.sources import PathLike, damage
 from tunebook._runtime import processor
+from tunebook._runtime.inputs import read_arrays
 from tunebook._schedules.backends import backend_of
 from tunebook._tvm import machine, targets
 from tunebook._tvm.workloads import normalize
@@ -73,6 +75,8 @@ class Compiled:
     warnings: list[str]
     origin: Origin | None
     check: Check | None = None
+    #: The shape of each initialiser that is listed as an input, and was compiled as a constant.
+    defaults: Shapes = field(default_factory=dict)
 
 
 def compile(
@@ -105,7 +109,10 @@ def compile(
     """
     dispatch, resolved = Dispatch(db, sources, include_compatible), targets.resolve(target, threads)
     request = Request(dispatch, resolved, shapes, dims, rewrite)
-    compiled = compile_model(mod, request)
+    compiled, request = _compile_for(mod, request, inputs)
+    if compiled.defaults:
+        variant = partial(_overriding, mod, request, compiled.defaults, check)
+        compiled.executable._allow_overriding(compiled.defaults, variant)
     compiled.executable.check = checked(compiled, request, inputs) if check else NOT_CHECKED
     for message in compiled.warnings:
         warnings.warn(message, stacklevel=2)
@@ -156,11 +163,40 @@ def write_library(
     """Compile a model into a file. One that is there already stays, unless the new one is right."""
     _scratch.require_regular(path)
     link.require_linker(request.target, path)
-    compiled = compile_model(source, request)
+    compiled, request = _compile_for(source, request, inputs)
     with _scratch.replacing(path) as draft:
         link.export(compiled.executable, request.target, draft)
         verdict = checked(compiled, request, inputs, draft) if check else NOT_CHECKED
     return replace(compiled, check=verdict)
+
+
+def _taking(request: Request, defaults: Shapes, names: Iterable[str]) -> Request:
+    """Return a request in which these initialisers are inputs."""
+    return replace(request, shapes={**(request.shapes or {}), **{n: defaults[n] for n in names}})
+
+
+def _compile_for(
+    source: ModelLike, request: Request, inputs: GivenInputs
+) -> tuple[Compiled, Request]:
+    """Compile a model so that it takes any initialisers that ``inputs`` overrides."""
+    compiled = compile_model(source, request)
+    if inputs is not None and compiled.defaults:
+        given = inputs if isinstance(inputs, Mapping) else read_arrays(Path(inputs))
+        if names := compiled.defaults.keys() & given.keys():
+            request = _taking(request, compiled.defaults, names)
+            compiled = compile_model(source, request)
+    return compiled, request
+
+
+def _overriding(
+    source: ModelLike, request: Request, defaults: Shapes, check: bool, names: Iterable[str]
+) -> Any:
+    """Compile a model again for a call that overrides initialisers."""
+    request = _taking(request, defaults, names)
+    compiled = compile_model(source, request)
+    if check:
+        checked(compiled, request, None)
+    return compiled.executable
 
 
 def compile_model(source: ModelLike, request: Request) -> Compiled:
@@ -181,7 +217,13 @@ def compile_model(source: ModelLike, request: Request) -> Compiled:
             substitute(mod, kernel.functions[0], finished(func, prepared, kernel.name))
     executable = build_model(prepared, mod, {choice.name: choice.source for choice in choices})
     messages = _warnings(dispatch, choices, rewrite) + _slow_kernels(prepared.kernels, choices)
-    return Compiled(executable, choices, messages, prepared.models[0].origin)
+    return Compiled(
+        executable,
+        choices,
+        messages,
+        prepared.models[0].origin,
+        defaults=prepared.models[0].defaults,
+    )
 
 
 def _slow_kernels(kernels: list[Kernel], choices: list[Choice]) -> list[str]:

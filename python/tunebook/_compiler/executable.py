@@ -3,7 +3,7 @@
 import functools
 import os
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,9 @@ class CompiledModel(Built):
     def __init__(self, built: Built, signature: Signature) -> None:
         self.__dict__.update(built.__dict__)  # making the program again would hash every weight
         self.signature = signature
+        #: The initialisers that a call may override, and what gives a model that takes some.
+        self._overridable: frozenset[str] = frozenset()
+        self._variant: Callable[[frozenset[str]], Any] | None = None
         start_runtime()  # before anything makes TVM link the kernels to its own thread pool
         self._cores = usable_cores()  # now, since the first caller may be pinned to one
 
@@ -45,7 +48,17 @@ class CompiledModel(Built):
         return self.signature.outputs
 
     def __call__(self, /, *ordered: Any, **named: Any) -> dict[str, Array]:
+        if self._variant is not None:
+            by_name = ordered[0] if len(ordered) == 1 and isinstance(ordered[0], Mapping) else ()
+            if names := self._overridable.intersection([*by_name, *named]):
+                outputs: dict[str, Array] = self._variant(names)(*ordered, **named)
+                return outputs
         return self._model(*ordered, **named)
+
+    def _allow_overriding(
+        self, names: Iterable[str], variant: Callable[[frozenset[str]], Any]
+    ) -> None:
+        self._overridable, self._variant = frozenset(names), functools.cache(variant)
 
     def export_library(self, file_name: str | os.PathLike[str], **options: Any) -> Any:
         """Write a library as ``tunebook compile`` does. With any of TVM's options, TVM does it."""

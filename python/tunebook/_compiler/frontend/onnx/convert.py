@@ -46,7 +46,9 @@ def from_onnx(source: Path | Any, given: GivenSizes, outputs: Sequence[str] | No
     # An initialiser may be listed as an input. Old exporters list every weight so, and a weight is
     # much faster as a constant. So it is an input only if it is given a shape.
     weights = {t.name: tuple(t.dims) for t in proto.graph.initializer if t.name not in given.shapes}
+    stored = {tensor.name for tensor in proto.graph.initializer}
     inputs = [value for value in proto.graph.input if value.name not in weights]
+    inputs.sort(key=lambda value: value.name in stored)  # the true inputs keep their places
     defaults = {v.name: weights[v.name] for v in proto.graph.input if v.name in weights}
     dtypes = {value.name: _input_dtype(value) for value in inputs}
     declared = {value.name: _declared(value) for value in inputs}
