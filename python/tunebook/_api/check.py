@@ -19,6 +19,7 @@ from tunebook._compiler.frontend.dimensions import Dims, limits, spell
 from tunebook._compiler.frontend.model import Origin
 from tunebook._compiler.frontend.models import origin_of, read
 from tunebook._errors import TunebookError
+from tunebook._runtime.dtypes import from_dlpack
 from tunebook._runtime.inputs import write_arrays
 from tunebook._runtime.library import open_ours
 from tunebook._runtime.signature import Signature
@@ -73,7 +74,7 @@ def check_library(
             (model := Path(folder, "model.onnx")).write_bytes(data)
             del data
         if isinstance(inputs, Mapping):
-            arrays = {name: np.asarray(value) for name, value in inputs.items()}
+            arrays = {name: _array(value) for name, value in inputs.items()}
             write_arrays(inputs := Path(folder, "inputs.npz"), arrays)
         given = None if inputs is None else str(inputs)
         job = Job(str(folder), str(library), str(model), given, signature.bounds, threads, is_timed)
@@ -85,6 +86,11 @@ def check_library(
         if check.status == "failed" and rebuild and job.failing_inputs_path.exists():
             check = _located(check, job, rebuild)
     return check
+
+
+def _array(value: Any) -> Any:
+    is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+    return from_dlpack(value) if is_foreign else np.asarray(value)
 
 
 def _serialized(proto: Any) -> bytes | None:

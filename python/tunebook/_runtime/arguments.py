@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tunebook._errors import TunebookError
-from tunebook._runtime.dtypes import numpy_dtype
+from tunebook._runtime.dtypes import from_dlpack, numpy_dtype
 from tunebook._runtime.formulas import is_formula, terms_of, value_of
 from tunebook._runtime.signature import Signature, TensorInfo, shape_text
 
@@ -114,7 +114,7 @@ def contiguous(value: Any, name: str) -> Array:
             kind = type(value).__name__
             raise TunebookError(f"input {name!r} must be a NumPy array or have DLPack, not {kind}")
         try:
-            value = np.from_dlpack(value)
+            value = from_dlpack(value)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise TunebookError(f"input {name!r} cannot be read: {error}") from error
     return np.asarray(value, order="C")

@@ -1,5 +1,6 @@
 """Data types, between their names, NumPy's objects and DLPack's codes."""
 
+import ctypes
 import functools
 from typing import Any
 
@@ -22,6 +23,23 @@ _CODES = {
 }
 
 
+class _DLTensor(ctypes.Structure):
+    """The start of DLPack's description of an array, as far as its type."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("rank", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+    )
+
+
+_tensor_in = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes  # comes with onnx, and is slow to import
@@ -29,6 +47,30 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         scalar: type[np.generic] = getattr(ml_dtypes, name)
         return np.dtype(scalar)
     return np.dtype(name)
+
+
+class _AsUnsigned:
+    """Stands for a DLPack array of floats that NumPy lacks, as the integers with the same bits."""
+
+    def __init__(self, array: Any) -> None:
+        self._capsule = array.__dlpack__()
+        tensor = _tensor_in(self._capsule, b"dltensor").contents
+        self.code = tensor.code << 8 | tensor.bits
+        tensor.code = _CODES["uint8"] >> 8
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self._capsule
+
+
+def from_dlpack(array: Any) -> np.ndarray[Any, Any]:
+    """Return a NumPy array on the same memory, for bfloat16 and the 8-bit floats too."""
+    try:
+        return np.from_dlpack(array)
+    except (BufferError, RuntimeError):
+        unsigned = _AsUnsigned(array)
+        if unsigned.code not in _CODES.values():
+            raise
+        return np.from_dlpack(unsigned).view(dtype_of(unsigned.code))
 
 
 @functools.cache
