@@ -97,8 +97,73 @@ def test_a_dimension_with_no_bound_needs_a_size():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_narrow_floats_pass_their_check(dtype, caplog):
     program = torch.export.export(Net(dense).to(dtype), (torch.randn(3, 8, dtype=dtype),))
-    assert tunebook.compile(program).check.status == "passed"
+    x = torch.randn(8, 3, dtype=dtype).T
+    compiled = tunebook.compile(program, inputs={"x": x})
+    assert compiled.check.status == "passed"
     assert "cannot build" not in caplog.text
+    wanted = program.module()(x).detach().float()
+    np.testing.assert_allclose(compiled(x)["output"].astype("float32"), wanted, atol=0.02)
+
+
+def test_the_guards_of_a_program_are_kept(tmp_path):
+    def forward(net, pair, *, shift):
+        x, y = pair
+        if x.shape[0] % 4 == 0 or (x.shape[0] != 2 * y.shape[0] and y.shape[0] < shift.shape[0]):
+            return x.sum()
+        return x.mean() + y.sum() + shift.sum()
+
+    auto, ones = {0: Dim.AUTO}, torch.ones
+    varying = {"pair": (auto, auto), "shift": auto}
+    program = export(forward, (ones(7), ones(5)), named={"shift": ones(3)}, varying=varying)
+    torch.export.save(program, tmp_path / "m.pt2")
+    shapes = {name: [(2, 31)] for name in ("pair_0", "pair_1", "shift")}
+    for source in (program, tmp_path / "m.pt2"):
+        compiled = tunebook.compile(source, shapes=shapes)
+        assert compiled(ones(9), ones(4), ones(2))["output"] == 7
+        for sizes, cause in [((8, 5, 3), "% 4 != 0"), ((7, 2, 3), ">= shift")]:
+            with pytest.raises(tunebook.TunebookError, match=f"exported only for .*{cause}"):
+                compiled(*map(ones, sizes))
+    with pytest.raises(tunebook.TunebookError, match=r"exported only for .*% 4 != 0"):
+        tunebook.prepare(program, shapes=shapes | {"pair_0": [8]})
+
+
+def test_assertions_and_negative_indices_raise():
+    def checked(x):
+        torch._assert_async(x.sum() < 100, "too much")
+        return x + 1
+
+    def forward(net, x, count, ids):
+        torch._check(count.item() > 2)
+        table = net.dense.weight
+        return (
+            torch.cond(x[0] > 0, checked, torch.neg, (x,)),
+            torch.nn.functional.embedding(ids[0], table),
+            table.index_select(0, ids[1]),
+            x.gather(0, ids[2]),
+            x.scatter(0, ids[3], 1.0),
+            x.index_add(0, ids[4], x[:1]),
+            torch.nn.functional.one_hot(ids[5], 4),
+        )
+
+    x, count, ids = torch.ones(4), torch.tensor(3), torch.zeros(6, 1, dtype=torch.int64)
+    compiled = tunebook.compile(export(forward, x, count, ids), check=False)
+    for good in (x, -x * torch.tensor([1, -200, 0, 0])):
+        assert_close(compiled(good, count, ids), *Net(forward)(good, count, ids))
+    cases = [((x * 50, count, ids), "too much"), ((x, count - 1, ids), "assertion failed")]
+    cases += [((x, count, -row[:, None]), "out of range") for row in torch.eye(6).long()]
+    for inputs, cause in cases:
+        with pytest.raises(tunebook.TunebookError, match=cause):
+            compiled(*inputs)
+
+
+def test_arithmetic_on_sizes_is_pythons():
+    def forward(net, x):
+        n = x.shape[0]
+        return x[:1] * ((n - 95) // 2), x[:1] * torch.sym_int(n * 0.7), x[:1] / n**0.5
+
+    program = export(forward, torch.ones(50), varying=({0: Dim("n", min=2, max=100)},))
+    compiled = tunebook.compile(program, check=False)
+    assert_close(compiled(x := torch.ones(90)), *Net(forward)(x))
 
 
 def test_a_mismatch_with_pytorch_names_its_node(monkeypatch):
@@ -112,7 +177,8 @@ def test_a_mismatch_with_pytorch_names_its_node(monkeypatch):
     [
         (lambda net, x: x + net.count.add_(1), "changes its 'count'"),
         (lambda net, x: x.add_(1) * 2, "changes its input 'x'"),
-        (lambda net, x: torch.linalg.eigh(x)[0], "PyTorch cannot export.*eigh"),
+        (lambda net, x: torch.linalg.eigh(x)[0], "eigh.* is not supported"),
+        (lambda net, x: (x + 1).as_strided((2, 2), (1, 2)), "how tensors lie in memory"),
     ],
 )
 def test_what_a_library_cannot_do_is_refused(forward, cause):

@@ -28,8 +28,10 @@ def check_program(job: Job, program: Any, signature: Signature) -> Check:
     import torch
     from torch.utils import _pytree as pytree
 
+    from tunebook._compiler.frontend.aten.guards import require_guards
+
     assert job.model is not None
-    # Its guards rule out sizes of 1 inside the ranges that it was exported for.
+    # PyTorch's own test of the guards rules out sizes of 1, which a library takes.
     module = program.module(check_guards=False)
     # The exporter keeps the tensors and symbols among a program's inputs, and drops its constants.
     leaves, structure = input_values(program).values(), program.call_spec.in_spec
@@ -47,7 +49,8 @@ def check_program(job: Job, program: Any, signature: Signature) -> Check:
             array = array if array.dtype.isbuiltin == 1 else array.astype("float32")
             return torch.tensor(array, dtype=leaf.dtype, device=leaf.device)
 
-        arguments, named = pytree.tree_unflatten([given(leaf) for leaf in leaves], structure)
+        require_guards(program, values := [given(leaf) for leaf in leaves])
+        arguments, named = pytree.tree_unflatten(values, structure)
         try:
             with torch.no_grad():
                 results = pytree.tree_leaves(module(*arguments, **named))

@@ -105,8 +105,8 @@ def _tables_indexed(graph: Any) -> Iterator[tuple[str, int]]:
     for node in graph.node:
         if node.op_type in ("Cast", "DequantizeLinear", "Identity") and node.input[0] in tables:
             tables[node.output[0]] = tables[node.input[0]]
-        elif KEEPS_VALUES.match(node.op_type):
-            given = node.input if node.op_type == "Concat" else node.input[:1]
+        elif KEEPS_VALUES.match(node.op_type) or node.op_type == "Where":
+            given = node.input if node.op_type in ("Concat", "Where") else node.input[:1]
             sources[node.output[0]] = set().union(*(sources.get(name, ()) for name in given))
         axis = next((a.i for a in node.attribute if a.name in ("axis", "gather_axis")), 0)
         for indices, table in _LOOKUPS.get(node.op_type, ()):

@@ -1,4 +1,4 @@
-"""Takes a PyTorch program through PyTorch's own exporter to ONNX.
+"""Reads a PyTorch program, and has ``aten`` translate it to ONNX.
 
 TVM can import programs too, but this way one set of converters serves all models.
 """
@@ -20,13 +20,6 @@ from tunebook._tvm.messages import reason
 _progress = logging.getLogger("tunebook.progress")
 
 
-def _torch() -> Any:
-    require_extra("torch", "a PyTorch program")
-    import torch
-
-    return torch
-
-
 def read(path: Path) -> Any:
     """Load a ``.pt2`` file. PyTorch may run code from it."""
     try:
@@ -41,7 +34,9 @@ def read(path: Path) -> Any:
             f"{path} is an archive, but no exported PyTorch program. Save one with "
             "torch.export.save(torch.export.export(model, inputs), 'model.pt2')"
         )
-    torch = _torch()
+    require_extra("torch", "a PyTorch program")
+    import torch
+
     try:
         with path.open("rb") as file:
             program = torch.export.load(file)
@@ -60,34 +55,22 @@ def _drop_ranges_of_formulas(program: Any) -> None:
 
 
 def exported(program: Any) -> Origin:
-    torch, folder = _torch(), _scratch.Folder()
-    path = folder.path / "model.onnx"
     _progress.info("exporting from PyTorch")
+    require_extra("torch", "a PyTorch program")
+    from tunebook._compiler.frontend.aten.export import write_onnx
+
+    folder = _scratch.Folder()
     try:
         with warnings.catch_warnings(action="ignore"):
-            result = torch.onnx.export(program, dynamo=True, verbose=False)
-            result.save(path, external_data=True)
-    except Exception as error:  # its errors wrap the true cause in pages of advice
+            write_onnx(program, path := folder.path / "model.onnx")
+    except Exception as error:  # PyTorch's errors wrap the true cause in pages of advice
         cause: BaseException = error
-        while cause.__cause__ is not None:
+        while cause.__cause__ is not None and not isinstance(cause, TunebookError):
             cause = cause.__cause__
+        if isinstance(cause, TunebookError):
+            raise TunebookError(f"the program cannot be compiled: {cause}") from error
         raise TunebookError(f"PyTorch cannot export the program: {reason(cause)}") from error
-    # Changes in place show in a signature only once the exporter has decomposed the program.
-    _refuse_changes(result.exported_program.graph_signature)
     return Origin(path, program, folder)
-
-
-def _refuse_changes(signature: Any) -> None:
-    for name in (*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()):
-        raise TunebookError(
-            f"the program changes its {name!r} as it runs, and a library keeps no state. "
-            "Call eval() before exporting, or pass the state in and out"
-        )
-    for name in signature.user_inputs_to_mutate.values():
-        raise TunebookError(
-            f"the program changes its input {name!r}, which a library never does. "
-            "Change a clone() of it, and return that"
-        )
 
 
 def input_values(program: Any) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from tunebook._compiler.frontend.builder.sizes import RefusalError, ShapeError
 from tunebook._compiler.frontend.builder.tensor import Tensor
 
 STANDARD, MICROSOFT = "", "com.microsoft"
+#: The domain of the operators that we write for PyTorch's.
+OURS = "tunebook"
 
 #: A tensor, or a sequence whose length is known while compiling.
 Value = Tensor | list[Tensor]

@@ -14,6 +14,7 @@ from tunebook._compiler.frontend.onnx.operators import (  # noqa: F401
     linear,
     normalization,
     pooling,
+    pytorch,
     qlinear,
     quantization,
     randomness,
