@@ -35,20 +35,70 @@ def small_net():
 def test_a_change_to_the_weights_is_noticed_and_libraries_are_kept(compiled, tmp_path, monkeypatch):
     net, x = small_net(), torch.randn(4, 16)
     fast = compiled(net)
-    changes = [
-        lambda: None,
-        lambda: net[0].weight[3, 5].add_(4),
-        lambda: net[1].running_mean.data.add_(1),
-    ]
-    for count, change in enumerate(changes, 1):
-        change()
+
+    def change():
+        net[0].weight.data[3, 5] += 4
+
+    # With its second change, a weight becomes an input.
+    for step, count in [(lambda: None, 1), (change, 2), (change, 3), (change, 3)]:
+        step()
         for _ in range(2):
             torch.testing.assert_close(fast(x), net(x))
         assert len(list(tmp_path.glob("*.so"))) == count
 
+    net[0].weight.data[3, 5] = (fresh := small_net())[0].weight[3, 5]
+    torch.testing.assert_close(fast(x), net(x))
+    torch.testing.assert_close(compiled(fresh)(x), fresh(x))
     torch.compiler.reset()
     monkeypatch.delattr(cache, "compile")
-    torch.testing.assert_close(compiled(net)(x), net(x))
+    torch.testing.assert_close(compiled(fresh)(x), fresh(x))
+
+
+def test_changes_that_pytorch_does_not_count_are_noticed(compiled):
+    net = torch.nn.Sequential(torch.nn.Embedding(100, 128), torch.nn.Linear(128, 128))
+    ids, fast = torch.tensor([7]), compiled(net)
+    fast(ids)
+    net[0].weight.data[7] += 1
+    torch.testing.assert_close(fast(ids), net(ids))
+    net[1].weight.grad = torch.zeros(128, 128).index_fill(0, torch.tensor(60), 1)
+    torch.optim.SGD([net[1].weight], lr=1, fused=True).step()
+    torch.testing.assert_close(fast(ids), net(ids))
+
+    with torch.inference_mode():
+        norm, x = torch.nn.BatchNorm1d(100).eval(), torch.ones(2, 100)
+        (fast := compiled(norm))(x)
+        norm.running_mean[3] = 5
+        torch.testing.assert_close(fast(x), norm(x))
+
+
+def test_trusted_weights_go_by_pytorchs_count(compiled):
+    net, x = torch.nn.Linear(3, 1), torch.ones(3)
+    first = (fast := compiled(net, trust_weights=True))(x)
+    net.weight.data[0, 0] += 1
+    assert fast(x) == first
+    net.weight.add_(1)
+    torch.testing.assert_close(fast(x), net(x))
+
+
+def test_a_later_call_raises_as_pytorch_does(compiled):
+    table = torch.nn.Embedding(10, 2)
+
+    def looked_up(ids):
+        torch._assert_async((ids != 3).all())
+        return table(ids)
+
+    fast = compiled(looked_up)
+    for index, error in [(3, RuntimeError), (-1, IndexError), (10, IndexError)]:
+        torch.testing.assert_close(fast(torch.tensor([1])), table.weight[1:2])
+        with pytest.raises(error):
+            fast(torch.tensor([index]))
+
+
+def test_a_mode_is_accepted(compiled, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    fast = torch.compile(lambda x: x + 1, backend=BACKEND, mode="max-autotune")
+    assert fast(torch.ones(1)) == 2
+    assert list(tmp_path.glob("tunebook/*.so"))
 
 
 def test_modules_of_one_class_keep_their_own_weights_and_outputs_their_strides(compiled):
@@ -86,7 +136,8 @@ def test_a_graph_is_tuned_once(compiled, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: x.add_(1) * 2, "changes an input"),
+        (lambda x: x.add_(1) * 2, "changes its input"),
+        (lambda x: (x + 1).as_strided((2, 2), (1, 2)) * 2, "lie in memory"),
         (lambda x: x[1:], "returns a view"),
         (lambda x: x + torch.rand_like(x), "draws random numbers"),
         (lambda x: x.bfloat16() * 2, "bfloat16"),

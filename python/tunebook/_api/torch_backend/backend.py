@@ -4,6 +4,7 @@ import dataclasses
 import threading
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,13 +20,20 @@ from tunebook._runtime.model import Model, load
 
 #: For one graph. Beyond this its weights or sizes change too often for compiling to pay.
 _MOST_LIBRARIES = 32
+#: Loading a checkpoint changes a weight once. One that changes more often becomes an input.
+_MOST_CHANGES = 1
 #: The largest difference from PyTorch's result, as a share of that result's largest value.
 _TOLERANCE = 1e-3
 
 
 def backend(
-    module: Any, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
+    module: Any,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> "CompiledGraph":
+    """A ``mode`` chooses among Inductor's settings, and changes nothing here."""
     known = [field.name for field in dataclasses.fields(Options)]
     if unknown := sorted((options or {}).keys() - known):
         raise TunebookError(f"there is no option {unknown[0]!r}; there are {', '.join(known)}")
@@ -35,7 +43,17 @@ def backend(
 @dataclass(frozen=True)
 class _Library:
     model: Model
-    weights: Snapshot
+    #: The places among the arguments of the weights that it holds, and of its inputs.
+    frozen: list[int]
+    inputs: list[int]
+    snapshot: Snapshot
+    #: By place, how often a change to a weight has outdated an earlier library.
+    changes: Counter[int]
+
+    def changed(self, arguments: Sequence[Any]) -> list[int]:
+        """Return the places of the weights that are no longer those that it holds."""
+        weights = [arguments[place] for place in self.frozen]
+        return [self.frozen[number] for number in self.snapshot.changed(weights)]
 
 
 class CompiledGraph:
@@ -56,24 +74,29 @@ class CompiledGraph:
 
     def __call__(self, *arguments: Any) -> Any:
         graph = self._graph
-        if graph is None or (model := self._model(graph, arguments)) is None:
-            return self._module(*arguments)
-        return graph.run(model, arguments)
+        if graph is not None and (library := self._library(graph, arguments)) is not None:
+            try:
+                return graph.run(library.model, [arguments[place] for place in library.inputs])
+            except TunebookError:
+                pass  # PyTorch raises its own error for a bad index or a failed assertion
+        return self._module(*arguments)
 
-    def _model(self, graph: Graph, arguments: Sequence[Any]) -> Model | None:
-        weights = graph.weights(arguments)
+    def _library(self, graph: Graph, arguments: Sequence[Any]) -> _Library | None:
+        weights = [arguments[place] for place in graph.weights]
 
         def key() -> tuple[Any, ...]:
             return *map(id, weights), *graph.variant(arguments)
 
         with self._lock:
-            library = self._libraries.get(key())
-            if library is not None and library.weights.matches(weights):
-                return library.model
+            changes = Counter[int]()
+            if (library := self._libraries.get(key())) is not None:
+                if not (changed := library.changed(arguments)):
+                    return library
+                changes = library.changes + Counter(changed)
             if self._graph is None:  # another thread has given up
                 return None
             try:
-                library = _Library(self._build(graph, arguments), Snapshot(weights))
+                library = self._build(graph, arguments, changes)
             except Exception as error:  # whatever it was, PyTorch can still run the graph
                 self._give_up(error)
                 return None
@@ -81,28 +104,35 @@ class CompiledGraph:
             with torch.no_grad():
                 expected = self._module(*arguments)  # a bad input raises here, as in PyTorch
             try:
-                _require_equal(graph.run(library.model, arguments), expected)
+                inputs = [arguments[place] for place in library.inputs]
+                _require_equal(graph.run(library.model, inputs), expected)
             except TunebookError as error:
                 self._give_up(error)
                 return None
             self._libraries[key()] = library
             for weight in weights:  # a library goes with its module
                 weakref.finalize(weight, self._libraries.pop, key(), None)
-            return library.model
+            return library
 
-    def _build(self, graph: Graph, arguments: Sequence[Any]) -> Model:
+    def _build(self, graph: Graph, arguments: Sequence[Any], changes: Counter[int]) -> _Library:
         self._built += 1
         if self._built > _MOST_LIBRARIES:
             raise TunebookError(f"its weights or sizes have changed {_MOST_LIBRARIES} times")
+        passed = {place for place, count in changes.items() if count > _MOST_CHANGES}
+        passed |= graph.tables(arguments)
+        frozen = [place for place in graph.weights if place not in passed]
+        inputs = sorted({*graph.inputs, *passed})
+        # This comes first, so that a change during the build is noticed too.
+        snapshot = Snapshot([arguments[place] for place in frozen], self._options.trust_weights)
         threads = self._options.threads or torch.get_num_threads()
         try:
-            path = library_for(graph.export(arguments), threads, self._options)
+            path = library_for(graph.export(arguments, inputs), threads, self._options)
         except TunebookError:
             if not graph.fix_sizes():
                 raise
             self._libraries.clear()
-            path = library_for(graph.export(arguments), threads, self._options)
-        return load(path, threads=threads)
+            path = library_for(graph.export(arguments, inputs), threads, self._options)
+        return _Library(load(path, threads=threads), frozen, inputs, snapshot, changes)
 
     def _give_up(self, cause: Exception) -> None:
         self._graph = None

@@ -27,6 +27,8 @@ class Options:
     trials: int | None = None
     threads: int | None = None
     cache_dir: str | os.PathLike[str] | None = None
+    #: Whether to notice only those changes to weights that PyTorch counts.
+    trust_weights: bool = False
 
     def __post_init__(self) -> None:
         if (self.time_s or self.trials) and self.db is None:
@@ -59,7 +61,7 @@ def _content(program: Any) -> str:
     graphs = (m for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule))
     inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
     types = [(value.shape, value.dtype) for value in inputs]
-    bounds = sorted(map(str, program.range_constraints.items()))
+    bounds = sorted(map(str, program.range_constraints.items())), program._guards_code
     digest = hashlib.sha256(repr(([graph.code for graph in graphs], types, bounds)).encode())
     for name, tensor in {**program.state_dict, **program.constants}.items():
         digest.update(name.encode())
