@@ -115,7 +115,8 @@ def parts(wanted: Array, least_scale: float = 0.0) -> list[Part]:
     floor = max(least_scale * largest, _LEAST_SCALE)
     if floor >= largest or _small_ones(sizes) is None:
         return [Part(slice(None), largest or 1.0)]
-    return list(_split(sizes, np.arange(sizes.size).reshape(sizes.shape), floor))
+    places = np.arange(sizes.size, dtype=np.min_scalar_type(sizes.size))
+    return list(_split(sizes, places.reshape(sizes.shape), floor))
 
 
 def _split(sizes: Array, places: Array, floor: float) -> Iterator[Part]:
@@ -142,7 +143,8 @@ def _small_ones(sizes: Array) -> tuple[int | None, Array] | None:
         peaks = sizes.ravel() if axis is None else sizes.max(others)
         # Either a clear gap sets them apart from the rest,
         for is_small in (peaks <= bound, peaks <= bound / _SMALLER):
-            if 0 < (peaks * is_small).max() * _SMALLER <= peaks[~is_small].min():
+            lowest_large = peaks.min(initial=np.inf, where=~is_small)
+            if 0 < peaks.max(initial=0, where=is_small) <= lowest_large / _SMALLER:
                 return axis, is_small
         # or many of them lie side by side.
         if axis is not None and (is_small := peaks <= bound).any():

@@ -17,8 +17,8 @@ Probe = Callable[[Sizes], int | None]
 # Sizes stop doubling once a run takes this much more than at the lowest. The last doubling may
 # have overshot, by four times for attention.
 _MEMORY_BYTES, _PROCESSOR_S = 2**28, 2.0
-# The check holds several copies of the outputs.
-_COPIES = 4
+# Comparing outputs takes several times their memory.
+_COPIES = 8
 _SAMPLE_S = 0.002
 
 
@@ -70,8 +70,10 @@ def _climb(lowest: Sizes, highest: Sizes, names: list[str], probe: Probe) -> tup
     if not names:
         return lowest, lowest
     sizes, working, least = lowest, None, None
+    # The allocator may keep what one run frees for the next, so memory is counted from here.
+    start = psutil.Process().memory_info().rss
     while True:
-        has_run, memory, seconds = _cost(probe, sizes)
+        has_run, memory, seconds = _cost(probe, sizes, start)
         working, least = sizes if has_run else working, least or (memory, seconds)
         growing = [name for name in names if sizes[name] < highest[name]]
         is_costly = memory > least[0] + _MEMORY_BYTES or seconds > least[1] + _PROCESSOR_S
@@ -81,10 +83,10 @@ def _climb(lowest: Sizes, highest: Sizes, names: list[str], probe: Probe) -> tup
         sizes = sizes | {name: min(max(2 * sizes[name], 1), highest[name])}
 
 
-def _cost(probe: Probe, sizes: Sizes) -> tuple[bool, int, float]:
-    """Return whether the reference runs, the most memory that it adds, and its processor time."""
+def _cost(probe: Probe, sizes: Sizes, start: int) -> tuple[bool, int, float]:
+    """Return whether the reference runs, the most memory above ``start``, and its processor time."""
     process, done = psutil.Process(), threading.Event()
-    samples = [process.memory_info().rss]
+    samples = [start]
 
     def sample() -> None:
         while not done.wait(_SAMPLE_S):
@@ -97,5 +99,5 @@ def _cost(probe: Probe, sizes: Sizes) -> tuple[bool, int, float]:
     finally:
         done.set()
         sampler.join()
-    memory = max(max(samples) - samples[0], _COPIES * (output_bytes or 0))
+    memory = max(max(samples) - start, _COPIES * (output_bytes or 0))
     return output_bytes is not None, memory, time.thread_time() - started
