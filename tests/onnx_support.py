@@ -8,16 +8,17 @@ from onnx import helper, numpy_helper
 
 import tunebook
 
-MICROSOFT = "com.microsoft"
+MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
 
 
 class Builder:
-    """``g.Relu(x)`` adds a node, and ``g.ms("Gelu", x)`` one of Microsoft's.
+    """``g.Relu(x)`` adds a node, and ``g.ms("Gelu", x)`` one of Microsoft's; ``g.ml`` is alike.
 
     An argument that is not a name becomes a constant: int64 for whole numbers, else float32.
     """
 
-    def __init__(self, opset=21, prefix=""):
+    def __init__(self, opset=21, prefix="", ml_opset=3):
+        self.ml_opset = ml_opset
         self.opset, self.prefix, self.rng = opset, prefix, np.random.default_rng(0)
         self.nodes, self.constants, self.inputs, self.functions = [], [], {}, []
 
@@ -59,6 +60,9 @@ class Builder:
     def ms(self, operator, *inputs, **attributes):
         return self.node(operator, *inputs, domain=MICROSOFT, **attributes)
 
+    def ml(self, operator, *inputs, **attributes):
+        return self.node(operator, *inputs, domain=ML, **attributes)
+
     def __getattr__(self, operator):
         if not operator[0].isupper():
             raise AttributeError(operator)
@@ -74,7 +78,7 @@ class Builder:
 
     def model(self, *outputs):
         domains = {node.domain for node in self.nodes} - {""}
-        opsets = [helper.make_opsetid(d, 1) for d in domains] + [
+        opsets = [helper.make_opsetid(d, self.ml_opset if d == ML else 1) for d in domains] + [
             helper.make_opsetid("", self.opset)
         ]
         return helper.make_model(

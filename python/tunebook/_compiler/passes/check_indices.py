@@ -33,6 +33,10 @@ _NOT_FOLLOWED = (tirx.While, tirx.Break, tirx.Continue, tirx.DeclBuffer)
 _DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 
 
+def with_safe_indices(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    return kernel.with_attr(SAFE_INDICES, True)
+
+
 def check_indices(scheduled: tvm.IRModule, unscheduled: tvm.IRModule) -> None:
     """Add the checks to the kernels of ``scheduled``, which must be for a CPU."""
     for var, plain in unscheduled.functions_items():

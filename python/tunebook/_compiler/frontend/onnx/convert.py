@@ -18,7 +18,7 @@ from tunebook._compiler.frontend.builder.tensor import WIDER, Tensor
 from tunebook._compiler.frontend.dimensions import Declared, GivenSizes, InputSizes, Ties
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.frontend.onnx import files
-from tunebook._compiler.frontend.onnx.importer import Importer, Refusal, opsets_of
+from tunebook._compiler.frontend.onnx.importer import Importer, Refusal, domain_of, opsets_of
 from tunebook._compiler.frontend.onnx.node import STANDARD
 from tunebook._errors import TunebookError
 from tunebook._tvm.messages import reason
@@ -116,7 +116,7 @@ def _module(
 
 def _upgraded(proto: Any) -> Any:
     opset = opsets_of(proto).get(STANDARD, _OLDEST_OPSET)
-    if opset >= _OLDEST_OPSET:
+    if opset >= _OLDEST_OPSET or all(domain_of(node) != STANDARD for node in proto.graph.node):
         return proto
     try:
         return onnx.version_converter.convert_version(proto, _OLDEST_OPSET)

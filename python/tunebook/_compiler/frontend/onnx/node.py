@@ -11,7 +11,7 @@ from tunebook._compiler.frontend.builder.graph import Graph
 from tunebook._compiler.frontend.builder.sizes import RefusalError, ShapeError
 from tunebook._compiler.frontend.builder.tensor import Tensor
 
-STANDARD, MICROSOFT = "", "com.microsoft"
+STANDARD, MICROSOFT, ML = "", "com.microsoft", "ai.onnx.ml"
 #: The domain of the operators that we write for PyTorch's.
 OURS = "tunebook"
 

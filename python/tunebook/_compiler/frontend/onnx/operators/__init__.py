@@ -12,6 +12,7 @@ from tunebook._compiler.frontend.onnx.operators import (  # noqa: F401
     fused_attention,
     indexing,
     linear,
+    ml,
     normalization,
     pooling,
     pytorch,
