@@ -90,8 +90,9 @@ def sampled(model: Model, sizes: Mapping[str, int]) -> tuple[Model, dict[str, st
         ]
         if None in given:
             return None  # its sizes depend on the data
-        if any(size < 1 for result in given[len(arguments) :] for size in result or ()):
-            return None  # it has no work at these sizes
+        pairs = zip(func.params, given, strict=True)
+        if any(size < 1 for p, own in pairs if tirx.is_buffer_var(p) for size in own or ()):
+            return None  # it has an empty tensor, so its time would say nothing
         if (name, *given) not in made:
             special = _specialized(func, given)
             if special is None:

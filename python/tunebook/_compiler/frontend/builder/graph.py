@@ -211,16 +211,17 @@ class Graph:
             [(tirx.Select(own[a] == 1, as_expr(size), own[a]), size) for a, size in sizes.items()]
         )
 
-        def element(*at: Any) -> Any:
+        def load(at: tuple[Any, ...], axes: Sequence[int]) -> Any:
+            """Choose among loads, and not among indices, so that the kernel can be fused."""
+            if not axes:
+                return tensor[at]
+            axis, *others = axes
             # The kernel may run before the comparison, so it reads the first entry of any misfit.
-            index = [
-                tirx.Select(own[axis] == sizes[axis], i, as_expr(0)) if axis in sizes else i
-                for axis, i in enumerate(at)
-            ]
-            value = tensor[tuple(index)]
-            if (last := tensor.rank - 1) in sizes:  # a choice between loads keeps both in vectors
-                whole, first = (tensor[(*index[:-1], i)] for i in (at[-1], 0))
-                value = tirx.if_then_else(own[last] == sizes[last], whole, first)
+            first = load((*at[:axis], 0, *at[axis + 1 :]), others)
+            return tirx.if_then_else(own[axis] == sizes[axis], load(at, others), first)
+
+        def element(*at: Any) -> Any:
+            value = load(at, list(sizes))
             filled = [own[axis] > 0 for axis in sizes if not self.sizes.proves(own[axis] > 0)]
             return tirx.if_then_else(tirx.all(True, *filled), value, scalar(0, tensor.dtype))
 
