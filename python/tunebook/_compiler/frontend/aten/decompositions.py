@@ -317,14 +317,15 @@ def resize(operator: Any, x: Tensor, sizes: Any, *settings: Any) -> Any:
         is_exact = bool(sizes) or all(map(_scales_exactly, old, scales))
     if _is_whole(x) and "nearest" not in name:
         raise TunebookError(f"it interpolates {x.dtype}, which PyTorch rounds in its own way")
-    if is_exact and "_aa" not in name:
+    needs_sizes = "_aa" in name or "linear1d" in name  # or the exporter has no translation
+    if is_exact and not needs_sizes:
         return NotImplemented
     if sizes is None:
         sizes = [torch.sym_int(size * scale) for size, scale in zip(old, scales, strict=True)]
-    if "_aa" in name:
-        if not is_exact:
-            raise TunebookError("it antialiases with a scale that gives no whole size. Give a size")
+    if is_exact:
         return operator.overloadpacket.default(x, sizes, *settings[:-1])
+    if "_aa" in name:
+        raise TunebookError("it antialiases with a scale that gives no whole size. Give a size")
     for new, size, scale in zip(sizes, old, scales or (), strict=False):
         # Some of PyTorch's kernels then ignore the scale, and some do not.
         for factor in () if _scales_exactly(size, scale) else (1, 2)[: 1 + ("nearest" in name)]:

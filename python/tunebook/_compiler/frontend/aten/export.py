@@ -31,7 +31,8 @@ aten = torch.ops.aten
 
 _OPSET = 20
 #: What these give depends on how a caller's tensors lie in memory, which a library never sees.
-_READ_MEMORY = "as_strided", "_reshape_alias", "resize_", "set_", "sym_stride", "sym_storage_offset"
+_READ_MEMORY = "as_strided", "_reshape_alias", "resize_", "set_"
+_LAYOUTS = aten.sym_stride.int, aten.sym_storage_offset.default
 #: The types and ranges that these state are fixed, or else asserted by other nodes.
 _NOTES = (
     aten._assert_tensor_metadata.default,
@@ -48,6 +49,7 @@ def write_onnx(program: Any, path: Path) -> None:
     registry = _registry()
     decomposed = _decomposed(program, registry)
     add_guards(program, decomposed)
+    _drop_assertions_on_layouts(decomposed)
     for node in list(calls(decomposed)):
         _adapt(node, registry)
     result = _core._exported_program_to_onnx_program(decomposed, registry=registry)
@@ -115,6 +117,17 @@ def _refuse_changes(signature: Any) -> None:
             f"it changes its input {name!r}, which a library never does. "
             "Change a clone() of it, and return that"
         )
+
+
+def _drop_assertions_on_layouts(program: Any) -> None:
+    """Tracing asserts facts about the strides of views. Any other use of a stride is refused."""
+    dependent = set()
+    for node in (nodes := list(calls(program))):
+        if node.target in _LAYOUTS or dependent.intersection(node.all_input_nodes):
+            dependent.add(node)
+    for node in reversed(nodes):
+        if node in dependent and not node.users:
+            node.graph.erase_node(node)
 
 
 def _adapt(node: Any, registry: Any) -> None:

@@ -67,6 +67,8 @@ def translations(theirs: Callable[[Any], Translation]) -> dict[Any, Translation]
         table[each] = functools.partial(_without_masks, theirs(each))
     for each in (aten.amax.default, aten.amin.default):
         table[each] = functools.partial(_over_given_axes, theirs(each))
+    for each in (aten._unique.default, aten._unique2.default, aten.unique_dim.default):
+        table[each] = functools.partial(_without_nan, theirs(each))
     for each in _TAKE_NUMBERS:
         table[each] = functools.partial(_with_exact_numbers, theirs(each))
     for each, name in ((aten.argmax.default, "ArgMax"), (aten.argmin.default, "ArgMin")):
@@ -149,6 +151,13 @@ def _long(indices: Value, shape: Any) -> Value:
     cast = op.Cast(indices, to=ir.DataType.INT64)
     cast.shape, cast.dtype = shape, ir.DataType.INT64
     return cast
+
+
+def _without_nan(theirs: Translation, x: Value, *given: Any, **named: Any) -> Any:
+    """PyTorch takes every NaN for a value of its own, and ONNX does not."""
+    if x.dtype.is_floating_point():
+        _assert(op.Not(op.IsNaN(x)), "unique cannot take NaN")
+    return theirs(x, *given, **named)
 
 
 def _over_given_axes(theirs: Translation, x: Value, dim: Any = (), keepdim: bool = False) -> Any:
