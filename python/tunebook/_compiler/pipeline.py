@@ -22,6 +22,7 @@ from tunebook._compiler.memory import release_freed_memory
 from tunebook._compiler.passes.calls import graphs
 from tunebook._compiler.passes.channels_last import channels_last
 from tunebook._compiler.passes.compare_bools import compare_bools
+from tunebook._compiler.passes.cut_long_formulas import cut_long_formulas
 from tunebook._compiler.passes.equal_ranks import equal_ranks
 from tunebook._compiler.passes.fold_constants import fold_constants, fold_the_rest
 from tunebook._compiler.passes.fold_into_weights import fold_into_weights
@@ -30,6 +31,7 @@ from tunebook._compiler.passes.fuse_attention import fuse_attention
 from tunebook._compiler.passes.fuse_norms import fuse_norms
 from tunebook._compiler.passes.integer_graph import integer_graph
 from tunebook._compiler.passes.keep_views import keep_views
+from tunebook._compiler.passes.keep_zeros import keep_zeros
 from tunebook._compiler.passes.lower_take import lower_take
 from tunebook._compiler.passes.merge_kernels import merge_kernels
 from tunebook._compiler.passes.merge_projections import merge_projections
@@ -40,8 +42,10 @@ from tunebook._compiler.passes.pack_integers import pack_integers
 from tunebook._compiler.passes.pack_weights import pack_weights
 from tunebook._compiler.passes.restore_clips import restore_clips
 from tunebook._compiler.passes.spell_sizes import spell_sizes
+from tunebook._compiler.passes.start_at_infinity import start_at_infinity
 from tunebook._compiler.passes.turn_in_registers import turn_in_registers
 from tunebook._compiler.passes.vector_math import with_vector_math
+from tunebook._compiler.passes.widen_long_sums import widen_long_sums
 from tunebook._errors import TunebookError
 from tunebook._schedules.backends import backend_of
 from tunebook._schedules.cpu.written import write_loops
@@ -101,8 +105,10 @@ GRAPH_PASSES = (
     Pass("pack_integers", (pack_integers, *_TIDY)),
     Pass("pack_weights", (pack_weights, *_TIDY)),
     Pass("turn_in_registers", (turn_in_registers,)),
-    Pass("legalize", _LEGALIZE, is_required=True),
+    Pass("legalize", (keep_zeros, *_LEGALIZE), is_required=True),
+    Pass("widen_long_sums", (widen_long_sums,)),
     Pass("keep_views", (keep_views,)),
+    Pass("cut_long_formulas", (cut_long_formulas,), is_required=True),
     Pass(
         "fuse",
         (spell_sizes, fuse_operators, _stock(_tvm.FuseTIR), order_bindings, _DROP_UNUSED),
@@ -114,6 +120,7 @@ GRAPH_PASSES = (
 
 #: What no trace can say. These come after scheduling, so a kernel keeps its place in a database.
 KERNEL_PASSES = (
+    Pass("start_at_infinity", (start_at_infinity,), is_required=True),
     Pass("write_loops", (write_loops,), is_required=True),
     Pass("vector_math", (lambda func, _: with_vector_math(func),)),
 )

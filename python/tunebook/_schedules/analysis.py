@@ -62,6 +62,12 @@ class Stage:
         axes = range(len(self.extents)) if axes is None else axes
         return math.prod(self.extents[axis] or 64 for axis in axes)
 
+    @property
+    def is_contraction(self) -> bool:
+        """Whether it sums over several tensors and reads each many times, as a matmul does."""
+        reused = all(self.size(list(read.strides)) < self.size() for read in self.reads)
+        return bool(self.reduced) and len({read.buffer for read in self.reads}) > 1 and reused
+
     def is_aligned(self, access: Access) -> bool:
         """Tell whether each dimension is indexed by the stage's axis in the same place."""
         return len(access.plain) == len(self.extents) and all(

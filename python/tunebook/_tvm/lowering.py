@@ -1,12 +1,15 @@
 """Builds kernels into machine code."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import s_tir, tirx
 from tvm.target import Target
+
+from tunebook._tvm.arithmetic import with_exact_arithmetic
 
 #: The attribute of a kernel whose loops and buffers were placed by hand.
 HANDWRITTEN = "tunebook.handwritten"
@@ -33,14 +36,22 @@ def _on_stack(allocation: Any) -> Any:
 def _pipeline() -> tuple[Any, ...]:
     lower, *finishes = tirx.get_tir_pipeline("default")
 
-    def lower_to_stack(mod: tvm.IRModule) -> tvm.IRModule:
-        mod = lower(mod)
-        for var, func in mod.functions_items():
-            body = tvm_ffi.structural_map(func.body, (tirx.AllocBuffer, _on_stack))
-            mod[var] = func.with_body(body)
-        return mod
+    def lower_exactly(mod: tvm.IRModule) -> tvm.IRModule:
+        is_llvm = Target.current().kind.name == "llvm"
+        if not is_llvm:  # this pass must still recognise each reduction's operator
+            mod = s_tir.transform.LowerCrossThreadReduction()(mod)
+        mod = lower(_each(mod, lambda func: with_exact_arithmetic(func, is_llvm=is_llvm)))
+        return _each(mod, _with_small_buffers_on_stack) if is_llvm else mod
 
-    return lower_to_stack, *finishes
+    return lower_exactly, *finishes
+
+
+def _each(mod: tvm.IRModule, change: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> tvm.IRModule:
+    return tvm.IRModule({var: change(func) for var, func in mod.functions_items()}, mod.attrs)
+
+
+def _with_small_buffers_on_stack(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.AllocBuffer, _on_stack)))
 
 
 tirx.register_tir_pipeline(_PIPELINE, _pipeline)
@@ -57,4 +68,4 @@ def build_kernels(mod: tvm.IRModule, target: Target, *, checks_arguments: bool =
     contexts, skipped = tvm.transform.PassContext, _NEEDLESS_PASSES if is_by_hand else []
     context = contexts(config=config, disabled_pass=skipped) if config else contexts.current()
     with target, context:  # NVRTC takes the architecture from the current target
-        return tirx.build(mod, target, _PIPELINE if target.kind.name == "llvm" else "default")
+        return tirx.build(mod, target, _PIPELINE)

@@ -15,6 +15,8 @@ from tunebook._tvm.lock import tvm_lock
 
 Expr = Any
 
+_VARIABLE = "variable"
+
 
 def scalar(value: Any, dtype: str) -> Expr:
     """Return a number or an expression as an expression of this type."""
@@ -125,7 +127,7 @@ class Variable:
     """A scalar that a kernel can change. TVM's simplifier does not see through one."""
 
     def __init__(self, value: Any, dtype: str = "int64") -> None:
-        self._buffer = scratch([1], dtype)
+        self._buffer = IRBuilder.name(_VARIABLE, scratch([1], dtype))
         self.set(value)
 
     @property
@@ -134,6 +136,10 @@ class Variable:
 
     def set(self, value: Any) -> None:
         store(self._buffer, 0, value)
+
+
+def is_variable(buffer: Any) -> bool:
+    return bool(buffer.name == _VARIABLE)
 
 
 def coordinates(place: Expr, extents: Sequence[Expr]) -> list[Expr]:

@@ -143,7 +143,7 @@ class _Job:
 
         def normalize(entry: Expr, q: Expr) -> None:
             result = self.results[entry, q] * self.decay[q]
-            is_seen = self.total[q] > 0 if attention.gives_zeros else keys > 0
+            is_seen = self.total[q] != 0 if attention.gives_zeros else keys > 0
             store(self.results, (entry, q), tirx.Select(is_seen, result, scalar(0, "float32")))
 
         self.across(lambda q: store(self.decay, q, 1 / self.total[q]))
@@ -222,7 +222,9 @@ class _Job:
 
         def adjust(key: Expr, q: Expr) -> None:
             store(scores, (key, q), self.adjust(scores[key, q], self.first + q, start + key))
-            store(highest, q, tirx.max(scores[key, q], highest[q]))
+            # A NaN reaches the result through its weight, so this maximum need not keep it.
+            score = scores[key, q]
+            store(highest, q, tirx.Select(score > highest[q], score, highest[q]))
 
         def rescale(q: Expr) -> None:
             # While a query has seen no key, its weights are zero on any scale.

@@ -49,7 +49,7 @@ class _Step:
             count = Variable(tirx.min(keys - block * lanes, lanes)).value
             self.add_values(self.scores(block * lanes, count), block * lanes, count)
         total, zero = self.total.value, scalar(0, "float32")
-        is_seen = total > 0 if attention.gives_zeros else keys > 0
+        is_seen = total != 0 if attention.gives_zeros else keys > 0
         along(
             attention.value_size,
             lanes,

@@ -84,18 +84,25 @@ def site_at(mod: tvm.IRModule, kind: str, form: str, tensor: Any) -> Site | None
     return Site(kind, form if is_fixed else f"{form}, ranged", tuple(shape)) if shape else None
 
 
-def likely_shape(mod: tvm.IRModule, tensor: Any) -> list[int] | None:
-    """Return a tensor's sizes when those of the inputs are in the middle of their ranges."""
+def bounds_of(mod: tvm.IRModule) -> dict[str, tuple[int, int]]:
+    """Return the range of each of a model's dimensions that vary."""
     attrs = mod["main"].attrs if "main" in mod else {}
     lowest, highest = (attrs.get(f"tir_var_{side}_bound") or {} for side in ("lower", "upper"))
-    middles = {str(n): likely_size(int(lowest.get(n, 1)), int(highest[n])) for n in highest}
-    shape = shape_at(tensor, middles)
+    return {str(name): (int(lowest.get(name, 1)), int(highest[name])) for name in highest}
+
+
+def likely_shape(mod: tvm.IRModule, tensor: Any) -> list[int] | None:
+    """Return a tensor's sizes when those of the inputs are in the middle of their ranges."""
+    shape = shape_at(tensor, {name: likely_size(*ends) for name, ends in bounds_of(mod).items()})
     return shape and [max(size, 1) for size in shape]
 
 
 def shape_at(tensor: Any, dims: Mapping[str, int]) -> list[int] | None:
     """Return a tensor's sizes when the named dimensions have these, or None if that leaves any."""
-    sizes = [as_expr(size) for size in sizes_of(tensor) or ()]
-    values = {var: as_expr(dims[var.name]) for var in find(sizes, tvm.ir.Var) if var.name in dims}
-    numbers = [constant(tvm.sym.Analyzer().simplify(substituted(n, values))) for n in sizes]
+    numbers = [size_at(as_expr(size), dims) for size in sizes_of(tensor) or ()]
     return None if None in numbers else [number or 0 for number in numbers]
+
+
+def size_at(size: Any, dims: Mapping[str, int]) -> int | None:
+    values = {var: as_expr(dims[var.name]) for var in find(size, tvm.ir.Var) if var.name in dims}
+    return constant(tvm.sym.Analyzer().simplify(substituted(size, values)))

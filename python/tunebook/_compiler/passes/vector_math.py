@@ -44,10 +44,8 @@ def _let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
 
 
 def _clamp(x: Expr, low: float, high: float) -> Expr:
-    # Unlike min and max, these comparisons are sure to pass NaN through.
-    floor, ceiling = _number(low), _number(high)
-    raised = _let(x, lambda v: tirx.Select(v < floor, floor, v))
-    return _let(raised, lambda v: tirx.Select(ceiling < v, ceiling, v))
+    # In this order a NaN passes through, even where stock TVM builds the kernel.
+    return tirx.Min(_number(high), tirx.Max(_number(low), x))
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -99,10 +97,6 @@ def _without_division(x: Expr) -> Expr:
 def _replace(call: Expr) -> Expr:
     name = call_name(call)
     if (name not in _FORMULAS and name != "pow") or str(call.ty.dtype) != "float32":
-        return call
-    # TVM's code generator expands named values in place, and one formula inside another takes it
-    # minutes. So the outer call of a nested pair stays with the C library.
-    if find(call.args, tirx.Let):
         return call
     # LLVM works a constant out itself, and TVM's simplifier can fail on a formula of constants.
     if not find(call.args, tirx.Var) and not find(call.args, tvm.ir.TensorLoad):

@@ -27,6 +27,7 @@ class CpuBackend(Backend):
             "pack_integers",
             "pack_weights",
             "turn_in_registers",
+            "widen_long_sums",
             "keep_views",
             "narrow_indices",
             "vector_math",

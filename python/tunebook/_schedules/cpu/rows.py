@@ -33,13 +33,8 @@ def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> l
 
 def untiled(stages: list[Stage]) -> str:
     """Say what is lost if these stages get no register tile, as a matmul or a convolution needs."""
-    is_product = any(
-        len({read.buffer for read in stage.reads}) > 1
-        and all(stage.size(list(read.strides)) < stage.size() for read in stage.reads)
-        for stage in stages
-        if stage.reduced
-    )
-    return "no axis of its result suits whole vectors, so it has no register tile" * is_product
+    is_needed = any(stage.is_contraction for stage in stages)
+    return "no axis of its result suits whole vectors, so it has no register tile" * is_needed
 
 
 class Rows(Sketch):
@@ -62,7 +57,9 @@ class Rows(Sketch):
         longest = max(stage.size(stage.reduced) for stage in self._stages)
         # More partial results hide the latency of a long reduction, but must be combined after.
         partials = 1 if longest < 256 else 2 if longest < 2048 else 4
-        guess = {"vectors": 2, "parallel": 1, "partials": partials, "by_row": 1}
+        # A float64 sum needs twice the vectors to read as much of its float32 terms.
+        wide = 2 if any(s.reduced and s.write.item_bytes == 8 for s in self._stages) else 1
+        guess = {"vectors": 2 * wide, "parallel": 1, "partials": partials * wide, "by_row": 1}
         return [{knob: guess[knob] for knob in self.knobs}]
 
     def features(self, point: Point) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import tvm
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Sizes
@@ -62,7 +63,21 @@ def fold(sizes: Sizes, name: str, operands: Sequence[Array], dtypes: Sequence[st
             return np.asarray(on_arrays(*typed))
     if np.broadcast(*operands).size > _MOST_EXPRESSIONS:
         return None
-    return map_expressions(sizes, on_expressions, operands, dtypes)
+    result = map_expressions(sizes, on_expressions, operands, dtypes)
+    return result if fits(sizes, result, dtypes[-1]) else None
+
+
+def fits(sizes: Sizes, elements: Array, dtype: str) -> bool:
+    """Tell whether expressions are sure not to wrap around, which only a kernel can follow."""
+    if np.dtype(dtype).kind not in "iu":
+        return True
+    # TVM's bounds stop at the ends of int64, so a value that reaches one may lie beyond it.
+    low, high = max(np.iinfo(dtype).min, 2 - 2**63), min(np.iinfo(dtype).max, 2**63 - 2)
+    ends = (sizes.bounds(e) for e in elements.flat if isinstance(e, tvm.ir.Expr))
+    numbers = (e for e in elements.flat if isinstance(e, int))
+    return all(low <= a and b <= high for a, b in ends) and all(
+        np.iinfo(dtype).min <= n <= np.iinfo(dtype).max for n in numbers
+    )
 
 
 def map_expressions(
@@ -87,5 +102,5 @@ def cast_expression(value: Any, dtype: str) -> Any:
 
 
 def _of_sizes(dtype: str) -> str:
-    """Every size fits int32, and TVM cannot simplify across casts, so expressions stay int64."""
-    return "int64" if dtype == "int32" else dtype
+    """TVM cannot simplify across casts, so whole numbers stay int64 for as long as they fit."""
+    return "int64" if np.dtype(dtype).kind in "iu" else dtype

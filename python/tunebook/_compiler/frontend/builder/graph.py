@@ -38,6 +38,13 @@ def tensor_type(shape: Sequence[Size], dtype: str) -> Any:
     return relax.TensorType([as_expr(size) for size in shape], dtype)
 
 
+def _in_bfloat16(value: Any) -> Any:
+    """Round a float32 to its upper 16 bits, ties to even. TVM drops a cast there and back."""
+    bits, shift = tirx.reinterpret("uint32", value), scalar(16, "uint32")
+    upper = (bits + scalar(0x7FFF, "uint32") + (bits >> shift & scalar(1, "uint32"))) >> shift
+    return tirx.Select(tirx.isnan(value), value, tirx.reinterpret("float32", upper << shift))
+
+
 class Graph:
     """The Relax module that is being built. Every tensor in it has a shape, if a symbolic one."""
 
@@ -256,10 +263,16 @@ class Graph:
         if tensor.known is not None and wide == dtype:
             convert = functools.partial(folding.cast_expression, dtype=dtype)
             cast = folding.map_expressions(self.sizes, convert, [tensor.known], [tensor.dtype])
-            return self.known(cast, dtype)
+            # TVM knows no bounds of a float, but a size that was scaled is a size again.
+            is_size = tensor.is_float and dtype in ("int32", "int64")
+            if is_size or folding.fits(self.sizes, cast, dtype):
+                return self.known(cast, dtype)
         if dtype == "bool":
             return ~tensor.equals(0)
         if tensor.is_float and dtype in _WRAPPED_FROM:
             tensor = self.cast(tensor, _WRAPPED_FROM[dtype])
+        if dtype == "bfloat16":
+            single = self.cast(tensor, wide)
+            return compute(self, single.shape, lambda *at: _in_bfloat16(single[at]), "bfloat16")
         result = self.emit(relax.op.astype(tensor.expr, dtype))
         return result if wide == dtype else self.emit(relax.op.astype(result.expr, wide))

@@ -9,6 +9,7 @@ from tvm import relax, te
 from tunebook._compiler.frontend.builder.sizes import Size, has_value
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.passes.handwritten import call_kernel, handwritten
+from tunebook._compiler.passes.packing import ALONE
 from tunebook._tvm.statements import as_expr, new_buffer, scalar, writing
 
 if TYPE_CHECKING:
@@ -66,6 +67,9 @@ def compute(
     with _reading(graph, te.placeholder) as params:
         result = te.compute(extents, lambda *index: element(*index), name, attrs=annotations)
     func = te.create_prim_func([*params.values(), result], "int64")
+    if not params and "int" in str(result.dtype):
+        # Fused, these would be taken for indices, and arithmetic on indices does not wrap around.
+        func = func.with_attrs(ALONE)
     return _call(graph, func, list(params), name)[0]
 
 

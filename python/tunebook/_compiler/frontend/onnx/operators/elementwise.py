@@ -18,7 +18,7 @@ _UNARY = {
     name: name.lower()
     for name in (
         *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Erf", "Exp"),
-        *("IsNaN", "Log", "Sigmoid", "Sign", "Sin", "Sqrt", "Tan", "Tanh"),
+        *("IsNaN", "Log", "Sigmoid", "Sin", "Sqrt", "Tan", "Tanh"),
     )
 } | {"BitwiseNot": "bitwise_not", "Neg": "negative", "Not": "logical_not", "Relu": "nn.relu"}
 _BINARY = {
@@ -62,6 +62,12 @@ def rounding(node: Node, x: Tensor) -> Tensor:
     return x.apply(node.operator.lower()) if x.is_float else x
 
 
+@converts("Sign")
+def sign(x: Tensor) -> Tensor:
+    signs = x.apply("sign")
+    return x.apply("isnan").where(x, signs) if x.is_float else signs
+
+
 @converts("Identity")
 def identity(x: Any) -> Any:
     return x
@@ -86,7 +92,7 @@ def _safe_divisor(b: Tensor) -> Tensor:
 def divide(a: Tensor, b: Tensor) -> Tensor:
     if b.is_constant and not b.is_float and not b.array.all():
         raise RefusalError("it divides a whole number by zero")
-    if a.is_float or b.known is not None:
+    if a.is_float or (b.known is not None and not (b.is_constant and (b.array < 0).any())):
         return a / b
     quotient = a / _safe_divisor(b)
     return quotient if b.dtype.startswith("uint") else b.equals(-1).where(-quotient, quotient)
@@ -143,7 +149,7 @@ def cast(node: Node, x: Tensor, *, to: int) -> Tensor:
 @converts("CastLike")
 def cast_like(node: Node, x: Tensor, model: Tensor) -> Tensor:
     _skip_float8_settings(node)
-    return x.astype(model.dtype)
+    return x.astype(model.stored_dtype)
 
 
 def _skip_float8_settings(node: Node) -> None:
@@ -200,6 +206,8 @@ def dropout(
 
 @converts("LeakyRelu")
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    if not alpha:  # TVM's operator would drop the product, and with it a NaN
+        return parametric_relu(x, x.graph.constant(0, x.dtype))
     return x.graph.emit(relax.op.nn.leakyrelu(x.expr, alpha))
 
 
@@ -256,7 +264,10 @@ def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 @converts("Softplus")
 def softplus(x: Tensor) -> Tensor:
     # Written so that the exponential cannot overflow.
-    return x.apply("maximum", 0) + (1 + (-x.apply("abs")).apply("exp")).apply("log")
+    small = (-x.apply("abs")).apply("exp")
+    total = 1 + small
+    # The last term is what rounding took from the sum. Far below zero, it is the whole result.
+    return x.apply("maximum", 0) + (total.apply("log") + (small - (total - 1)))
 
 
 @converts("Softsign")

@@ -67,7 +67,8 @@ def _places_of(y: Tensor, x: Tensor, window: Window, pads: Pads, by_columns: boo
             for axis, (place, tap) in enumerate(zip(at[2:], taps, strict=True))
         ]
         inside = [tirx.all(i >= 0, i < n) for i, n in zip(source, lengths, strict=True)]
-        is_it = tirx.if_then_else(tirx.all(*inside), x[*at[:2], *source] == y[at], False)
+        value = x[*at[:2], *source]
+        is_it = tirx.if_then_else(tirx.all(*inside), (value == y[at]) | tirx.isnan(value), False)
         flat = sum(i * stride for i, stride in zip(source, strides, strict=True))
         return te.min(tirx.Select(is_it, flat, as_expr(sizes.product(lengths) - 1)), taps)
 

@@ -4,11 +4,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvm import relax
-
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.kernels import sequential
-from tunebook._compiler.frontend.builder.sizes import ShapeError, has_value
+from tunebook._compiler.frontend.builder.sizes import LARGEST, ShapeError, has_value
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts, integers
 from tunebook._tvm.statements import Variable, loop, loops, store
@@ -64,10 +62,17 @@ def reduce(
 
 
 def place_of(kind: str, x: Tensor, axis: int, keep: bool = True) -> Tensor:
-    """Return the first place of the largest (``argmax``) or smallest (``argmin``) entry."""
-    if has_value(x.shape[x.axis(axis)], 0):
+    """Return the first place of the ``max`` or the ``min``. A NaN is both, as in NumPy."""
+    length = x.shape[x.axis(axis)]
+    if has_value(length, 0):
         raise ShapeError("it looks for an entry of an empty axis")
-    return x.graph.emit(getattr(relax.op, kind)(x.expr, x.axis(axis), keep))
+    # TVM's own operator gives -1 where all entries are the type's extreme, and has no vectors.
+    is_it = x.equals(arrays.reduce(kind, x, [axis]))
+    is_it = is_it | x.apply("isnan") if x.is_float else is_it
+    dtype = "int32" if x.graph.sizes.bounds(length)[1] <= LARGEST else "int64"
+    places = arrays.along(arrays.arange(x.graph, length, dtype), axis, x.rank)
+    found = is_it.where(places, arrays.limits(dtype)[1])
+    return arrays.reduce("min", found, [axis], keep).astype("int64")
 
 
 @converts("ArgMax", "ArgMin")
@@ -75,7 +80,7 @@ def extreme_place(
     node: Node, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
     searched = arrays.flip(x, axis) if select_last_index else x
-    place = place_of(node.operator.lower(), searched, axis, bool(keepdims))
+    place = place_of(node.operator.removeprefix("Arg").lower(), searched, axis, bool(keepdims))
     return (x.shape[axis] - 1) - place if select_last_index else place
 
 
@@ -115,7 +120,7 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     places = arrays.along(arrays.arange(x.graph, x.shape[axis]), axis, x.rank)
-    return places.equals(place_of("argmax", x, axis)).astype(x.dtype)
+    return places.equals(place_of("max", x, axis)).astype(x.dtype)
 
 
 _SOFTMAXES = {"Softmax": arrays.softmax, "LogSoftmax": _log_softmax, "Hardmax": _hardmax}

@@ -6,7 +6,7 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import compute, sequential
+from tunebook._compiler.frontend.builder.kernels import compute, elementwise, sequential
 from tunebook._compiler.frontend.builder.sizes import ShapeError, Size
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts
@@ -62,13 +62,22 @@ def _ranking(
     return sequential(x.graph, [([*rows, count], "int64")], write, "ranking")[0]
 
 
+def _is_below(a: Any, b: Any) -> Any:
+    """Order any two values. NaN is above all others, as in ONNX Runtime, NumPy and PyTorch."""
+    return tirx.any(a < b, tirx.all(tirx.isnan(b), tirx.Not(tirx.isnan(a))))
+
+
+def _is_tie(a: Any, b: Any) -> Any:
+    return tirx.any(a == b, tirx.all(tirx.isnan(a), tirx.isnan(b)))
+
+
 def best_places(x: Tensor, count: Size, largest: bool) -> Tensor:
     """Rank along the last axis. Of equal entries the earlier comes first."""
 
     def after(row: tuple[Any, ...], a: Any, b: Any) -> Any:
         first, second = x[*row, a], x[*row, b]
-        is_worse = first < second if largest else first > second
-        return tirx.any(is_worse, tirx.all(first == second, a > b))
+        is_worse = _is_below(first, second) if largest else _is_below(second, first)
+        return tirx.any(is_worse, tirx.all(_is_tie(first, second), a > b))
 
     return _ranking(x, x.shape[:-1], x.shape[-1], count, after)
 
@@ -139,7 +148,9 @@ def _sorted_rows(rows: Tensor) -> Tensor:
         verdict = Variable(a > b, "bool")
         with loop(width) as step:
             first, second = rows[a, width - 1 - step], rows[b, width - 1 - step]
-            verdict.set(tirx.Select(first == second, verdict.value, first > second))
+            verdict.set(
+                tirx.Select(_is_tie(first, second), verdict.value, _is_below(second, first))
+            )
         return verdict.value
 
     return _ranking(rows, [], count, count, after)
@@ -154,7 +165,8 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tens
     order, steps = _sorted_rows(rows), arrays.arange(graph, length)
     ordered = arrays.take(rows, order, 0)
     previous = arrays.take(ordered, (steps - 1).apply("maximum", 0), 0)
-    is_new = arrays.reduce("max", ~ordered.equals(previous), [1], keep=False) | steps.equals(0)
+    is_same = elementwise(_is_tie, "is_same", ordered, previous)
+    is_new = arrays.reduce("max", ~is_same, [1], keep=False) | steps.equals(0)
 
     starts = true_places(is_new)
     (count,) = starts.shape
