@@ -10,11 +10,11 @@ import tvm_ffi
 
 import tunebook
 from tunebook._compiler import link
-from tunebook._compiler.passes.calls import array_of, calls
 from tunebook._compiler.pipeline import finish_kernel
+from tunebook._ir.calls import array_of, calls
+from tunebook._ir.lowering import build_kernels
 from tunebook._schedules.backends import default_schedule
 from tunebook._tvm import machine, targets
-from tunebook._tvm.lowering import build_kernels
 from tunebook._tvm.workloads import normalize
 
 needs_cross_tools = pytest.mark.skipif(

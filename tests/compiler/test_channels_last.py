@@ -8,7 +8,7 @@ from tvm_support import HOST, Net, onnx_outputs, relax_model, run_executable
 
 import tunebook
 from tunebook._compiler.passes import channels_last
-from tunebook._compiler.passes.calls import calls, op_name, shape_of
+from tunebook._ir.calls import calls, op_name, shape_of
 
 op, nn = relax.op, relax.op.nn
 RNG = np.random.default_rng(0)

@@ -7,11 +7,11 @@ import pytest
 from onnx_support import Builder, assert_agrees
 from tvm_support import HOST
 
-from tunebook._compiler.choices import by_rule
 from tunebook._compiler.cutout import cut_out
-from tunebook._compiler.passes.calls import calls, op_name
 from tunebook._compiler.prepared import prepare_again, prepare_all
 from tunebook._dispatch.graph_choices import GraphChoices
+from tunebook._ir.calls import calls, op_name
+from tunebook._kernels.choices import by_rule
 
 
 class EachOptionOnce:

@@ -5,7 +5,7 @@ import tvm
 from onnx_support import Builder, assert_agrees
 
 import tunebook
-from tunebook._schedules.analysis import find
+from tunebook._ir.analysis import find
 from tunebook._schedules.backends import default_schedule
 from tunebook._tvm import targets
 from tunebook._tvm.workloads import normalize

@@ -8,7 +8,7 @@ from tvm_support import HOST, relax_model, run_executable
 
 import tunebook
 from tunebook._compiler.kernels import kernels_of
-from tunebook._compiler.passes.calls import array_of, calls
+from tunebook._ir.calls import array_of, calls
 
 op = relax.op
 RNG = np.random.default_rng(0)

@@ -13,8 +13,8 @@ from tvm_support import LaterIsFaster, stock_database, tune_with
 
 import tunebook
 from tunebook._api.compile import Request, compile_model
-from tunebook._compiler.passes.calls import array_of, calls, dtype_of, op_name
 from tunebook._dispatch.lookup import Dispatch
+from tunebook._ir.calls import array_of, calls, dtype_of, op_name
 from tunebook._tvm import targets
 
 

@@ -6,9 +6,9 @@ import pytest
 from tvm_support import HOST, commit_tiles, invoke
 
 import tunebook
-from tunebook._compiler.choices import Question, Site
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._dispatch.graph_choices import GraphChoices
+from tunebook._kernels.choices import Question, Site
 from tunebook._records import choices
 from tunebook._records.choices import StoredChoice
 from tunebook._tvm import targets

@@ -6,9 +6,9 @@ from tvm_support import HOST, commit_tiles
 
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._dispatch.lookup import Dispatch
+from tunebook._kernels.rows.rows import Rows
+from tunebook._kernels.tiles.cost_model import TileModel
 from tunebook._schedules import backends
-from tunebook._schedules.cpu.cost_model import TileModel
-from tunebook._schedules.cpu.rows import Rows
 from tunebook._schedules.decode import Decoder
 from tunebook._tvm.meta_schedule import replay, trace_json
 

@@ -13,9 +13,9 @@ from tvm import te
 from tvm_support import HOST, on_two_threads
 
 from tunebook._compiler.frontend.named import named_kernel
+from tunebook._ir.analysis import find
 from tunebook._measure.worker import reference
 from tunebook._schedules import backends
-from tunebook._schedules.analysis import find
 from tunebook._tvm import meta_schedule, targets
 from tunebook._tvm.processor import cpu_of
 

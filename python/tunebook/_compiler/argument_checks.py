@@ -8,8 +8,8 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from tunebook._compiler.passes.calls import dtype_of, graphs, op_name, shape_of
-from tunebook._schedules.analysis import constant, find
+from tunebook._ir.analysis import constant, find
+from tunebook._ir.calls import dtype_of, graphs, op_name, shape_of
 
 
 def needless(mod: tvm.IRModule) -> set[Any]:

@@ -16,9 +16,9 @@ from tunebook._compiler.pipeline import finish_kernel
 from tunebook._compiler.planning import with_modest_plan
 from tunebook._compiler.prepared import Prepared
 from tunebook._errors import TunebookError
+from tunebook._ir.lowering import HANDWRITTEN, is_handwritten
 from tunebook._schedules.backends import backend_of
 from tunebook._tvm.lock import tvm_lock
-from tunebook._tvm.lowering import HANDWRITTEN, is_handwritten
 from tunebook._tvm.messages import TVM_ERRORS, reason
 
 # The attribute under which a scheduled kernel keeps its first form, until it is built.

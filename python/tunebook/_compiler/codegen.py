@@ -12,10 +12,10 @@ from tvm.target import Target
 
 from tunebook._compiler import argument_checks
 from tunebook._compiler.passes.check_indices import check_indices
+from tunebook._ir.analysis import find
+from tunebook._ir.lowering import build_kernels, is_handwritten
 from tunebook._runtime.threads import usable_cores
-from tunebook._schedules.analysis import find
 from tunebook._schedules.backends import backend_of
-from tunebook._tvm.lowering import build_kernels, is_handwritten
 from tunebook._tvm.messages import TVM_ERRORS, reason
 
 # Kernels differ tenfold in how long they take, so each core gets several smaller parts.

@@ -6,10 +6,10 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from tunebook._compiler.passes.calls import calls, graphs, op_name
-from tunebook._compiler.passes.flow import Flow, number_of, sizes_of
-from tunebook._schedules.analysis import find
-from tunebook._tvm.statements import as_expr
+from tunebook._ir.analysis import find
+from tunebook._ir.calls import calls, graphs, op_name
+from tunebook._ir.flow import Flow, number_of, sizes_of
+from tunebook._ir.statements import as_expr
 
 _VIEWS = {"broadcast_to", "expand_dims", "permute_dims", "reshape", "squeeze"}
 #: What a kernel may read its input through.

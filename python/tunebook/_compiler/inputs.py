@@ -3,7 +3,7 @@
 import tvm
 from tvm import tirx
 
-from tunebook._schedules.analysis import constant, find, position
+from tunebook._ir.analysis import constant, find, position
 
 
 def written_params(func: tirx.PrimFunc) -> list[int]:

@@ -10,10 +10,10 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from tunebook._compiler.passes.calls import calls, op_name
 from tunebook._compiler.pipeline import is_graph
 from tunebook._errors import TunebookError
-from tunebook._schedules.analysis import constant, describe
+from tunebook._ir.analysis import constant, describe
+from tunebook._ir.calls import calls, op_name
 from tunebook._tvm.workloads import normalize
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from tunebook._compiler.passes.calls import Array, array_of
+from tunebook._ir.calls import Array, array_of
 
 # Smaller constants stay in the graph, where an operator may need to know their values.
 _LARGE_BYTES = 4096

@@ -17,9 +17,7 @@ import tvm
 from tvm import relax, tirx
 from tvm.target import Target
 
-from tunebook._compiler.choices import Answers, Asked, Question, answering, by_rule
 from tunebook._compiler.memory import release_freed_memory
-from tunebook._compiler.passes.calls import graphs
 from tunebook._compiler.passes.channels_last import channels_last
 from tunebook._compiler.passes.compare_bools import compare_bools
 from tunebook._compiler.passes.cut_long_formulas import cut_long_formulas
@@ -27,7 +25,6 @@ from tunebook._compiler.passes.equal_ranks import equal_ranks
 from tunebook._compiler.passes.fold_constants import fold_constants, fold_the_rest
 from tunebook._compiler.passes.fold_into_weights import fold_into_weights
 from tunebook._compiler.passes.fuse import fuse_operators
-from tunebook._compiler.passes.fuse_attention import fuse_attention
 from tunebook._compiler.passes.fuse_norms import fuse_norms
 from tunebook._compiler.passes.integer_graph import integer_graph
 from tunebook._compiler.passes.keep_views import keep_views
@@ -42,13 +39,15 @@ from tunebook._compiler.passes.pack_integers import pack_integers
 from tunebook._compiler.passes.pack_weights import pack_weights
 from tunebook._compiler.passes.restore_clips import restore_clips
 from tunebook._compiler.passes.spell_sizes import spell_sizes
-from tunebook._compiler.passes.start_at_infinity import start_at_infinity
-from tunebook._compiler.passes.turn_in_registers import turn_in_registers
 from tunebook._compiler.passes.vector_math import with_vector_math
 from tunebook._compiler.passes.widen_long_sums import widen_long_sums
 from tunebook._errors import TunebookError
+from tunebook._ir.calls import graphs
+from tunebook._kernels.attention.matching import fuse_attention
+from tunebook._kernels.choices import Answers, Asked, Question, answering, by_rule
+from tunebook._kernels.transpose import turn_in_registers
+from tunebook._kernels.written import write_loops
 from tunebook._schedules.backends import backend_of
-from tunebook._schedules.cpu.written import write_loops
 from tunebook._tvm.messages import TVM_ERRORS, reason
 
 #: Takes a module (or, after scheduling, a kernel) and the target, and returns a new one.
@@ -120,7 +119,6 @@ GRAPH_PASSES = (
 
 #: What no trace can say. These come after scheduling, so a kernel keeps its place in a database.
 KERNEL_PASSES = (
-    Pass("start_at_infinity", (start_at_infinity,), is_required=True),
     Pass("write_loops", (write_loops,), is_required=True),
     Pass("vector_math", (lambda func, _: with_vector_math(func),)),
 )

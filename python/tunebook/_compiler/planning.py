@@ -9,7 +9,7 @@ import math
 import tvm
 from tvm import relax
 
-from tunebook._compiler.passes.flow import shape_at
+from tunebook._ir.flow import shape_at
 
 _HIGHEST = "tir_var_upper_bound"
 # A gigabyte of float32.

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from tvm.target import Target
 
 from tunebook._compiler import pipeline
-from tunebook._compiler.choices import Answers, Asked, by_rule
 from tunebook._compiler.frontend.dimensions import Dims, Shapes
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.frontend.models import ModelLike, load_all
 from tunebook._compiler.kernels import Kernel, kernels_of
 from tunebook._compiler.ranges import Wanted, sample_sizes, sampled, with_bounds
 from tunebook._errors import TunebookError
+from tunebook._kernels.choices import Answers, Asked, by_rule
 from tunebook._tvm.lock import tvm_lock
 
 

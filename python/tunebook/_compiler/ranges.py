@@ -10,13 +10,13 @@ import tvm
 from tvm import relax, tirx
 
 from tunebook._compiler.frontend.model import Model
-from tunebook._compiler.passes.calls import op_name, rewrite
-from tunebook._compiler.passes.flow import likely_size, shape_at, sizes_of
 from tunebook._errors import TunebookError
+from tunebook._ir.analysis import constant
+from tunebook._ir.calls import op_name, rewrite
+from tunebook._ir.flow import likely_size, shape_at, sizes_of
+from tunebook._ir.statements import scalar
+from tunebook._kernels.written import SAMPLE
 from tunebook._runtime.formulas import with_formulas
-from tunebook._schedules.analysis import constant
-from tunebook._schedules.cpu.written import SAMPLE
-from tunebook._tvm.statements import scalar
 
 #: For some dimensions, the sizes that matter most.
 Wanted = Mapping[str, Sequence[int]]

@@ -10,15 +10,15 @@ from tvm import relax, tirx
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.inputs import index_limit
 from tunebook._compiler.kernels import Kernel
-from tunebook._compiler.passes.calls import NAME_SEPARATOR, dtype_of
 from tunebook._compiler.passes.fuse import variables_of
-from tunebook._compiler.passes.handwritten import FLOPS
 from tunebook._core import __version__
+from tunebook._ir.analysis import constant
+from tunebook._ir.calls import NAME_SEPARATOR, dtype_of
+from tunebook._ir.kernel_calls import FLOPS
+from tunebook._ir.lowering import is_handwritten
 from tunebook._runtime.signature import FUNCTION, KernelInfo, Signature, Size, TensorInfo
-from tunebook._schedules.analysis import constant
 from tunebook._tvm import targets
 from tunebook._tvm.lock import tvm_lock
-from tunebook._tvm.lowering import is_handwritten
 
 
 def signature_of(

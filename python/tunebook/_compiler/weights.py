@@ -14,7 +14,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from tunebook._compiler.passes.calls import graphs
+from tunebook._ir.calls import graphs
 from tunebook._runtime.signature import WEIGHT_FUNCTION
 
 #: The symbol of the first weight's data.

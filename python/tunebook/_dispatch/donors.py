@@ -15,14 +15,14 @@ from tvm.target import Target
 from tunebook import _core
 from tunebook._dispatch.rule import Exact, Rule, replayed
 from tunebook._errors import TunebookError
+from tunebook._ir.analysis import describe
+from tunebook._kernels.tiles.shape import main_operation
 from tunebook._records.database import Trial, workload_key
 from tunebook._records.loading import load
 from tunebook._records.old_tiles import Extents, OldRecord, read_old_record
 from tunebook._records.records import parse_target
 from tunebook._records.sources import PathLike, find_sources
 from tunebook._rows import Hit
-from tunebook._schedules.analysis import describe
-from tunebook._schedules.cpu.tile_shape import main_operation
 from tunebook._schedules.decode import Decoder
 from tunebook._tvm import targets
 from tunebook._tvm.upgrade import read_workload

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tvm.target import Target
 
-from tunebook._compiler.choices import Question, Site
 from tunebook._dispatch.rule import Rule
+from tunebook._kernels.choices import Question, Site
 from tunebook._records import choices, files
 from tunebook._records.choices import StoredChoice
 from tunebook._records.sources import PathLike

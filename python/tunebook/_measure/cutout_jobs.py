@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tunebook._compiler.choices import Site
+from tunebook._kernels.choices import Site
 
 #: The shape and the data type of each input.
 Inputs = tuple[tuple[tuple[int, ...], str], ...]

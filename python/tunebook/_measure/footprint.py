@@ -8,10 +8,10 @@ import tvm
 
 from tunebook._compiler.inputs import index_limit
 from tunebook._compiler.kernels import Kernel
-from tunebook._compiler.passes.calls import calls, graphs, op_name
 from tunebook._compiler.prepared import Prepared
+from tunebook._ir.analysis import item_bytes
+from tunebook._ir.calls import calls, graphs, op_name
 from tunebook._measure.jobs import Rates
-from tunebook._schedules.analysis import item_bytes
 from tunebook._tvm.processor import cpu_of
 
 # Beyond this a working set has left every cache, and a larger one would only cost memory.

@@ -7,7 +7,7 @@ from tunebook._errors import TunebookError
 from tunebook._measure.tracker import Tracker
 
 if TYPE_CHECKING:
-    from tunebook._schedules.sketch import Point, Sketch
+    from tunebook._kernels.sketch import Point, Sketch
 
 #: A job reports this just before it first calls its first library.
 FIRST_CALL = "first call"

@@ -4,10 +4,10 @@ import tvm
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
+from tunebook._kernels.sketch import Point, Sketch
 from tunebook._schedules.base_backend import Backend
-from tunebook._schedules.cpu.backend import CpuBackend
+from tunebook._schedules.cpu_backend import CpuBackend
 from tunebook._schedules.gpu.backend import GpuBackend
-from tunebook._schedules.sketch import Point, Sketch
 from tunebook._schedules.traced import Traced
 from tunebook._tvm.targets import is_cpu, is_gpu
 

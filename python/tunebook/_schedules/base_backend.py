@@ -8,9 +8,9 @@ from tvm.s_tir import Schedule
 from tvm.target import Target
 
 from tunebook._errors import TunebookError
-from tunebook._schedules.analysis import Stage, describe
+from tunebook._ir.analysis import Stage, describe
+from tunebook._kernels.sketch import Sketch
 from tunebook._schedules.outer_loops import OuterLoops
-from tunebook._schedules.sketch import Sketch
 from tunebook._schedules.traced import Traced
 from tunebook._tvm import meta_schedule
 from tunebook._tvm.messages import TVM_ERRORS, reason

@@ -6,9 +6,9 @@ from typing import Any
 import tvm
 from tvm.target import Target
 
-from tunebook._schedules import knob_names
+from tunebook._kernels import knob_names
+from tunebook._kernels.sketch import Point, Sketch
 from tunebook._schedules.backends import backend_of
-from tunebook._schedules.sketch import Point, Sketch
 from tunebook._schedules.traced import Traced
 
 

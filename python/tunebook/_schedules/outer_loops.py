@@ -6,8 +6,8 @@ import tvm
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
-from tunebook._schedules.analysis import Stage
-from tunebook._schedules.sketch import Point, Sketch, extent
+from tunebook._ir.analysis import Stage
+from tunebook._kernels.sketch import Point, Sketch, extent
 
 
 def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> list[Sketch]:

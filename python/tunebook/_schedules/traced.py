@@ -13,7 +13,7 @@ from tvm.s_tir import Schedule
 from tvm.target import Target
 
 from tunebook._errors import TunebookError
-from tunebook._schedules.sketch import Point, Sketch, at_most, divisors
+from tunebook._kernels.sketch import Point, Sketch, at_most, divisors
 from tunebook._tvm import meta_schedule
 from tunebook._tvm.upgrade import upgrade_trace
 

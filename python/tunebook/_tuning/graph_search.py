@@ -15,15 +15,15 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from tunebook._compiler.choices import Asked, Question, Site, by_rule
 from tunebook._compiler.cutout import cut_out
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.lifting import without_weights
-from tunebook._compiler.passes.calls import dtype_of
-from tunebook._compiler.passes.flow import shape_at
 from tunebook._compiler.prepared import Prepared, prepare_again, prepare_all
 from tunebook._compiler.ranges import sample_sizes
 from tunebook._dispatch.graph_choices import GraphChoices
+from tunebook._ir.calls import dtype_of
+from tunebook._ir.flow import shape_at
+from tunebook._kernels.choices import Asked, Question, Site, by_rule
 from tunebook._measure.cutout_jobs import BuildCutout, Inputs, RaceCutouts, weights_file
 from tunebook._measure.jobs import Failure
 from tunebook._measure.measurer import Measurer

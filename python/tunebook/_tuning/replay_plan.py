@@ -11,12 +11,12 @@ from tunebook._compiler.kernels import Kernel
 from tunebook._compiler.prepared import prepare_all
 from tunebook._dispatch.transfer import Borrower
 from tunebook._errors import TunebookError
+from tunebook._ir.analysis import calls_outside
 from tunebook._records import notes
 from tunebook._records.database import trial_of
 from tunebook._records.loading import Loaded
 from tunebook._records.notes import TrialNotes
 from tunebook._records.old_tiles import OldRecord, read_old_record
-from tunebook._schedules.analysis import calls_outside
 from tunebook._schedules.backends import Sketch
 from tunebook._schedules.decode import Decoder
 from tunebook._schedules.traced import Stored

@@ -6,7 +6,7 @@ from tvm import relax, tirx
 from tunebook._compiler.frontend.dimensions import GivenSizes, check_shape, limits
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.pipeline import has_main
-from tunebook._schedules.analysis import constant
+from tunebook._ir.analysis import constant
 
 
 def from_module(mod: tvm.IRModule, given: GivenSizes) -> Model:

@@ -17,8 +17,8 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tunebook._schedules.analysis import call_name, find, position
-from tunebook._tvm.statements import substituted
+from tunebook._ir.analysis import call_name, find, position
+from tunebook._ir.statements import substituted
 
 Expr = Any
 Stmt = Any

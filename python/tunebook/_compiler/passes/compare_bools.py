@@ -6,7 +6,7 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tunebook._compiler.passes.calls import dtype_of, op_name, rewrite
+from tunebook._ir.calls import dtype_of, op_name, rewrite
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 

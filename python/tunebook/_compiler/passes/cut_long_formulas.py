@@ -11,9 +11,9 @@ import tvm
 from tvm import relax, tirx
 from tvm.target import Target
 
-from tunebook._compiler.passes.calls import op_name, rewrite
-from tunebook._compiler.passes.packing import ANCHOR, INJECTIVE
-from tunebook._schedules.analysis import call_name, find, position
+from tunebook._ir.analysis import call_name, find, position
+from tunebook._ir.calls import op_name, rewrite
+from tunebook._ir.kernel_calls import ANCHOR, INJECTIVE
 
 # In operations and loads. The largest formulas of ordinary models have a few hundred.
 _LARGEST = 1500

@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tunebook._compiler.passes.calls import array_of, dtype_of, op_name, rewrite, shape_of
+from tunebook._ir.calls import array_of, dtype_of, op_name, rewrite, shape_of
 
 _BROADCASTING = ("add", "subtract", "multiply", "divide", "maximum", "minimum")
 

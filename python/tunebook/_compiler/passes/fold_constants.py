@@ -13,7 +13,7 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tunebook._compiler.passes.calls import (
+from tunebook._ir.calls import (
     Array,
     array_of,
     calls,
@@ -22,7 +22,7 @@ from tunebook._compiler.passes.calls import (
     rewrite,
     shape_of,
 )
-from tunebook._compiler.passes.quantized_weights import quantized_weights
+from tunebook._kernels.formats.quantized import quantized_weights
 
 _FOLDED_TYPES = ("float32", "int32", "int64", "bool")
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {

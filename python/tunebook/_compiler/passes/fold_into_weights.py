@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tunebook._compiler.passes.calls import (
+from tunebook._ir.calls import (
     Array,
     array_of,
     dtype_of,
@@ -19,7 +19,7 @@ from tunebook._compiler.passes.calls import (
     rewrite,
     shape_of,
 )
-from tunebook._compiler.passes.halves import halved
+from tunebook._kernels.formats.halves import halved
 from tunebook._tvm.processor import Cpu, cpu_of
 
 

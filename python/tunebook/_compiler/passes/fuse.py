@@ -12,8 +12,8 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tunebook._compiler.passes.calls import graphs, op_name
-from tunebook._compiler.passes.packing import ALONE
+from tunebook._ir.calls import graphs, op_name
+from tunebook._ir.kernel_calls import ALONE
 
 _VARIABLES = "tunebook.variables"
 

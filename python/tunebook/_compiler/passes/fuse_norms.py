@@ -6,10 +6,10 @@ import tvm
 from tvm import relax, te
 from tvm.target import Target
 
-from tunebook._compiler.passes.calls import dtype_of, op_name, rewrite, shape_of
-from tunebook._compiler.passes.flow import Flow, number_of
-from tunebook._compiler.passes.packing import ANCHOR
-from tunebook._tvm.statements import scalar
+from tunebook._ir.calls import dtype_of, op_name, rewrite, shape_of
+from tunebook._ir.flow import Flow, number_of
+from tunebook._ir.kernel_calls import ANCHOR
+from tunebook._ir.statements import scalar
 
 
 def fuse_norms(mod: tvm.IRModule, _: Target) -> tvm.IRModule:

@@ -15,7 +15,7 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tunebook._compiler.passes.calls import (
+from tunebook._ir.calls import (
     BYTES,
     Array,
     calls,
@@ -24,10 +24,10 @@ from tunebook._compiler.passes.calls import (
     rewrite,
     shape_of,
 )
-from tunebook._compiler.passes.flow import Flow, number_of
-from tunebook._compiler.passes.products import LAYOUTS
-from tunebook._compiler.passes.quantized_weights import quantized_weights
-from tunebook._compiler.passes.scaled import Scaled, Term, finite_constant, followed
+from tunebook._ir.flow import Flow, number_of
+from tunebook._kernels.dense.operators import LAYOUTS
+from tunebook._kernels.formats.quantized import quantized_weights
+from tunebook._kernels.formats.scaled import Scaled, Term, finite_constant, followed
 
 #: The operators that give the same result before dequantising as after.
 _KEEP_STEPS = {

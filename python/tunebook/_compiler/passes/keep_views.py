@@ -10,8 +10,8 @@ import tvm
 from tvm import relax, tirx
 from tvm.target import Target
 
-from tunebook._compiler.passes.packing import ALONE
-from tunebook._schedules.analysis import constant
+from tunebook._ir.analysis import constant
+from tunebook._ir.kernel_calls import ALONE
 from tunebook._tvm.processor import cpu_of
 
 _LEAST_ELEMENTS = 2**14

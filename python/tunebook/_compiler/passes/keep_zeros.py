@@ -10,8 +10,8 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tunebook._compiler.passes.calls import dtype_of, op_name, rewrite
-from tunebook._compiler.passes.flow import number_of
+from tunebook._ir.calls import dtype_of, op_name, rewrite
+from tunebook._ir.flow import number_of
 
 
 def keep_zeros(mod: tvm.IRModule, _: Target) -> tvm.IRModule:

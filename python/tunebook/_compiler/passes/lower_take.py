@@ -10,8 +10,8 @@ import tvm
 from tvm import relax, te
 from tvm.target import Target
 
-from tunebook._compiler.passes.calls import op_name, rewrite, shape_of
-from tunebook._schedules.analysis import describe
+from tunebook._ir.analysis import describe
+from tunebook._ir.calls import op_name, rewrite, shape_of
 
 
 def lower_take(mod: tvm.IRModule, _: Target) -> tvm.IRModule:

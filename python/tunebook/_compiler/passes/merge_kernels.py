@@ -7,8 +7,8 @@ import tvm_ffi
 from tvm import relax, tirx
 from tvm.target import Target
 
-from tunebook._compiler.passes.calls import op_name, rewrite
 from tunebook._compiler.passes.fuse import move_variables
+from tunebook._ir.calls import op_name, rewrite
 
 
 def merge_kernels(mod: tvm.IRModule, _: Target) -> tvm.IRModule:

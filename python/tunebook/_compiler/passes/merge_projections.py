@@ -7,7 +7,7 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tunebook._compiler.passes.calls import (
+from tunebook._ir.calls import (
     Array,
     array_of,
     is_weights,
@@ -16,7 +16,7 @@ from tunebook._compiler.passes.calls import (
     shape_of,
     shared_name,
 )
-from tunebook._compiler.passes.flow import Flow
+from tunebook._ir.flow import Flow
 
 
 def merge_projections(mod: tvm.IRModule, _: Target) -> tvm.IRModule:

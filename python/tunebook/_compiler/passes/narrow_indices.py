@@ -6,7 +6,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from tunebook._schedules.analysis import constant, describe, find
+from tunebook._ir.analysis import constant, describe, find
 
 _LIMIT = 2**30
 

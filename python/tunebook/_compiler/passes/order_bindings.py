@@ -9,8 +9,8 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tunebook._compiler.passes.calls import graphs
-from tunebook._schedules.analysis import find
+from tunebook._ir.analysis import find
+from tunebook._ir.calls import graphs
 
 
 def order_bindings(mod: tvm.IRModule, _: Target) -> tvm.IRModule:

@@ -13,14 +13,15 @@ import tvm
 from tvm import relax, te, tirx
 from tvm.target import Target
 
-from tunebook._compiler.passes import products
-from tunebook._compiler.passes.calls import Array, calls, dtype_of, op_name, rewrite, shape_of
-from tunebook._compiler.passes.flow import Flow
-from tunebook._compiler.passes.packing import ANCHOR, blocked
-from tunebook._compiler.passes.products import Packed
-from tunebook._compiler.passes.quantized_weights import QuantizedWeights, quantized_weights
+from tunebook._ir.calls import Array, calls, dtype_of, op_name, rewrite, shape_of
+from tunebook._ir.flow import Flow
+from tunebook._ir.kernel_calls import ANCHOR
+from tunebook._ir.statements import Expr, as_expr, scalar
+from tunebook._kernels.dense import operators
+from tunebook._kernels.dense.operators import Packed
+from tunebook._kernels.formats.packing import blocked
+from tunebook._kernels.formats.quantized import QuantizedWeights, quantized_weights
 from tunebook._tvm.processor import cpu_of
-from tunebook._tvm.statements import Expr, as_expr, scalar
 
 _MANTISSA_BITS, _EXPONENT_OF_ONE = 23, 127
 
@@ -59,7 +60,7 @@ def _matmul(packed: Packed, data: te.Tensor, *tensors: te.Tensor) -> te.Tensor:
             lambda *at: tirx.if_then_else(at[-1] < depth, source[at], scalar(0, "float32")),
             "padded",
         )
-    return products.matmul(data, packed, tensors)
+    return operators.matmul(data, packed, tensors)
 
 
 def _packed(weights: QuantizedWeights, lanes: int) -> Packed | None:

@@ -13,8 +13,7 @@ import tvm
 from tvm import relax, te, tirx
 from tvm.target import Target
 
-from tunebook._compiler.passes import products
-from tunebook._compiler.passes.calls import (
+from tunebook._ir.calls import (
     BYTES,
     Array,
     array_of,
@@ -25,12 +24,13 @@ from tunebook._compiler.passes.calls import (
     shape_of,
     values_of,
 )
-from tunebook._compiler.passes.flow import Flow
-from tunebook._compiler.passes.integer_weights import integer_weights
-from tunebook._compiler.passes.packing import ANCHOR
-from tunebook._compiler.passes.products import LAYOUTS, Window
+from tunebook._ir.flow import Flow
+from tunebook._ir.kernel_calls import ANCHOR
+from tunebook._ir.statements import Expr, as_expr, scalar
+from tunebook._kernels.dense import operators
+from tunebook._kernels.dense.operators import LAYOUTS, Window
+from tunebook._kernels.formats.integers import integer_weights
 from tunebook._tvm.processor import Cpu, cpu_of
-from tunebook._tvm.statements import Expr, as_expr, scalar
 
 # Every whole number up to this is a float32.
 _EXACT_IN_FLOATS = 2**24
@@ -71,7 +71,7 @@ def pack_integers(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         if window is None or not _is_single(data.zero):
             return None
         product = _Product(builder, cpu, data, window, groups)
-        if products.is_depthwise(weights, groups):
+        if operators.is_depthwise(weights, groups):
             return product.depthwise(weights)
         return product.of(weights)
 
@@ -138,7 +138,7 @@ class _Product:
     def _of_int8(self, weights: Array) -> Any:
         totals, groups = weights.reshape(len(weights), -1).sum(1, dtype="int32"), self.groups
         if self.window is not None:
-            weights, groups = products.widened_groups(weights, groups, self.cpu.lanes(4))
+            weights, groups = operators.widened_groups(weights, groups, self.cpu.lanes(4))
         depth = weights.shape[1]
         found = integer_weights(np.moveaxis(weights, 1, -1), self.cpu, may_repeat=groups == 1)
         packed, dtype = found.packed, found.dot.dtype
@@ -146,8 +146,8 @@ class _Product:
 
         def formula(data: te.Tensor, *tensors: te.Tensor) -> te.Tensor:
             if self.window is None:
-                return products.matmul(data, packed, tensors)
-            return products.convolution(data, self.window, (groups, depth), packed, tensors)
+                return operators.matmul(data, packed, tensors)
+            return operators.convolution(data, self.window, (groups, depth), packed, tensors)
 
         sums = self._call(formula, packed.constants, dtype, channels, found.repeated, self.name)
         if dtype not in BYTES:
@@ -167,7 +167,7 @@ class _Product:
 
         def formula(image: te.Tensor, filters: te.Tensor) -> te.Tensor:
             assert self.window is not None
-            sums = products.depthwise(image, self.window, filters)
+            sums = operators.depthwise(image, self.window, filters)
             return te.compute(sums.shape, lambda *at: sums[at].astype("int32"), "whole")
 
         name = f"depthwise_{self.name}"
@@ -250,4 +250,4 @@ class _Product:
             return te.compute(shape, lambda *at: element(list(at)), "staged")
         origin = [as_expr(0)] * len(shape)
         filler = converted(zero_at(origin), origin) if dtype in BYTES else scalar(0, dtype)
-        return products.padded(element, shape, self.window.padding, filler)
+        return operators.padded(element, shape, self.window.padding, filler)

@@ -8,8 +8,8 @@ import tvm
 from tvm import relax, te, topi
 from tvm.target import Target
 
-from tunebook._compiler.passes import halves, products
-from tunebook._compiler.passes.calls import (
+from tunebook._compiler.passes.lower_take import takes_rows
+from tunebook._ir.calls import (
     Array,
     array_of,
     calls,
@@ -20,14 +20,16 @@ from tunebook._compiler.passes.calls import (
     shape_of,
     values_of,
 )
-from tunebook._compiler.passes.flow import Flow, sizes_of
-from tunebook._compiler.passes.lower_take import takes_rows
-from tunebook._compiler.passes.operands import chosen_operand
-from tunebook._compiler.passes.packing import ANCHOR, INJECTIVE, blocked
-from tunebook._compiler.passes.products import LAYOUTS, Packed, Window
-from tunebook._compiler.passes.winograd import by_winograd
+from tunebook._ir.flow import Flow, sizes_of
+from tunebook._ir.kernel_calls import ANCHOR, INJECTIVE
+from tunebook._ir.statements import scalar
+from tunebook._kernels.dense import operators
+from tunebook._kernels.dense.operators import LAYOUTS, Packed, Window
+from tunebook._kernels.formats import halves
+from tunebook._kernels.formats.packing import blocked
+from tunebook._kernels.operands import chosen_operand
+from tunebook._kernels.winograd.matching import by_winograd
 from tunebook._tvm.processor import Cpu, cpu_of
-from tunebook._tvm.statements import scalar
 
 
 def is_packable(call: Any) -> bool:
@@ -82,7 +84,7 @@ def _packed(weights: Array, cpu: Cpu) -> Packed:
 
 def _matmul(builder: relax.BlockBuilder, data: Any, packed: Packed) -> Any:
     def matmul(data: te.Tensor, *tensors: te.Tensor) -> te.Tensor:
-        return products.matmul(data, packed, tensors)
+        return operators.matmul(data, packed, tensors)
 
     return builder.call_te(matmul, data, *packed.constants, primfunc_attrs=ANCHOR)
 
@@ -120,10 +122,10 @@ def _convolution(
     if (window := Window.of(call, weights)) is None:
         return None
     padding, rank, packed = window.padding, len(window.sizes), None
-    if products.is_depthwise(weights, groups):
+    if operators.is_depthwise(weights, groups):
         constants = [relax.const(np.ascontiguousarray(np.moveaxis(weights[:, 0], 0, -1)))]
     else:
-        weights, groups = products.widened_groups(weights, groups, lanes)
+        weights, groups = operators.widened_groups(weights, groups, lanes)
         if (window.sizes, groups, window.strides, window.dilation) == ([3, 3], 1, [1, 1], [1, 1]):
             replacement = by_winograd(builder, mod, flow, var, call, weights, cpu)
             if replacement is not None:
@@ -138,13 +140,13 @@ def _convolution(
         image, held = tensors[0], dict(zip(operand.sources, tensors, strict=False))
         if call.args[0] not in held:
             element = functools.partial(operand.element, held)
-            image = products.padded(element, sizes, padding, scalar(0, "float32"))
+            image = operators.padded(element, sizes, padding, scalar(0, "float32"))
         elif any(padding):
             before, after = (0, *padding[:rank], 0), (0, *padding[rank:], 0)
             image = topi.nn.pad(image, before, after, name="padded")
         if packed is None:
-            return products.depthwise(image, window, tensors[-1])
-        return products.convolution(image, window, (groups, weights.shape[1]), packed, tensors[-1:])
+            return operators.depthwise(image, window, tensors[-1])
+        return operators.convolution(image, window, (groups, weights.shape[1]), packed, tensors[-1:])
 
     name = "depthwise_" * (packed is None) + op_name(call).removeprefix("nn.")
     return builder.call_te(

@@ -10,8 +10,8 @@ import tvm
 from tvm import relax, tirx
 from tvm.target import Target
 
-from tunebook._compiler.passes.calls import dtype_of, op_name, rewrite, shape_of
-from tunebook._schedules.analysis import describe, find
+from tunebook._ir.analysis import describe, find
+from tunebook._ir.calls import dtype_of, op_name, rewrite, shape_of
 
 
 def restore_clips(mod: tvm.IRModule, _: Target) -> tvm.IRModule:

@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
 
-from tunebook._tvm.statements import substituted
+from tunebook._ir.statements import substituted
 
 
 def spell_sizes(mod: tvm.IRModule, _: Target) -> tvm.IRModule:

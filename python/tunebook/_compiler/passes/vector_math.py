@@ -14,7 +14,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tunebook._schedules.analysis import call_name, find
+from tunebook._ir.analysis import call_name, find
 
 Expr = Any
 

@@ -14,8 +14,8 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from tunebook._compiler.passes.flow import bounds_of, size_at
-from tunebook._schedules.analysis import Stage, describe, find
+from tunebook._ir.analysis import Stage, describe, find
+from tunebook._ir.flow import bounds_of, size_at
 
 # Over this many equal terms, one accumulator is off by up to 2e-5.
 _MOST_TERMS = 1024

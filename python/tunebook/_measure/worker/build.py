@@ -8,6 +8,7 @@ import tvm_ffi
 
 from tunebook._compiler import link
 from tunebook._compiler.pipeline import finish_kernel
+from tunebook._ir.lowering import build_kernels
 from tunebook._measure.jobs import (
     LINKING,
     Allow,
@@ -22,7 +23,6 @@ from tunebook._measure.worker.devices import Report
 from tunebook._measure.worker.failures import failure_of
 from tunebook._records.notes import trace_digest, trace_text
 from tunebook._tvm import meta_schedule, targets
-from tunebook._tvm.lowering import build_kernels
 from tunebook._tvm.messages import reason
 from tunebook._tvm.upgrade import upgrade_trace
 from tunebook._tvm.workloads import workload_module

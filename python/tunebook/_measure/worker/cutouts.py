@@ -18,10 +18,10 @@ from tvm.target import Target
 from tunebook._comparing import compare
 from tunebook._compiler import link, pipeline
 from tunebook._compiler.build import build, substitute
-from tunebook._compiler.choices import Asked
 from tunebook._compiler.kernels import kernels_of
 from tunebook._compiler.lifting import with_weights, without_weights
 from tunebook._dispatch.lookup import Dispatch
+from tunebook._kernels.choices import Asked
 from tunebook._measure.cutout_jobs import BuildCutout, RaceCutouts, weights_file
 from tunebook._measure.jobs import Failure
 from tunebook._measure.worker.devices import Report

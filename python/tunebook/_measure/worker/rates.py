@@ -11,9 +11,9 @@ import tvm
 from tvm import te
 from tvm.target import Target
 
+from tunebook._ir.lowering import build_kernels
 from tunebook._measure.jobs import Rates
 from tunebook._measure.worker.cold import Arena
-from tunebook._tvm.lowering import build_kernels
 from tunebook._tvm.processor import cpu_of
 
 # A tile of so many rows and two vectors keeps every multiplier busy, and fits sixteen registers.

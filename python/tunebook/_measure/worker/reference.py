@@ -12,12 +12,12 @@ import tvm
 
 from tunebook._comparing import compare
 from tunebook._compiler.inputs import index_limit, written_params
+from tunebook._ir.analysis import constant, describe, find
+from tunebook._ir.lowering import build_kernels
 from tunebook._runtime.arguments import Array
 from tunebook._runtime.dtypes import numpy_dtype
 from tunebook._runtime.inputs import random_array
-from tunebook._schedules.analysis import constant, describe, find
 from tunebook._tvm import targets
-from tunebook._tvm.lowering import build_kernels
 
 # Above this many steps the unscheduled kernel would take longer to run than to build.
 _SLOW_STEPS = 2**25

@@ -3,11 +3,11 @@
 import tvm
 from tvm.s_tir import Schedule
 
-from tunebook._schedules.analysis import describe
+from tunebook._ir.analysis import describe
+from tunebook._kernels.sketch import Sketch
 from tunebook._schedules.base_backend import Backend
 from tunebook._schedules.gpu import dlight, limits, threads
 from tunebook._schedules.gpu.bound_tiles import BoundTiles
-from tunebook._schedules.sketch import Sketch
 
 
 class GpuBackend(Backend):

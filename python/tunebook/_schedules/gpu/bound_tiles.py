@@ -8,9 +8,9 @@ from typing import Any
 import tvm
 from tvm.target import Target
 
-from tunebook._schedules.analysis import Stage, describe
+from tunebook._ir.analysis import Stage, describe
+from tunebook._kernels.sketch import Point, at_most
 from tunebook._schedules.gpu.limits import Limits
-from tunebook._schedules.sketch import Point, at_most
 from tunebook._schedules.traced import Traced
 
 # Stock's post-processing refuses more.

@@ -5,9 +5,9 @@ import contextlib
 import tvm
 from tvm.target import Target
 
-from tunebook._schedules.analysis import Stage
+from tunebook._ir.analysis import Stage
+from tunebook._kernels.sketch import Sketch
 from tunebook._schedules.gpu.limits import verify
-from tunebook._schedules.sketch import Sketch
 from tunebook._schedules.traced import Stored
 from tunebook._tvm import meta_schedule
 from tunebook._tvm.targets import as_json

@@ -8,7 +8,7 @@ from tvm.s_tir import Schedule
 from tvm.target import Target
 
 from tunebook._errors import TunebookError
-from tunebook._schedules.analysis import constant
+from tunebook._ir.analysis import constant
 
 # After these passes, thread extents and the sizes of shared buffers can be read off.
 _LOWERING = (

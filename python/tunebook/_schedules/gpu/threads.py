@@ -8,9 +8,9 @@ import tvm
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
-from tunebook._schedules.analysis import Stage, describe, find
+from tunebook._ir.analysis import Stage, describe, find
+from tunebook._kernels.sketch import Point, Sketch, at_most, extent, fuse, try_inline
 from tunebook._schedules.gpu.limits import Limits, verify
-from tunebook._schedules.sketch import Point, Sketch, at_most, extent, fuse, try_inline
 
 # With fewer results than this, the threads of a block share each long reduction.
 _FEW_RESULTS = 8192

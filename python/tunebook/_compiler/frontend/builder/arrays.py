@@ -20,8 +20,8 @@ from tunebook._compiler.frontend.builder.sizes import (
     spell,
 )
 from tunebook._compiler.frontend.builder.tensor import Array, Tensor
-from tunebook._compiler.passes.halves import widened
-from tunebook._tvm.statements import as_expr, scalar
+from tunebook._ir.statements import as_expr, scalar
+from tunebook._kernels.formats.halves import widened
 
 # A constant is spread over at most this many elements. A kernel makes a larger tensor.
 _LARGEST_SPREAD = 2**20

@@ -8,7 +8,7 @@ from tunebook._compiler.frontend.builder.kernels import compute
 from tunebook._compiler.frontend.builder.sizes import ShapeError, Size, is_fixed
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.passes.check_indices import REQUIRED
-from tunebook._tvm.statements import scalar
+from tunebook._ir.statements import scalar
 
 
 def require(condition: Tensor, cause: str) -> None:

@@ -17,7 +17,7 @@ from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.graph import Graph, tensor_type
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_same
 from tunebook._compiler.frontend.builder.tensor import Tensor
-from tunebook._tvm.statements import as_expr
+from tunebook._ir.statements import as_expr
 
 #: A shape in which None stands for a size that is only known from the tensor itself.
 Pattern = list[Size | None]

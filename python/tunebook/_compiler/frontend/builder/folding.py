@@ -10,7 +10,7 @@ from tvm import tirx
 
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Sizes
 from tunebook._compiler.frontend.builder.tensor import Array
-from tunebook._tvm.statements import scalar
+from tunebook._ir.statements import scalar
 
 # Shapes are short. A longer tensor of expressions is better computed by a kernel.
 _MOST_EXPRESSIONS = 64

@@ -27,7 +27,7 @@ from tunebook._compiler.frontend.builder.sizes import (
     spell,
 )
 from tunebook._compiler.frontend.builder.tensor import WIDER, Array, Tensor
-from tunebook._tvm.statements import as_expr, scalar
+from tunebook._ir.statements import as_expr, scalar
 
 _COMPARISONS = ("equal", "less", "less_equal", "greater", "greater_equal")
 # LLVM leaves a float that does not fit undefined. By way of these types it wraps, as in PyTorch.

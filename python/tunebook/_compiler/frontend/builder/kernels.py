@@ -8,9 +8,8 @@ from tvm import relax, te
 
 from tunebook._compiler.frontend.builder.sizes import Size, has_value
 from tunebook._compiler.frontend.builder.tensor import Tensor
-from tunebook._compiler.passes.handwritten import call_kernel, handwritten
-from tunebook._compiler.passes.packing import ALONE
-from tunebook._tvm.statements import as_expr, new_buffer, scalar, writing
+from tunebook._ir.kernel_calls import ALONE, call_kernel, handwritten
+from tunebook._ir.statements import as_expr, new_buffer, scalar, writing
 
 if TYPE_CHECKING:
     from tunebook._compiler.frontend.builder.graph import Graph

@@ -8,8 +8,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tunebook._schedules.analysis import find
-from tunebook._tvm.statements import as_expr, substituted
+from tunebook._ir.analysis import find
+from tunebook._ir.statements import as_expr, substituted
 
 #: An ``int``, or one of TVM's integer expressions.
 Size = Any

@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 
 from tunebook._compiler.frontend.builder.sizes import RefusalError, ShapeError, Size, is_fixed
-from tunebook._compiler.passes.quantized_weights import QuantizedWeights
+from tunebook._kernels.formats.quantized import QuantizedWeights
 
 if TYPE_CHECKING:
     from tunebook._compiler.frontend.builder.graph import Graph

@@ -9,7 +9,7 @@ from tunebook._compiler.frontend.builder.kernels import compute
 from tunebook._compiler.frontend.builder.sizes import RefusalError
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import MICROSOFT, Node, converts, one_of
-from tunebook._compiler.passes.quantized_weights import QuantizedWeights
+from tunebook._kernels.formats.quantized import QuantizedWeights
 
 
 def _unpacked(packed: Tensor, bits: int, count: int) -> Tensor:

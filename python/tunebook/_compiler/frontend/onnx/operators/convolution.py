@@ -13,7 +13,7 @@ from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fix
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts, integers
 from tunebook._compiler.frontend.onnx.operators.window import Window, relax_padding
-from tunebook._tvm.statements import scalar
+from tunebook._ir.statements import scalar
 
 
 def convolve(x: Tensor, weights: Tensor, window: Window, groups: int) -> Tensor:

@@ -27,7 +27,7 @@ from tunebook._compiler.frontend.onnx.operators.attention import (
     split_heads,
 )
 from tunebook._compiler.frontend.onnx.operators.quantization import integer_matmul
-from tunebook._tvm.statements import scalar
+from tunebook._ir.statements import scalar
 
 
 def _padding_bias(mask: Tensor, key: Tensor, penalty: float) -> Tensor:

@@ -13,7 +13,7 @@ from tunebook._compiler.frontend.builder.kernels import compute, sequential
 from tunebook._compiler.frontend.builder.sizes import ShapeError, Size
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import choose, converts, one_of
-from tunebook._tvm.statements import loops, store
+from tunebook._ir.statements import loops, store
 
 _COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
     "none": lambda _, new: new,

@@ -13,7 +13,7 @@ from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts
 from tunebook._compiler.frontend.onnx.operators.indexing import scatter
 from tunebook._compiler.frontend.onnx.operators.window import Window, relax_padding
-from tunebook._tvm.statements import as_expr
+from tunebook._ir.statements import as_expr
 
 Pads = Sequence[tuple[Size, Size]]
 

@@ -13,8 +13,8 @@ from tunebook._compiler.frontend.onnx.files import dtype_of
 from tunebook._compiler.frontend.onnx.node import MICROSOFT, Node, converts
 from tunebook._compiler.frontend.onnx.operators.convolution import convolve
 from tunebook._compiler.frontend.onnx.operators.window import Window
-from tunebook._compiler.passes.calls import BYTES
-from tunebook._compiler.passes.quantized_weights import QuantizedWeights
+from tunebook._ir.calls import BYTES
+from tunebook._kernels.formats.quantized import QuantizedWeights
 
 _NARROW_LIMITS = {"int4": (-8, 7), "uint4": (0, 15)}
 

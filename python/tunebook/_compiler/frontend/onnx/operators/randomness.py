@@ -19,7 +19,7 @@ from tunebook._compiler.frontend.onnx.noise import (
     HASH_ROUNDS,
     fixed_key,
 )
-from tunebook._tvm.statements import as_expr, scalar, store, when
+from tunebook._ir.statements import as_expr, scalar, store, when
 
 
 def _mixed(x: Any) -> Any:

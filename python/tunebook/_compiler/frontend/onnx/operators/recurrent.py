@@ -18,7 +18,7 @@ from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, choose, converts
 from tunebook._compiler.passes.check_indices import SAFE_INDICES
 from tunebook._compiler.passes.vector_math import with_vector_math
-from tunebook._tvm.statements import as_expr, loop, loops, scalar, scratch, store
+from tunebook._ir.statements import as_expr, loop, loops, scalar, scratch, store
 
 _LANES = 16
 # A step with fewer multiplications than this is not worth waking other threads for.

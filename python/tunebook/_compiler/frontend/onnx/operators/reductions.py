@@ -9,7 +9,7 @@ from tunebook._compiler.frontend.builder.kernels import sequential
 from tunebook._compiler.frontend.builder.sizes import LARGEST, ShapeError, has_value
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts, integers
-from tunebook._tvm.statements import Variable, loop, loops, store
+from tunebook._ir.statements import Variable, loop, loops, store
 
 Reducer = Callable[[Tensor, Sequence[int], bool], Tensor]
 

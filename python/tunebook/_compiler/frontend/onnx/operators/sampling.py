@@ -16,7 +16,7 @@ from tunebook._compiler.frontend.onnx.node import Node, choose, converts, one_of
 from tunebook._compiler.frontend.onnx.operators.convolution import with_bias
 from tunebook._compiler.frontend.onnx.operators.resize import cubic_weight, linear_weight
 from tunebook._compiler.frontend.onnx.operators.window import Window
-from tunebook._tvm.statements import Variable, loop, loops, scalar, store, when
+from tunebook._ir.statements import Variable, loop, loops, scalar, store, when
 
 _OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 # A place this many pixels out is beyond any image, and still fits an integer.

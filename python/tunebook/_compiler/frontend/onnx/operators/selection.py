@@ -12,7 +12,7 @@ from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts
 from tunebook._compiler.frontend.onnx.operators.indexing import gather_elements
 from tunebook._compiler.frontend.onnx.operators.reductions import running
-from tunebook._tvm.statements import Variable, as_expr, loop, loops, repeat_while, store, when
+from tunebook._ir.statements import Variable, as_expr, loop, loops, repeat_while, store, when
 
 #: Tells, within one row, whether the entry at one place ranks after that at another.
 Comparison = Callable[[tuple[Any, ...], Any, Any], Any]

@@ -19,7 +19,7 @@ from tunebook._compiler.frontend.builder.sizes import (
 )
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, choose, converts, integers
-from tunebook._tvm.statements import as_expr
+from tunebook._ir.statements import as_expr
 
 
 @converts("Reshape")

@@ -14,7 +14,7 @@ from tunebook._compiler.frontend.builder.sizes import RefusalError
 from tunebook._compiler.frontend.builder.tensor import Array, Tensor
 from tunebook._compiler.frontend.onnx.node import ML, Node, converts, one_of
 from tunebook._compiler.passes.check_indices import with_safe_indices
-from tunebook._tvm.statements import Variable, loops, store
+from tunebook._ir.statements import Variable, loops, store
 
 
 @converts("ZipMap", domain=ML)

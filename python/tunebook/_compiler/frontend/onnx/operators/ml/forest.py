@@ -15,7 +15,7 @@ from tunebook._compiler.frontend.builder.kernels import sequential
 from tunebook._compiler.frontend.builder.sizes import RefusalError
 from tunebook._compiler.frontend.builder.tensor import Array, Tensor
 from tunebook._compiler.passes.check_indices import with_safe_indices
-from tunebook._tvm.statements import Variable, as_expr, loop, repeat_while, store, when
+from tunebook._ir.statements import Variable, as_expr, loop, repeat_while, store, when
 
 #: The comparisons of a feature with a threshold, in the order of their numbers in TreeEnsemble.
 MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ")

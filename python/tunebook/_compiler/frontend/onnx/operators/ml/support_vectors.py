@@ -21,7 +21,7 @@ from tunebook._compiler.frontend.onnx.operators.ml.scores import (
     class_labels,
     transformed,
 )
-from tunebook._tvm.statements import (
+from tunebook._ir.statements import (
     Variable,
     as_expr,
     loop,

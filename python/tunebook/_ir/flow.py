@@ -1,0 +1,97 @@
+"""What makes each variable of a graph, and what uses it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from tunebook._ir.analysis import constant, find
+from tunebook._ir.calls import array_of, graphs, op_name
+from tunebook._ir.statements import as_expr, substituted
+
+
+class Flow:
+    """Only dataflow variables are followed, so a pattern never reaches into another block."""
+
+    def __init__(self, mod: tvm.IRModule) -> None:
+        self._values: dict[Any, Any] = {}
+        self._users: dict[Any, list[Any]] = defaultdict(list)
+        for _, func in graphs(mod):
+            for binding in (binding for block in func.body.blocks for binding in block.bindings):
+                if isinstance(binding, relax.VarBinding):
+                    self._values[binding.var] = binding.value
+                for var in relax.analysis.free_vars(binding.value):
+                    self._users[var].append(binding.var)
+
+    def value(self, var: Any) -> Any:
+        return self._values.get(var)
+
+    def maker(self, expr: Any, *names: str) -> Any:
+        """Return the call that makes a value, if it is of one of these operators, or of any."""
+        call = self._values.get(expr) if isinstance(expr, relax.DataflowVar) else None
+        return (
+            call
+            if isinstance(call, tvm.ir.Call) and op_name(call) in (names or [op_name(call)])
+            else None
+        )
+
+    def users(self, var: Any) -> list[Any]:
+        """Return the variables whose values read this one."""
+        return self._users[var]
+
+    def sole_user(self, var: Any, *names: str) -> Any:
+        """Return the one variable that reads this one, if one of these operators makes it."""
+        if not isinstance(var, relax.DataflowVar) or len(self._users[var]) != 1:
+            return None
+        (user,) = self._users[var]
+        call = self._values.get(user)
+        return user if isinstance(call, tvm.ir.Call) and op_name(call) in names else None
+
+
+def sizes_of(expr: Any) -> list[Any] | None:
+    """Return a tensor's sizes, as numbers where they are fixed."""
+    shape = getattr(expr.ty, "shape", None)
+    if not isinstance(shape, relax.ShapeExpr):
+        return None
+    return [size if constant(size) is None else constant(size) for size in shape.values]
+
+
+def number_of(expr: Any) -> float | None:
+    """Return the value of a constant that has one element."""
+    is_single = isinstance(expr, tvm.ir.GenericConst) and all(
+        size == 1 for size in sizes_of(expr) or ()
+    )
+    array = array_of(expr) if is_single else None
+    return None if array is None else float(array.item())
+
+
+def likely_size(low: int, high: int) -> int:
+    """Return the middle of a range by ratio, since sizes matter by their order of magnitude."""
+    return max(low, round(math.sqrt(max(low, 1) * high)))
+
+
+def bounds_of(mod: tvm.IRModule) -> dict[str, tuple[int, int]]:
+    """Return the range of each of a model's dimensions that vary."""
+    attrs = mod["main"].attrs if "main" in mod else {}
+    lowest, highest = (attrs.get(f"tir_var_{side}_bound") or {} for side in ("lower", "upper"))
+    return {str(name): (int(lowest.get(name, 1)), int(highest[name])) for name in highest}
+
+
+def likely_shape(mod: tvm.IRModule, tensor: Any) -> list[int] | None:
+    """Return a tensor's sizes when those of the inputs are in the middle of their ranges."""
+    shape = shape_at(tensor, {name: likely_size(*ends) for name, ends in bounds_of(mod).items()})
+    return shape and [max(size, 1) for size in shape]
+
+
+def shape_at(tensor: Any, dims: Mapping[str, int]) -> list[int] | None:
+    """Return a tensor's sizes when the named dimensions have these, or None if that leaves any."""
+    numbers = [size_at(as_expr(size), dims) for size in sizes_of(tensor) or ()]
+    return None if None in numbers else [number or 0 for number in numbers]
+
+
+def size_at(size: Any, dims: Mapping[str, int]) -> int | None:
+    values = {var: as_expr(dims[var.name]) for var in find(size, tvm.ir.Var) if var.name in dims}
+    return constant(tvm.sym.Analyzer().simplify(substituted(size, values)))

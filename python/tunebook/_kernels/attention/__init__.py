@@ -1,0 +1,1 @@
+"""A matmul, a softmax and a matmul as one kernel."""

@@ -1,0 +1,101 @@
+"""What a pass would decide by a rule, and measuring may decide better.
+
+A pass calls ``ask`` and does as it is told. Every option must give the same values, up to rounding.
+With no database the answer is the rule's default; ``_tuning.graph_search`` finds better ones.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import tvm
+
+from tunebook._ir.flow import likely_shape, sizes_of
+
+
+class Site(NamedTuple):
+    """Where a choice arises. It holds no names, so equal layers of any model are one site."""
+
+    #: What is chosen, such as "convolution".
+    kind: str
+    #: What stays the same at another batch or length, such as the channels and the window.
+    form: str
+    #: The sizes that change with the model's inputs.
+    sizes: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.kind} ({self.form}; {'x'.join(map(str, self.sizes))})"
+
+
+@dataclass(frozen=True)
+class Question:
+    site: Site
+    #: Each option with a rough cost, in multiply-adds. Databases store the options' names, so a
+    #: name must keep its meaning.
+    costs: Mapping[str, float]
+    default: str
+    #: The variables of the pass's graph that the answer changes the making of. Measuring takes
+    #: these, what lies between them, the copies before them and the element-wise work after them.
+    variables: Sequence[Any]
+
+
+#: Returns one of a question's options.
+Answers = Callable[[Question], str]
+#: How a kernel's writer asks for a number: by its name, its options and its default. Each
+#: option comes with a rough cost on any scale.
+Choose = Callable[[str, Mapping[int, float], int], int]
+
+_answers = contextvars.ContextVar[Answers]("answers")
+
+
+def site_at(mod: tvm.IRModule, kind: str, form: str, tensor: Any) -> Site | None:
+    """Return the site of a choice about a tensor, or None if its sizes depend on the data.
+
+    Kernels for a range of sizes are written differently, so a range is a form of its own.
+    """
+    shape = likely_shape(mod, tensor)
+    is_fixed = all(isinstance(size, int) for size in sizes_of(tensor) or ())
+    return Site(kind, form if is_fixed else f"{form}, ranged", tuple(shape)) if shape else None
+
+
+def by_rule(question: Question) -> str:
+    return question.default
+
+
+def ask(site: Site, costs: Mapping[str, float], default: str, variables: Sequence[Any]) -> str:
+    """Return the option to take. Only the first step of a ``Pass`` may ask."""
+    if len(costs) == 1:
+        return default
+    return _answers.get(by_rule)(Question(site, costs, default, variables))
+
+
+def numbers_at(site: Site, cost: float, variables: Sequence[Any]) -> Choose:
+    """Return a way to ask for numbers, each at a site like this one, whose cost is ``cost``."""
+
+    def choose(name: str, options: Mapping[int, float], default: int) -> int:
+        costs = {str(option): cost * own / options[default] for option, own in options.items()}
+        return int(ask(site._replace(kind=f"{site.kind} {name}"), costs, str(default), variables))
+
+    return choose
+
+
+@contextlib.contextmanager
+def answering(answers: Answers) -> Iterator[None]:
+    token = _answers.set(answers)
+    try:
+        yield
+    finally:
+        _answers.reset(token)
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A question, its answer, and all that is needed to go on from there with another."""
+
+    question: Question
+    answer: str
+    pass_name: str
+    #: The module that the pass was given.
+    graph: Any

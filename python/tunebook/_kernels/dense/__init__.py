@@ -1,0 +1,1 @@
+"""Matmuls, convolutions and pools, in register tiles whose loops we write ourselves."""

@@ -1,0 +1,253 @@
+"""Writes the loops of one point of the panels sketch. ``panels`` shows them."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tvm import tirx
+
+from tunebook._ir.analysis import constant
+from tunebook._ir.formulas import Formula, Place, ceiling
+from tunebook._ir.statements import (
+    Expr,
+    Variable,
+    apart,
+    coordinates,
+    is_equal,
+    loop,
+    loops,
+    prefetch,
+    scratch,
+    store,
+    when,
+)
+from tunebook._kernels.dense.shape import PanelShape, panel_shape
+from tunebook._kernels.dense.steps import WideningStep, step_of
+from tunebook._kernels.rows.writer import write_lines
+from tunebook._kernels.sketch import Point
+from tunebook._tvm.processor import Cpu
+
+# With this many panels for each core, an uneven share of them costs little.
+_EVEN_ENOUGH = 8
+# Fewer steps than this are not worth waking other threads for.
+_LEAST_PARALLEL = 2**16
+
+
+def write_panels(formulas: Sequence[Formula], cpu: Cpu, point: Point) -> None:
+    shape = panel_shape([formula.stage for formula in formulas], cpu)
+    assert shape is not None, "inlining leaves the heaviest reduction as it was"
+    anchor, later = formulas[shape.anchor.index], formulas[shape.anchor.index + 1 :]
+    epilogue = later[0] if len(later) == 1 and _can_follow(anchor, later[0], shape) else None
+    write_lines(formulas[: shape.anchor.index], cpu, 2, may_be_parallel=True)
+    _Writer(anchor, epilogue, shape, cpu, point).write()
+    write_lines([] if epilogue else later, cpu, 2, may_be_parallel=True)
+
+
+def _can_follow(anchor: Formula, later: Formula, shape: PanelShape) -> bool:
+    """Tell whether a stage can take each of the anchor's results as soon as it is made."""
+    stage = later.stage
+    reads = stage.loads(anchor.stage.write.buffer)
+    if anchor.stage.is_output or stage.reduced or len(stage.extents) != shape.vector + 1:
+        return False
+    return (
+        all(stage.is_aligned(access) for access in (*reads, stage.write))
+        and all(is_equal(anchor.extent(a), later.extent(a)) for a in range(shape.vector))
+        and (stage.extents[-1] or math.inf) <= shape.blocks * shape.lanes
+    )
+
+
+class _Writer:
+    def __init__(
+        self, anchor: Formula, epilogue: Formula | None, shape: PanelShape, cpu: Cpu, point: Point
+    ) -> None:
+        self.anchor, self.epilogue, self.shape, self.cpu = anchor, epilogue, shape, cpu
+        self.rows, self.vectors, self.point = point["rows"], point["vectors"], point
+        self.all_rows = anchor.count(shape.row_axes)
+        self.panels = -(-shape.blocks // self.vectors)
+        length = shape.anchor.extents[shape.cut]
+        self.slices = 1 if length is None else length // point["depth"]
+        self.depth = anchor.extent(shape.cut) if self.slices == 1 else anchor.index(point["depth"])
+        self.most_tiles = -(-point["chunk"] // self.rows)
+        self.step = step_of(anchor, shape, self.vectors, cpu)
+        self.step_axes = [a for a in shape.stepped if a == shape.cut or anchor.long([a])]
+        self.step_extents = [
+            self.depth if axis == shape.cut else anchor.extent(axis) for axis in self.step_axes
+        ]
+
+    def write(self) -> None:
+        anchor, shape, cores = self.anchor, self.shape, self.cpu.cores
+        tiles, batch = ceiling(self.all_rows, self.rows), anchor.count(shape.batch_axes)
+        chunks = ceiling(tiles, self.most_tiles)
+        # More chunks than the cache asks for give each core the same number of jobs.
+        jobs = self.panels * (constant(batch) or 1)
+        if jobs < _EVEN_ENOUGH * cores:
+            multiple = cores // math.gcd(cores, jobs)
+            chunks = tirx.min(ceiling(chunks, multiple) * multiple, tiles)
+        is_small = None not in shape.anchor.extents and shape.anchor.size() < _LEAST_PARALLEL
+        extents = [*anchor.extents(shape.batch_axes), chunks, anchor.index(self.panels)]
+        with loop(
+            batch * chunks * self.panels, "serial" if is_small or cores == 1 else "parallel"
+        ) as job:
+            *outer, chunk, panel = map(self.held, coordinates(job, extents))
+            self.job = dict(zip(shape.batch_axes, outer, strict=True))
+            first, end = (
+                self.held(
+                    tirx.truncdiv((chunk + n).astype("int64") * tiles, chunks.astype("int64"))
+                )
+                for n in (0, 1)
+            )
+            self.likely_tiles = max(1, (constant(tiles) or self.vectors) // (constant(chunks) or 1))
+            widens = bool(self.point.get("widen")) and isinstance(self.step, WideningStep)
+            if widens and shape.rows is None:
+                # One tile alone has nobody to share the widened weights with.
+                with when(tiles > 1):
+                    self.write_job(panel, first, end - first, widens)
+                with when(tiles <= 1):
+                    self.likely_tiles = 1
+                    self.write_job(panel, first, end - first, False)
+            else:
+                self.write_job(panel, first, end - first, widens)
+
+    def held(self, value: Expr) -> Expr:
+        """Work out an index once. TVM would otherwise analyse its formula at every use."""
+        if constant(value) is not None:
+            return self.anchor.index(value)
+        return Variable(value, str(self.anchor.index(0).ty.dtype)).value
+
+    def write_job(self, panel: Expr, first_tile: Expr, tiles: Expr, widens: bool) -> None:
+        """With ``widens``, narrow weights are widened once for all the tiles of a slice."""
+        anchor, index = self.anchor, self.anchor.index
+        is_cut = self.slices > 1
+        size = [(self.most_tiles if is_cut else 1) * self.rows, self.vectors, self.shape.lanes]
+        self.results = scratch(size, anchor.dtype)
+        self.columns = lambda vector: self.block(panel, vector) * self.shape.lanes
+        with loop(index(self.slices)) as part:
+            self.part = part
+            self.wide = self.widened_slice() if widens else None
+            with loop(tiles) as tile:
+                self.tile, self.slot = tile, tile * self.rows if is_cut else index(0)
+                start = self.held((first_tile + tile) * self.rows)
+                left = self.held(tirx.min(self.all_rows - start, index(self.rows)))
+                heights = self.heights()
+                for lower, height in zip([0, *heights], heights, strict=False):
+                    with when(tirx.all(left > lower, left <= height) if heights[1:] else True):
+                        self.write_tile(panel, start, height)
+                with when(part == self.slices - 1), apart("epilogue"):
+                    self.write_epilogue(panel, start, left)
+
+    @contextlib.contextmanager
+    def steps(self) -> Iterator[tuple[Sequence[Expr], Place]]:
+        """Run through the present slice. Give the loops' own values, and the place of the step."""
+        cut = self.shape.cut
+        with loops(self.step_extents) as values:
+            step = dict(zip(self.step_axes, values, strict=True))
+            yield values, {**self.job, **step, cut: self.part * self.depth + step[cut]}
+
+    def widened_slice(self) -> Any:
+        assert isinstance(self.step, WideningStep)
+        shape = self.shape
+        inner = 1 if shape.inner is None else shape.anchor.size([shape.inner])
+        wide = scratch([*self.step_extents, inner, self.vectors, shape.lanes], self.anchor.dtype)
+        with self.steps() as (values, step):
+            self.step.widen(wide, values, step, self.columns)
+        return wide
+
+    def heights(self) -> list[int]:
+        """Return the tiles that the kernel has code for. A partial one takes the next up."""
+        total = self.shape.rows
+        if total is None:
+            return sorted({1, -(-self.rows // 2), self.rows})
+        return sorted({min(total, self.rows), total % self.rows} - {0})
+
+    def row_place(self, row: Expr) -> Place:
+        indices = coordinates(row, self.anchor.extents(self.shape.row_axes))
+        return self.job | dict(zip(self.shape.row_axes, indices, strict=True))
+
+    def block(self, panel: Expr, vector: Expr) -> Expr:
+        """Return a vector's place in its row. Past the last, that one is computed again."""
+        block = panel * self.vectors + vector
+        return tirx.min(block, self.shape.blocks - 1) if self.shape.blocks % self.vectors else block
+
+    def write_tile(self, panel: Expr, start: Expr, height: int) -> None:
+        anchor, shape, index = self.anchor, self.shape, self.anchor.index
+        # A row past the last is computed as the last, so the loops need no test.
+        last = self.all_rows - 1
+        rows = [start + n if shape.rows else tirx.min(start + n, last) for n in range(height)]
+        if len(shape.row_axes) == 1 and shape.rows:
+            places = [self.row_place(row) for row in rows]
+        else:
+            places = [{a: self.held(i) for a, i in self.row_place(row).items()} for row in rows]
+        sums = scratch([height, self.vectors, shape.lanes], anchor.dtype)
+
+        def for_sums(write: Any) -> None:
+            with (
+                loop(index(height), "unroll") as row,
+                loop(index(self.vectors), "unroll") as vector,
+                loop(index(shape.lanes), "vectorized") as lane,
+            ):
+                write((row, vector, lane), (self.slot + row, vector, lane))
+
+        if self.slices > 1:
+            with when(self.part > 0):
+                for_sums(lambda own, kept: store(sums, own, self.results[kept]))
+        with when(self.part == 0):
+            for_sums(lambda own, _: store(sums, own, anchor.first_value({})))
+        ahead = self.next_weights(panel)
+        with self.steps() as (values, step):
+            for later in ahead(step, values[self.step_axes.index(shape.cut)]):
+                prefetch(anchor.at(anchor.loads[shape.shared or 0], later))
+            if self.wide is not None and isinstance(self.step, WideningStep):
+                self.step.write_widened(sums, places, step, self.wide, values)
+            else:
+                self.step.write(sums, places, step, self.columns)
+        for_sums(lambda own, kept: store(self.results, kept, sums[own]))
+
+    def next_weights(self, panel: Expr) -> Callable[[Place, Expr], list[Place]]:
+        """Return the places to prefetch at a step, given also its number within the slice.
+
+        Inside a model, weights come from memory. The tiles of one slice take turns at fetching the
+        vectors of the next, so that it is in cache when its first tile starts. Where there are
+        many tiles, each fetches only a part of a vector's weights, as memory could not keep up.
+        """
+        shape, tile = self.shape, self.tile
+        if not self.point["prefetch"] or shape.shared is None:
+            return lambda *_: []
+        each, parts = -(-self.vectors // self.likely_tiles), self.likely_tiles // self.vectors
+        parts = 1 << max(parts, 1).bit_length() - 1
+        first = (panel + (self.part == self.slices - 1).astype(panel.ty.dtype)) * self.vectors
+        blocks = (first + (tile * each + n) % self.vectors for n in range(each))
+        columns = [self.held(tirx.truncmod(block, shape.blocks) * shape.lanes) for block in blocks]
+        start = (self.part + 1) % self.slices * parts + tile // self.vectors % parts
+        start = self.held(start * self.depth)
+        return lambda step, number: [
+            {**step, shape.vector: column, shape.cut: (start + number) // parts}
+            for column in columns
+        ]
+
+    def write_epilogue(self, panel: Expr, start: Expr, count: Expr) -> None:
+        anchor, shape, index = self.anchor, self.shape, self.anchor.index
+        last = self.epilogue or anchor
+        whole, rest = divmod(last.stage.size([shape.vector]), shape.lanes)
+        is_even = not rest and whole == self.panels * self.vectors
+        with loop(count) as row:
+            place = {axis: self.held(i) for axis, i in self.row_place(start + row).items()}
+
+            def write(vector: Expr, lanes: int) -> None:
+                with loop(index(lanes), "vectorized") as lane:
+                    at = {
+                        **place,
+                        shape.vector: (panel * self.vectors + vector) * shape.lanes + lane,
+                    }
+                    result = self.results[self.slot + row, vector, lane]
+                    last.store(
+                        at, last.value(at, anchor.buffer, result) if self.epilogue else result
+                    )
+
+            with loop(index(self.vectors)) as vector:
+                block = panel * self.vectors + vector
+                with when(True if is_even else block < whole):
+                    write(vector, shape.lanes)
+                if rest:
+                    with when(block == whole):
+                        write(vector, rest)

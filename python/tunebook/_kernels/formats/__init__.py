@@ -1,0 +1,1 @@
+"""The number formats of weights and data. ``table`` lists them, and the other modules pack them."""

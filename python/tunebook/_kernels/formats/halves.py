@@ -1,0 +1,56 @@
+"""Stores float32 weights in 16 bits where that loses nothing.
+
+The weights of a float16 or bfloat16 model are such, and so are those of a float32 model that was
+exported from one. Earlier passes need know nothing of this, so long as they keep the values.
+"""
+
+import numpy as np
+from tvm import tirx
+
+from tunebook._ir.calls import Array
+from tunebook._ir.statements import Expr
+from tunebook._tvm.processor import Cpu
+
+# Fewer weights than this stay in cache, and would save nothing.
+_LEAST_WEIGHTS = 4096
+#: How a weight may be stored. A bfloat16 is kept as its bits.
+STORED_TYPES = ("float32", "float16", "uint16")
+
+
+def _halved(weights: Array, has_float16: bool) -> Array | None:
+    if has_float16:
+        with np.errstate(over="ignore"):
+            halves = weights.astype("float16")
+        if np.array_equal(halves, weights):
+            return halves
+    # A bfloat16 is the upper half of a float32.
+    bits = weights.view("uint32")
+    return None if bits.astype("uint16").any() else (bits >> 16).astype("uint16")
+
+
+def halved(weights: Array, cpu: Cpu) -> Array | None:
+    """Return the weights as float16, or as the bits of bfloat16, if either holds them all."""
+    if weights.size < _LEAST_WEIGHTS or _halved(weights.flat[:256], cpu.has_float16) is None:
+        return None
+    return _halved(weights, cpu.has_float16)
+
+
+def widened(half: Expr) -> Expr:
+    """Return the float32 that a stored weight stands for."""
+    if str(half.dtype) == "uint16":
+        return tirx.reinterpret("float32", half.astype("uint32") << tirx.const(16, "uint32"))
+    return half.astype("float32")
+
+
+def narrowed(weight: Expr, dtype: str) -> Expr:
+    """Undo ``widened``."""
+    if dtype == "uint16":
+        return (tirx.reinterpret("uint32", weight) >> tirx.const(16, "uint32")).astype(dtype)
+    return weight.astype(dtype)
+
+
+def as_float32(stored: Array) -> Array:
+    """Do to a whole array what ``widened`` does to one weight."""
+    if stored.dtype == "uint16":
+        return np.asarray(stored.astype("uint32") << 16).view("float32")
+    return stored.astype("float32", copy=False)

@@ -1,0 +1,1 @@
+"""Kernels that are bound by memory: element-wise work, softmax, norms and copies."""

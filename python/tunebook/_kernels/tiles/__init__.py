@@ -1,0 +1,1 @@
+"""Register tiles from TVM's own schedule steps, which stock TVM replays at full speed."""

@@ -1,1 +1,0 @@
-"""Sketches for CPUs."""
