@@ -83,7 +83,7 @@ def best_label(scores: Tensor, labels: Array) -> Tensor:
     """Return the label of each row's first highest score."""
     if len(labels) < scores.shape[1]:
         raise RefusalError("it has fewer class labels than scores")
-    return arrays.take_rows(scores.graph.constant(labels), place_of("argmax", scores, 1, False))
+    return arrays.take_rows(scores.graph.constant(labels), place_of("max", scores, 1, False))
 
 
 def either_label(is_second: Tensor, labels: Array) -> Tensor:
