@@ -12,7 +12,7 @@ from tunebook._compiler.frontend.onnx.order import subgraphs
 
 @dataclass
 class Replacement:
-    """The nodes that take one node's place. Their names and their results' begin with ``prefix``."""
+    """The nodes that replace one node. Their names and their outputs begin with ``prefix``."""
 
     prefix: str
     nodes: list[Any] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Finds the outputs that a NaN leaves open, since engines differ in what some operators make of one."""
+"""Finds the outputs that a NaN makes uncertain, since engines differ in how they treat NaN."""
 
 import re
 from collections.abc import Callable, Sequence

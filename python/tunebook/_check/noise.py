@@ -64,7 +64,7 @@ class Noise:
         self._make(_FIRST_LENGTH)
 
     def lengthen_after(self, error: BaseException | None) -> bool:
-        """Make more noise, if the error says that it ran out. Only a run shows how much it takes."""
+        """Make more noise if the error says that it ran out. Only a run shows how much is used."""
         if _PREFIX not in str(error) or self._length >= _LONGEST:
             return False
         self._make(4 * self._length)

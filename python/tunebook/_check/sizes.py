@@ -84,7 +84,7 @@ def _climb(lowest: Sizes, highest: Sizes, names: list[str], probe: Probe) -> tup
 
 
 def _cost(probe: Probe, sizes: Sizes, start: int) -> tuple[bool, int, float]:
-    """Return whether the reference runs, the most memory above ``start``, and its processor time."""
+    """Return whether the reference runs, its peak memory above ``start``, and its CPU time."""
     process, done = psutil.Process(), threading.Event()
     samples = [start]
 

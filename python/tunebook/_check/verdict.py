@@ -93,7 +93,7 @@ class _Judge:
         return sum(output.nbytes for output in outputs)
 
     def _accepted(self, offered: Iterable[Inputs]) -> Iterator[tuple[Inputs, list[Array]]]:
-        """Yield the inputs that the reference runs on, with its outputs. Raise if there are none."""
+        """Yield the inputs that the reference accepts, with its outputs. Raise if none are."""
         refusals, has_run = [], False
         for inputs in offered:
             try:
@@ -162,7 +162,7 @@ class _Judge:
 
 
 def _interest(finding: Finding) -> tuple[bool, float, bool]:
-    """Order findings, so that a widened limit is the one that is shown, or else the closest call."""
+    """Rank findings for display: first a widened limit, then the error nearest its limit."""
     result = finding.comparison
     return result.limit > finding.tolerance, result.error / (result.limit or 1), not result.is_count
 

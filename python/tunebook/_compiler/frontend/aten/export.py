@@ -121,7 +121,7 @@ def _refuse_changes(signature: Any) -> None:
 
 def _drop_assertions_on_layouts(program: Any) -> None:
     """Tracing asserts facts about the strides of views. Any other use of a stride is refused."""
-    dependent = set()
+    dependent: set[Any] = set()
     for node in (nodes := list(calls(program))):
         if node.target in _LAYOUTS or dependent.intersection(node.all_input_nodes):
             dependent.add(node)
