@@ -95,7 +95,10 @@ class Graph:
         """Return a program that takes the arguments at these places, and holds the others."""
         bounds = self._bounds(arguments)
         dims = {name: torch.export.Dim(name, min=1, max=high) for name, high in bounds.items()}
-        shapes = tuple([dims.get(n) for n in self._symbols.get(at, ())] or None for at in passed)
+        shapes = tuple(
+            {axis: dims[n] for axis, n in enumerate(self._symbols.get(at, ())) if n in dims}
+            for at in passed
+        )
         try:
             with torch.inference_mode(False), torch.no_grad():
                 inputs = tuple(

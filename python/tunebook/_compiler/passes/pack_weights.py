@@ -146,7 +146,9 @@ def _convolution(
             image = topi.nn.pad(image, before, after, name="padded")
         if packed is None:
             return operators.depthwise(image, window, tensors[-1])
-        return operators.convolution(image, window, (groups, weights.shape[1]), packed, tensors[-1:])
+        return operators.convolution(
+            image, window, (groups, weights.shape[1]), packed, tensors[-1:]
+        )
 
     name = "depthwise_" * (packed is None) + op_name(call).removeprefix("nn.")
     return builder.call_te(

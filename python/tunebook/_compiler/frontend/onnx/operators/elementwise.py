@@ -105,7 +105,7 @@ def remainder(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
             raise RefusalError("it divides a whole number by zero")
         is_safe = b.known is not None and not (b.is_constant and (b.array <= 0).any())
         return a.apply("mod" if fmod else "floor_mod", b if is_safe else _safe_divisor(b))
-    truncated = _from_c_library("fmod", a, b)
+    truncated = from_c_library("fmod", a, b)
     if fmod:
         return truncated
     is_opposite = ((truncated < 0) & (b > 0)) | ((truncated > 0) & (b < 0))
@@ -285,10 +285,10 @@ def mish(x: Tensor) -> Tensor:
 
 @converts("Cosh", "Expm1", "Log1p", "Sinh")
 def library_function(node: Node, x: Tensor) -> Tensor:
-    return _from_c_library(node.operator.lower(), x)
+    return from_c_library(node.operator.lower(), x)
 
 
-def _from_c_library(function: str, x: Tensor, *others: Tensor) -> Tensor:
+def from_c_library(function: str, x: Tensor, *others: Tensor) -> Tensor:
     symbol = function + "f" * (x.dtype == "float32")
     call = functools.partial(tirx.call_pure_extern, x.dtype, symbol)
     return kernels.elementwise(call, function, x, *others)

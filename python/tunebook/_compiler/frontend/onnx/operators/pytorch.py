@@ -31,4 +31,4 @@ def floor_divide(a: Tensor, b: Tensor) -> Tensor:
 @converts("MathFunction", domain=OURS)
 def math_function(*operands: Tensor, function: str) -> Tensor:
     one_of("function", function, *(n for n, count in _FUNCTIONS.items() if count == len(operands)))
-    return elementwise._from_c_library(function, *operands)
+    return elementwise.from_c_library(function, *operands)
