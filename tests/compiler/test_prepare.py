@@ -124,6 +124,37 @@ def test_without_rewriting_the_kernels_are_those_of_stocks_pipeline():
     assert all(weights[tvm_ffi.StructuralKey(kernel.mod)] == kernel.weight for kernel in ours)
 
 
+def two_layers(last):
+    x = relax.Var("x", relax.TensorType((16, 16), "float32"))
+    weights = relax.const(np.random.default_rng(0).normal(size=(16, 16)).astype("float32"))
+    builder = relax.BlockBuilder()
+    with builder.function("main", [x]):
+        with builder.dataflow():
+            y = builder.emit(relax.op.nn.relu(relax.op.matmul(x, weights)))
+            y = builder.emit_output(last(builder, y))
+        builder.emit_func_output(y)
+    return builder.get()
+
+
+def test_the_name_of_a_users_kernel_does_not_change_how_the_graph_is_prepared():
+    def kernels(name):
+        mod = two_layers(lambda b, y: b.emit_te(tvm.topi.nn.softmax, y, primfunc_name_hint=name))
+        return [kernel.mod for kernel in kernels_of([tunebook.prepare(mod, HOST)], ["main"])]
+
+    assert len(kernels("fused_mine")) == 2
+    assert tvm_ffi.structural_equal(kernels("fused_mine"), kernels("mine"))
+
+
+@pytest.mark.parametrize("last", [relax.op.nn.softmax, relax.op.tanh], ids=["apart", "fused"])
+def test_a_graph_is_left_alone_only_once_stock_tvm_has_fused_it(last):
+    mod = two_layers(lambda _, y: last(y))
+    for step in ("LegalizeOps", "AnnotateTIROpPattern", "FuseOps"):
+        mod = getattr(relax.transform, step)()(mod)
+        assert kernel_names(mod)[0].startswith("fused_matmul_")
+    mod = relax.transform.FuseTIR()(mod)
+    assert tvm_ffi.structural_equal(tunebook.prepare(mod, HOST), mod)
+
+
 def test_a_symbolic_dimension_compiles_for_every_size():
     weights = np.random.default_rng(0).normal(size=(16, 24)).astype("float32")
     x = relax.Var("x", relax.TensorType((tvm.tirx.Var("n", "int64"), 16), "float32"))

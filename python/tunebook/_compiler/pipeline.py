@@ -24,7 +24,7 @@ from tunebook._compiler.passes.cut_long_formulas import cut_long_formulas
 from tunebook._compiler.passes.equal_ranks import equal_ranks
 from tunebook._compiler.passes.fold_constants import fold_constants, fold_the_rest
 from tunebook._compiler.passes.fold_into_weights import fold_into_weights
-from tunebook._compiler.passes.fuse import fuse_operators
+from tunebook._compiler.passes.fuse import fuse_operators, is_fused
 from tunebook._compiler.passes.fuse_norms import fuse_norms
 from tunebook._compiler.passes.integer_graph import integer_graph
 from tunebook._compiler.passes.keep_views import keep_views
@@ -147,8 +147,7 @@ def prepare(
     with its own pass as ``first_pass``.
     """
     # Fusing a second time would change the kernels, and their records would miss.
-    is_fused = any(var.name_hint.startswith("fused_") for var in mod.get_global_vars())
-    if not is_graph(mod) or is_fused or mod.get_attr(_PREPARED):
+    if not is_graph(mod) or _PREPARED in mod.attrs or is_fused(mod):
         return mod
     _dump(mod, "input")
     passes = _chosen(GRAPH_PASSES, target, rewrite)

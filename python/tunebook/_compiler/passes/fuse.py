@@ -9,10 +9,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tvm
-from tvm import relax
+from tvm import relax, s_tir, tirx
 from tvm.target import Target
 
-from tunebook._ir.calls import graphs, op_name
+from tunebook._ir.analysis import find
+from tunebook._ir.calls import calls, graphs, op_name
 from tunebook._ir.kernel_calls import ALONE
 
 _VARIABLES = "tunebook.variables"
@@ -34,6 +35,23 @@ def fuse_operators(mod: tvm.IRModule, _target: Target) -> tvm.IRModule:
         for kernel, number, _ in numbering.calls(fused, fused[var.name_hint]):
             computed[kernel] |= dict.fromkeys(names[number])
     return fused.with_attr(_VARIABLES, {kernel: list(own) for kernel, own in computed.items()})
+
+
+def is_fused(mod: tvm.IRModule) -> bool:
+    """Tell whether stock TVM has fused a graph already.
+
+    Stock first lowers every operator to a kernel, and gives each kernel an ``op_pattern``. A kernel
+    that it then makes by fusing has no pattern, and has several blocks until it is scheduled.
+    """
+    kernels = [func for _, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)]
+    bare = [func for func in kernels if "op_pattern" not in func.attrs]
+    operators = (call.op for call in calls(mod) if isinstance(call.op, tvm.ir.Op))
+    if not bare or any(op.get_attr("FLegalize") for op in operators):
+        return False
+    if len(bare) < len(kernels):
+        return True
+    unscheduled = (func for func in bare if "tirx.is_scheduled" not in func.attrs)
+    return all(len(find(func.body, s_tir.SBlock)) > 2 for func in unscheduled)  # with the root
 
 
 def _unfusable(fused: tvm.IRModule) -> set[str]:
