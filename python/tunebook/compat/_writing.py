@@ -22,17 +22,10 @@ def _locked(path: Path) -> Iterator[None]:
         yield
 
 
-def _is_utf16(path: Path) -> bool:
-    if not path.exists():
-        return False
-    with path.open("rb") as file:
-        start = file.read(2)
-    return start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) or b"\0" in start
-
-
 def append(path: Path, lines: Sequence[bytes]) -> None:
     with _locked(path):
-        if not files.compression(path) and not _is_utf16(path):
+        is_utf16 = path.exists() and _core.Reader(str(path)).is_utf16
+        if not files.compression(path) and not is_utf16:
             files.append((path, b"".join(line + b"\n" for line in lines)))
             return
         # Plain lines at the end of such a file could not be read back.
