@@ -243,6 +243,18 @@ pub fn checked(status: c_int) -> Result<()> {
     }
 }
 
+/// TVM's `TVMParallelGroupEnv`.
+#[repr(C)]
+pub struct Group {
+    /// Null in the groups that we make.
+    pub sync_handle: Handle,
+    pub tasks: i32,
+}
+
+pub type Body = unsafe extern "C" fn(c_int, *mut Group, Handle) -> c_int;
+pub type Launch = unsafe extern "C" fn(Body, Handle, c_int) -> c_int;
+pub type Barrier = unsafe extern "C" fn(c_int, *mut Group) -> c_int;
+
 pub struct Api {
     increment: unsafe extern "C" fn(Handle) -> c_int,
     decrement: unsafe extern "C" fn(Handle) -> c_int,
@@ -255,8 +267,8 @@ pub struct Api {
     new_function: unsafe extern "C" fn(Handle, SafeCall, Handle, *mut Handle) -> c_int,
     pub from_dlpack: unsafe extern "C" fn(Handle, i32, i32, *mut Handle) -> c_int,
     pub register_symbol: unsafe extern "C" fn(*const c_char, Handle) -> c_int,
-    pub stock_launch: crate::launch::Launch,
-    pub stock_barrier: crate::launch::Barrier,
+    pub stock_launch: Launch,
+    pub stock_barrier: Barrier,
 }
 
 pub fn api() -> &'static Api {

@@ -9,7 +9,7 @@ use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use crate::ffi::{api, checked, raise, Handle};
+use crate::ffi::{api, checked, raise, Body, Group, Handle};
 use crate::{gate, pool, stack, Result};
 
 /// A kernel whose output is this large may run for seconds, so its loops are cut into slices, between
@@ -22,18 +22,6 @@ const SLICES_PER_THREAD: usize = 64;
 const ROUND: Duration = Duration::from_millis(100);
 /// The value of `THREADS` inside a task, where a further loop is not split.
 const IN_TASK: usize = usize::MAX;
-
-/// TVM's `TVMParallelGroupEnv`.
-#[repr(C)]
-pub struct Group {
-    /// Null in the groups that we make.
-    sync_handle: Handle,
-    tasks: i32,
-}
-
-type Body = unsafe extern "C" fn(c_int, *mut Group, Handle) -> c_int;
-pub type Launch = unsafe extern "C" fn(Body, Handle, c_int) -> c_int;
-pub type Barrier = unsafe extern "C" fn(c_int, *mut Group) -> c_int;
 
 thread_local! {
     /// The threads that a loop started here may use, or zero outside our calls.

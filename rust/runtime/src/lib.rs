@@ -7,6 +7,7 @@
 #[cfg(target_os = "linux")]
 mod affinity;
 pub mod checksum;
+mod dlpack;
 pub mod features;
 mod ffi;
 mod float_mode;

@@ -15,8 +15,8 @@ use std::ffi::c_int;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+use crate::dlpack::{self, ElementType};
 use crate::ffi::{self, api, kind, Any, Handle, Owned, Span};
-use crate::tensor::{self, ElementType};
 use crate::{launch, stack, Result};
 
 /// Kernels are compiled for data that starts at a multiple of this.
@@ -126,7 +126,7 @@ impl Arena {
 
     fn tensor(self: &Arc<Self>, shape: &[i64], dtype: ElementType, bytes: usize) -> Result<Owned> {
         let loan = self.take(bytes)?;
-        tensor::on(loan.start(), shape.to_vec(), dtype, loan)
+        dlpack::on(loan.start(), shape.to_vec(), dtype, loan)
     }
 
     fn give_back(&self, block: Block, call: u64) {
@@ -218,7 +218,7 @@ unsafe extern "C" fn alloc_storage(
     // A plan for the top of a range may even have overflowed.
     let is_modest = matches!(planned, Ok(1..=MOST_PLANNED_BYTES));
     let storage = if arena.sizes_vary && !is_modest {
-        tensor::on(std::ptr::null_mut(), vec![0], ElementType::BYTE, ())
+        dlpack::on(std::ptr::null_mut(), vec![0], ElementType::BYTE, ())
     } else {
         planned.and_then(|bytes| arena.tensor(&[bytes as i64], ElementType::BYTE, bytes))
     };
@@ -243,7 +243,7 @@ unsafe extern "C" fn alloc_tensor(
     };
     let view = layout(shape, dtype).and_then(|(shape, dtype, bytes)| {
         launch::expect_output(bytes);
-        let whole = storage.fields::<tensor::Tensor>();
+        let whole = storage.fields::<dlpack::Tensor>();
         if whole.start().is_null() {
             let arena = ARENA
                 .with_borrow(Clone::clone)
@@ -256,7 +256,7 @@ unsafe extern "C" fn alloc_tensor(
             ));
         }
         let start = whole.start().add(offset);
-        tensor::on(start, shape.to_vec(), dtype, Owned::share(*storage))
+        dlpack::on(start, shape.to_vec(), dtype, Owned::share(*storage))
     });
     ffi::answer(view, result)
 }

@@ -14,7 +14,8 @@ use std::time::{Duration, Instant};
 #[cfg(target_os = "linux")]
 use {crate::affinity, std::os::unix::thread::JoinHandleExt};
 
-use crate::stack::STACK_BYTES;
+/// The size of every stack that runs kernels. Only the pages that they touch take memory.
+pub const STACK_BYTES: usize = 8 << 20;
 
 /// How long a waiting thread spins, and when it goes to sleep. In between it offers its core.
 struct Patience {

@@ -9,10 +9,9 @@ use std::time::Duration;
 use corosensei::stack::DefaultStack;
 use corosensei::{CoroutineResult, ScopedCoroutine, Yielder};
 
+use crate::pool::STACK_BYTES;
 use crate::{float_mode, gate, Result};
 
-/// The size of every stack that runs kernels. Only the pages that they touch take memory.
-pub const STACK_BYTES: usize = 8 << 20;
 /// Python's watch needs the GIL, which a busy thread takes 5 ms to give up.
 const BETWEEN_WATCHES: Duration = Duration::from_millis(200);
 

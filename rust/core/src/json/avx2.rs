@@ -8,7 +8,7 @@
 
 use std::arch::x86_64::*;
 
-use super::cursor::{atom_length, MAX_DEPTH};
+use super::tokens::{atom_length, MAX_DEPTH};
 
 /// Returns the position after the valid list that opens at `text[start]`, if it can tell.
 #[inline]

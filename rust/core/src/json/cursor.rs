@@ -1,9 +1,6 @@
 //! A cursor over one line of JSON. Whatever it steps over, it has checked.
 
-use super::words::{digit_count, plain_length};
-
-/// How deep the lists and objects inside one part of a line may nest.
-pub const MAX_DEPTH: usize = 128;
+use super::tokens::{atom_length, digit_count, plain_length, MAX_DEPTH};
 
 /// Where a line stops making sense, and what should have been there.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -259,35 +256,6 @@ impl<'a> Cursor<'a> {
             }
         }
     }
-}
-
-/// The length of the number or bare word that `text` starts with.
-#[inline(always)]
-pub(super) fn atom_length(text: &[u8]) -> Option<usize> {
-    let digits = |from: usize| {
-        let count = digit_count(&text[from..]);
-        (count > 0).then_some(from + count)
-    };
-    let sign = usize::from(text.first() == Some(&b'-'));
-    let mut end = match text.get(sign)? {
-        b'0' => sign + 1,
-        b'1'..=b'9' => digits(sign)?,
-        b'n' if text.starts_with(b"null") => return Some(4),
-        _ => {
-            let words = ["true", "false", "NaN", "Infinity", "-Infinity"];
-            return words
-                .iter()
-                .find(|word| text.starts_with(word.as_bytes()))
-                .map(|w| w.len());
-        }
-    };
-    if text.get(end) == Some(&b'.') {
-        end = digits(end + 1)?;
-    }
-    if matches!(text.get(end), Some(b'e' | b'E')) {
-        end = digits(end + 1 + usize::from(matches!(text.get(end + 1), Some(b'+' | b'-'))))?;
-    }
-    Some(end)
 }
 
 #[cfg(test)]

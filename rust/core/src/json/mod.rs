@@ -6,12 +6,13 @@
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod cursor;
-mod words;
+mod tokens;
 
 use std::fmt::Write;
 
-pub use cursor::{Cursor, Fault, MAX_DEPTH};
+pub use cursor::{Cursor, Fault};
 pub use jiter::JsonValue as Value;
+pub use tokens::MAX_DEPTH;
 
 pub fn parse(text: &[u8]) -> Result<Value<'_>, String> {
     Value::parse(text, true).map_err(|error| error.error_type.to_string())
@@ -60,7 +61,7 @@ pub fn respace(list: &[u8], booleans: [&str; 2]) -> Option<String> {
             b' ' => {}
             b'-' if matches!(after, [b'1'..=b'9', ..]) => out.push(b'-'),
             b'"' => {
-                let end = words::plain_length(after);
+                let end = tokens::plain_length(after);
                 if after.get(end) != Some(&b'"') {
                     return None;
                 }

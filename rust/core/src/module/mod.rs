@@ -64,7 +64,7 @@ impl Module {
         let identity = hex(&Sha256::digest(identity)[..16]);
 
         let key = match table.entry_function(root)? {
-            Some(function) => table.key(function)?,
+            Some(function) => kernel_key(table, function)?,
             None => vec![Value::Str(format!("{KEY_VERSION}:{identity}").into())],
         };
         let key = json::dump(&Value::Array(Arc::new(key)));
@@ -74,6 +74,39 @@ impl Module {
             tvm_version: tvm_version.unwrap_or("unknown").into(),
         })
     }
+}
+
+/// A kernel's key: the hash of its computation, then each parameter's shape and dtype.
+fn kernel_key<'a>(table: Table<'a>, function: usize) -> Option<Vec<Value<'a>>> {
+    let buffer_map = table
+        .child(function, "buffer_map")
+        .map_or(Some(vec![]), |map| table.items(map))?;
+    let buffers = buffer_map
+        .chunks_exact(2)
+        .map(|pair| (pair[0], pair[1]))
+        .collect();
+    let mut hasher = Hasher::new(table, Some(&buffers));
+    let hash = hex(&hasher.node(function, 0)?[..8]);
+    let mut key = vec![Value::Str(format!("{KEY_VERSION}:{hash}").into())];
+    for param in table.items(table.child(function, "params")?)? {
+        let buffer = table.buffer(*buffers.get(&param).unwrap_or(&param));
+        let shape = buffer.map_or(Some(vec![]), |buffer| {
+            table.items(table.child(buffer, "shape")?)
+        })?;
+        let sizes = shape.iter().map(|&size| {
+            table
+                .dimension(size)
+                .map_or(Value::Str("?".into()), Value::Int)
+        });
+        key.push(Value::Array(Arc::new(sizes.collect())));
+        key.push(Value::Str(
+            table
+                .dtype(buffer.unwrap_or(param))
+                .unwrap_or("handle")
+                .into(),
+        ));
+    }
+    Some(key)
 }
 
 fn hex(bytes: &[u8]) -> String {

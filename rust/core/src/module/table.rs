@@ -1,9 +1,5 @@
 //! The table of nodes that a module is saved as, in the layouts of every TVM release.
 
-use std::sync::Arc;
-
-use super::hasher::Hasher;
-use super::{hex, KEY_VERSION};
 use crate::json::{as_list, as_str, field, Value};
 
 /// Releases up to 0.21 write every number as a string.
@@ -128,35 +124,5 @@ impl<'a> Table<'a> {
             true => number(self.data(index(value)?)?),
             false => number(value),
         }
-    }
-
-    pub(super) fn key(self, function: usize) -> Option<Vec<Value<'a>>> {
-        let buffer_map = self
-            .child(function, "buffer_map")
-            .map_or(Some(vec![]), |map| self.items(map))?;
-        let buffers = buffer_map
-            .chunks_exact(2)
-            .map(|pair| (pair[0], pair[1]))
-            .collect();
-        let mut hasher = Hasher::new(self, Some(&buffers));
-        let hash = hex(&hasher.node(function, 0)?[..8]);
-        let mut key = vec![Value::Str(format!("{KEY_VERSION}:{hash}").into())];
-        for param in self.items(self.child(function, "params")?)? {
-            let buffer = self.buffer(*buffers.get(&param).unwrap_or(&param));
-            let shape = buffer.map_or(Some(vec![]), |buffer| {
-                self.items(self.child(buffer, "shape")?)
-            })?;
-            let sizes = shape.iter().map(|&size| {
-                self.dimension(size)
-                    .map_or(Value::Str("?".into()), Value::Int)
-            });
-            key.push(Value::Array(Arc::new(sizes.collect())));
-            key.push(Value::Str(
-                self.dtype(buffer.unwrap_or(param))
-                    .unwrap_or("handle")
-                    .into(),
-            ));
-        }
-        Some(key)
     }
 }

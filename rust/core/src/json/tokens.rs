@@ -1,7 +1,10 @@
-//! Measures runs of ordinary bytes eight at a time, in a 64-bit word.
+//! Measures JSON's tokens, for the cursor and the AVX2 scan alike.
 //!
-//! Each test sets the high bit of the bytes that it finds. A carry can only mark a byte after one
-//! that was rightly marked, so the first mark is always true.
+//! Bytes are tested eight at a time, in a 64-bit word. Each test sets the high bit of the bytes that
+//! it finds. A carry can only mark a byte after one that was rightly marked, so the first mark is true.
+
+/// How deep the lists and objects inside one part of a line may nest.
+pub const MAX_DEPTH: usize = 128;
 
 const fn each(byte: u8) -> u64 {
     u64::from_le_bytes([byte; 8])
@@ -44,6 +47,35 @@ pub fn digit_count(text: &[u8]) -> usize {
     run_length(text, |word| {
         below(word, b'0') | word.wrapping_add(each(0x7f - b'9')) & each(0x80)
     })
+}
+
+/// The length of the number or bare word that `text` starts with.
+#[inline(always)]
+pub fn atom_length(text: &[u8]) -> Option<usize> {
+    let digits = |from: usize| {
+        let count = digit_count(&text[from..]);
+        (count > 0).then_some(from + count)
+    };
+    let sign = usize::from(text.first() == Some(&b'-'));
+    let mut end = match text.get(sign)? {
+        b'0' => sign + 1,
+        b'1'..=b'9' => digits(sign)?,
+        b'n' if text.starts_with(b"null") => return Some(4),
+        _ => {
+            let words = ["true", "false", "NaN", "Infinity", "-Infinity"];
+            return words
+                .iter()
+                .find(|word| text.starts_with(word.as_bytes()))
+                .map(|w| w.len());
+        }
+    };
+    if text.get(end) == Some(&b'.') {
+        end = digits(end + 1)?;
+    }
+    if matches!(text.get(end), Some(b'e' | b'E')) {
+        end = digits(end + 1 + usize::from(matches!(text.get(end + 1), Some(b'+' | b'-'))))?;
+    }
+    Some(end)
 }
 
 #[cfg(test)]
