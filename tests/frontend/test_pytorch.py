@@ -140,6 +140,7 @@ def test_assertions_and_negative_indices_raise():
             torch.nn.functional.embedding(ids[0], table),
             table.index_select(0, ids[1]),
             x.gather(0, ids[2]),
+            x[x != 0].max(),
             x.scatter(0, ids[3], 1.0),
             x.index_add(0, ids[4], x[:1]),
             torch.nn.functional.one_hot(ids[5], 4),
@@ -150,6 +151,7 @@ def test_assertions_and_negative_indices_raise():
     for good in (x, -x * torch.tensor([1, -200, 0, 0])):
         assert_close(compiled(good, count, ids), *Net(forward)(good, count, ids))
     cases = [((x * 50, count, ids), "too much"), ((x, count - 1, ids), "assertion failed")]
+    cases += [((x * 0, count, ids), ">= 1")]
     cases += [((x, count, -row[:, None]), "out of range") for row in torch.eye(6).long()]
     for inputs, cause in cases:
         with pytest.raises(tunebook.TunebookError, match=cause):

@@ -29,12 +29,12 @@ def filled(x, values):
 FAMILIES = {
     "unary": (
         {"x": EDGES},
-        """x.log1p(); x.expm1(); F.logsigmoid(x); x.erfc(); x.log2().floor(); x.log10()
-        x.sign(); x.signbit(); x[:6].angle(); x.logit(); x.logit(1e-3); x.trunc(); x.frac()
-        x.isfinite(); x.round(decimals=-1); x.nan_to_num(); x.nanmean(); x[3:14].nansum()
-        x**0.5; x**-0.5; x + 1e-9; (x * 1.000005 - x).sign(); x.exp2(); x.softmax(0)
-        F.softplus(x); x.relu(); x.clamp(-1, 1); x.sigmoid(); x.tanh(); x.bool()
-        F.threshold(x, 0.5, 2); F.softshrink(x); F.hardshrink(x)
+        """x.atanh(); x.log1p(); x.expm1(); F.logsigmoid(x); x.erfc(); x.log2().floor()
+        x.log10(); x.sign(); x.signbit(); x[:6].angle(); x.logit(); x.logit(1e-3); x.trunc()
+        x.frac(); x.isfinite(); x.round(decimals=-1); x.nan_to_num(); x.nanmean()
+        x[3:14].nansum(); x**0.5; x**-0.5; x + 1e-9; (x * 1.000005 - x).sign(); x.exp2()
+        x.softmax(0); F.softplus(x); x.relu(); x.clamp(-1, 1); x.sigmoid(); x.tanh()
+        x.bool(); F.threshold(x, 0.5, 2); F.softshrink(x); F.hardshrink(x)
         torch.ops.aten.elu(x, 1.5, 2.0, 0.5).clamp(1e-3); x[3:].logcumsumexp(0)""",
     ),
     "binary": (
@@ -68,8 +68,9 @@ FAMILIES = {
         x.min(0)[1]; x.amax(1); x.amin(); x.sort(stable=True)[1]
         x.sort(descending=True, stable=True)[1]; x.topk(2)[0]; x.topk(2, largest=False)[0]
         x.logsumexp(1); x.diagonal(); x.diagonal(1); x.trace(); x.any(1); x.all()
-        none.any(1); none.all(1); none.sum(1); none.reshape(0, 3); x.tril(-1); r.var(1)
-        r.std(); r.norm(keepdim=True); r.norm(3, 1); x.count_nonzero(1); x.log_softmax(1)
+        none.any(1); none.all(1); none.sum(1); none.mean(1); r[r > 9].mean(); r[r > 9].std()
+        r[r > 0].var(); r[r > 0].mean(); none.reshape(0, 3); x.tril(-1); r.var(1); r.std()
+        r.norm(keepdim=True); r.norm(3, 1); x.count_nonzero(1); x.log_softmax(1)
         torch.addmm(x, r[:4], r[:4].T, beta=0); torch.addmv(x[0], r[:4], r[0], beta=0)
         torch.baddbmm(x, r[None, :4], r[None, :4].mT, beta=0); F.max_pool2d(x[None], 2)
         x.cumsum(1)""",
@@ -80,12 +81,13 @@ FAMILIES = {
         r.scatter_reduce(1, at, r, "mean", include_self=False)
         r.scatter_reduce(1, at, x, "amax", include_self=False); r.scatter_add(1, at, r)
         r[-at]; r.scatter(1, at[:1, :2], r); r.gather(1, at)
-        r.scatter_reduce(1, at, x.sqrt(), "amin"); r.tensor_split(at[0, 1:2])[1]; at.unique(); r.index_add(0, at[0], r[:3])
-        r.squeeze(0); r.index_copy(1, at[0, :2], r[:, :2]); r.index_fill(0, -at[0], 2)
-        r.narrow(0, -2, 2); filled(r, r[0]); x.index_put([m, at[0, 1:2]], r[0, 0])
-        x[m, at[0, 1:2]]; x[:, at[0]][m]; F.one_hot(at, 4); r.roll(-9, 1); r.flip(0)
-        r.repeat_interleave(2, -1); r.unfold(0, 3, 2); r.diag_embed()
-        F.pad(r, (-1, 2), value=-INF); F.cross_entropy(r[:3], at[0], label_smoothing=0.2)
+        r.scatter_reduce(1, at, x.sqrt(), "amin"); r.tensor_split(at[0, 1:2])[1]; at.unique()
+        r.index_add(0, at[0], r[:3]); r.squeeze(0); r.index_copy(1, at[0, :2], r[:, :2])
+        r.index_fill(0, -at[0], 2); r.narrow(0, -2, 2); filled(r, r[0])
+        x.index_put([m, at[0, 1:2]], r[0, 0]); x[m, at[0, 1:2]]; x[:, at[0]][m]
+        F.one_hot(at, 4); r.roll(-9, 1); r.flip(0); r.repeat_interleave(2, -1)
+        r.unfold(0, 3, 2); r.diag_embed(); F.pad(r, (-1, 2), value=-INF)
+        F.cross_entropy(r[:3], at[0], label_smoothing=0.2)
         F.nll_loss(r[:3], at[0], ignore_index=0)""",
     ),
     "images": (
@@ -94,8 +96,8 @@ FAMILIES = {
         resize(x, scale_factor=2, mode="bilinear")
         resize(x, scale_factor=1.7, mode="bilinear", align_corners=True)
         resize(x, scale_factor=1.4); resize(x[0], scale_factor=1.3, mode="linear")
-        resize(x, (46, 74)); resize(x, (14, 12))
-        resize(x[0], 9, mode="linear"); resize(x[0], scale_factor=2, mode="linear"); resize(x, (3, 1), mode="bilinear")
+        resize(x, (46, 74)); resize(x, (14, 12)); resize(x[0], 9, mode="linear")
+        resize(x[0], scale_factor=2, mode="linear"); resize(x, (3, 1), mode="bilinear")
         resize(x, (5, 9), mode="bicubic"); F.avg_pool2d(x, 3, 2, 1)
         resize(x, (3, 4), mode="bilinear", antialias=True)
         resize(x, (9, 9), mode="nearest-exact"); F.avg_pool2d(x, 3, 2, 1, divisor_override=2)

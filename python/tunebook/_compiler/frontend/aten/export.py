@@ -20,7 +20,7 @@ from torch.onnx._internal.exporter import (
     _registration,
 )
 
-from tunebook._compiler.frontend.aten.decompositions import DECOMPOSITIONS
+from tunebook._compiler.frontend.aten.decompositions.table import DECOMPOSITIONS
 from tunebook._compiler.frontend.aten.guards import add_guards
 from tunebook._compiler.frontend.aten.translations import narrowed, translations
 from tunebook._compiler.frontend.aten.trusted import is_trusted

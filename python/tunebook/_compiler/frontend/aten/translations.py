@@ -20,7 +20,7 @@ aten = torch.ops.aten
 Value = Any
 Translation = Callable[..., Any]
 
-_C_FUNCTIONS = "atan2", "copysign", "erfc", "expm1", "hypot", "log10", "log1p", "log2"
+_C_FUNCTIONS = "atan2", "atanh", "copysign", "erfc", "expm1", "hypot", "log10", "log1p", "log2"
 _SHIFTS = {
     "LEFT": (aten.bitwise_left_shift, aten.__lshift__),
     "RIGHT": (aten.bitwise_right_shift, aten.__rshift__),

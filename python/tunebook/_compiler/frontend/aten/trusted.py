@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 _ATEN = """
-abs acos acosh add addcdiv addcmul asin asinh atan atanh ceil cos cosh deg2rad div erf exp exp2
+abs acos acosh add addcdiv addcmul asin asinh atan ceil cos cosh deg2rad div erf exp exp2
 floor floor_divide fmod frac lerp linalg_cross log maximum minimum mul neg pow rad2deg reciprocal
 remainder round rsqrt sin sinc sinh sqrt sub tan tanh trunc clamp clamp_max clamp_min
 

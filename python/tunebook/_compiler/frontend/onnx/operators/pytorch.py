@@ -6,7 +6,7 @@ from tunebook._compiler.frontend.onnx.node import OURS, converts, one_of
 from tunebook._compiler.frontend.onnx.operators import elementwise
 
 #: The functions of the C library that a node may name, with their counts of operands.
-_FUNCTIONS = dict.fromkeys(("erfc", "expm1", "log10", "log1p", "log2"), 1)
+_FUNCTIONS = dict.fromkeys(("atanh", "erfc", "expm1", "log10", "log1p", "log2"), 1)
 _FUNCTIONS |= dict.fromkeys(("atan2", "copysign", "hypot"), 2)
 
 converts("BitShift", domain=OURS)(elementwise.shift)  # of signed integers too
