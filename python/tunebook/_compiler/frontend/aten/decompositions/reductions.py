@@ -57,6 +57,15 @@ def variance(x: Tensor, dims: Sequence[int], correction: float = 1, **_: Any) ->
     return squares / (x.new_full((), count) - correction).clamp(min=0)
 
 
+@decomposes(aten.max.default, aten.max.dim, aten.amax.default, aten.argmax.default)
+@decomposes(aten.min.default, aten.min.dim, aten.amin.default, aten.argmin.default)
+def extreme(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Any:
+    """PyTorch raises if there are no values, and ONNX gives an infinity."""
+    if not is_certain(has_values := _count(x, dim) > 0):
+        aten._assert_scalar(has_values, "there is no largest or smallest of no values")
+    return NotImplemented
+
+
 @decomposes(aten.cumsum.default)
 def cumulative_sum(x: Tensor, dim: int, *, dtype: Any = None) -> Any:
     """PyTorch keeps a running sum of floats in float64."""
