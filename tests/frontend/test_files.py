@@ -92,4 +92,4 @@ def test_a_models_hash_covers_its_weights_which_may_be_a_link_within_its_folder(
     weights = saved.with_name("m.data")
     weights.symlink_to(weights.rename(saved.with_name("real.data")))
     expected = hashlib.sha256(saved.read_bytes() + weights.read_bytes()).hexdigest()
-    assert models.load(saved).sha256 == expected
+    assert models.load_all([saved], None)[0].sha256 == expected

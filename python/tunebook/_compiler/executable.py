@@ -33,7 +33,7 @@ class CompiledModel(Built):
     def __init__(self, built: Built, signature: Signature) -> None:
         self.__dict__.update(built.__dict__)  # making the program again would hash every weight
         self.signature = signature
-        #: The initialisers that a call may override, and what gives a model that takes some.
+        #: The initialisers that a call may override, and how to compile some as inputs.
         self._overridable: frozenset[str] = frozenset()
         self._variant: Callable[[frozenset[str]], Any] | None = None
         start_runtime()  # before anything makes TVM link the kernels to its own thread pool

@@ -30,14 +30,14 @@ from tunebook._tvm.messages import reason
 
 # An archive of object files, which TVM links on the machine that loads it.
 _UNLINKED = ".tar"
-# Code and its unwinding tables reach 2 GB, so more data than this must lie after all the rest.
+# Code and unwinding tables use offsets of at most 2 GB, so larger data goes in a last section.
 _LARGE_BYTES = 2**30
-# Linkers have such a section for x86-64 only. This adds one, on pages of its own, to their script.
+# Linkers define .lrodata for x86-64 only. Elsewhere this script adds it, on pages of its own.
 _FAR_SECTION = """SECTIONS {
   .lrodata ALIGN(CONSTANT(MAXPAGESIZE)) + CONSTANT(MAXPAGESIZE) : { *(.lrodata) }
 } INSERT AFTER .bss;
 """
-# The processors that read a weight's bytes in the order in which we write them.
+# Weights are written little-endian, so only these processors can use them in place.
 _LITTLE_ENDIAN = re.compile(r"(x86_64|i.86|aarch64|arm(v.*)?(?<!eb)|riscv\d+|\w+le)-")
 
 _progress = logging.getLogger("tunebook.progress")
@@ -105,7 +105,7 @@ def link_kernel(built: Any, target: Target, path: Path) -> None:
             _export(built, target, draft := folder / f"kernel{path.suffix}", path)
             draft.replace(path)
         return
-    # This is quicker, and enough where the process that loads it has the C library already.
+    # Linking without the C library is quicker, and the process that loads a kernel has it already.
     code = path.with_suffix(".o")
     built.write_to_file(str(code))
     try:
@@ -115,15 +115,16 @@ def link_kernel(built: Any, target: Target, path: Path) -> None:
 
 
 def export(built: Any, target: Target, path: Path) -> None:
-    """Write a library. One that is there already stays until the new one is whole."""
+    """Write a library. An existing file is replaced only once the new one is complete."""
     cubins.warn_of_source(target, is_linked=path.suffix != _UNLINKED)
     with _scratch.replacing(path) as draft:
         _export(built, target, draft, path)
 
 
 def _export(built: Any, target: Target, draft: Path, path: Path) -> None:
-    """Write the draft of ``path``. Every file on the way to it goes in the draft's folder."""
-    module, folder = _module_of(built), draft.parent
+    """Write the draft of ``path``. Intermediate files go in the draft's folder."""
+    module = built.mod if isinstance(built, tvm.runtime.Executable) else built
+    folder = draft.parent
     is_elf = "linux" in targets.triple(target)
     link = functools.partial(_link, target, options=[elf.LINKER_FLAG] if is_elf else [])
     try:
@@ -131,17 +132,14 @@ def _export(built: Any, target: Target, draft: Path, path: Path) -> None:
             module.export_library(str(draft), workspace_dir=str(folder))
             return
         if is_elf and all(code.kind == "llvm" for code in module._collect_dso_modules()):
-            link(str(draft), [*_write_code(module, folder), *_write_data(built, target, folder)])
+            code = list(_write_code(module, folder))
+            link(str(draft), [*code, *_write_data(built, module, target, folder)])
         else:
             module.export_library(str(draft), fcompile=link, workspace_dir=str(folder))
     except RuntimeError as error:
         raise TunebookError(f"cannot link {path}: {reason(error)}") from error
     if is_elf:
         elf.add_checksum(draft)
-
-
-def _module_of(built: Any) -> Any:
-    return built.mod if isinstance(built, tvm.runtime.Executable) else built
 
 
 def _is_apple(target: Target) -> bool:
@@ -163,13 +161,13 @@ def _write_code(module: Any, folder: Path) -> Iterator[str]:
             yield path
 
 
-def _write_data(built: Any, target: Target, folder: Path) -> Iterator[str]:
+def _write_data(built: Any, module: Any, target: Target, folder: Path) -> Iterator[str]:
     """Yield the linker's arguments for all that is not a kernel's machine code.
 
     TVM's own export passes the weights through LLVM, which holds several more copies of them. Here
     the assembler includes them from a file.
     """
-    module, files = _module_of(built), {}
+    files = {}
     if not module._collect_from_import_tree(lambda part: not part.is_compilation_exportable()):
         return
     _progress.info("writing the weights")
@@ -220,8 +218,8 @@ def _serialized(module: Any) -> memoryview:
     """Return the program, its constants and a GPU's kernels, as TVM loads them."""
     pack = tvm.get_global_func("runtime.ModulePackImportsToTensor")
     release_freed_memory()
-    # A new thread has a heap of its own. In this one's, the passing copies would fill the gaps
-    # that earlier forms of the weights have left, and stay in memory after they are freed.
+    # Packing makes temporary copies of the weights. In this thread's fragmented heap they would
+    # stay resident after being freed, so a new thread, with its own heap, does the packing.
     with ThreadPoolExecutor(1) as thread:
         return np.from_dlpack(thread.submit(pack, module).result()).data
 

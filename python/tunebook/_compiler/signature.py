@@ -34,8 +34,7 @@ def signature_of(
     variables = [size for size in sizes if isinstance(size, tvm.ir.Var)]
     inputs = [_describe(n, p, variables) for n, p in zip(names, main.params, strict=True)]
 
-    values = {b.var: b.value for block in main.body.blocks for b in block.bindings}
-    results = list(_flattened(main.body.body, values))
+    results = list(_flattened(main.body.body))
     names = model.outputs or ()
     if len(names) != len(results):
         names = [f"output_{number}" for number in range(len(results))]
@@ -76,7 +75,7 @@ def _sizes(kind: Any) -> list[Any] | None:
 
 
 def _describe(name: str, value: Any, variables: list[Any]) -> TensorInfo:
-    """Only ``variables``, which the inputs set, are given by name."""
+    """Describe a tensor. A symbolic size is named only if it is among ``variables``."""
 
     def described(size: Any) -> Size:
         if size is None:
@@ -89,26 +88,13 @@ def _describe(name: str, value: Any, variables: list[Any]) -> TensorInfo:
     )
 
 
-def _origin(expr: Any, values: Mapping[Any, Any]) -> Any:
-    """Follow variables, and items of tuples that are written out, to what makes the value."""
-    while True:
-        if isinstance(expr, tvm.ir.Var) and expr in values:
-            expr = values[expr]
-        elif isinstance(expr, relax.TupleGetItem) and isinstance(
-            whole := _origin(expr.tuple_value, values), relax.Tuple
-        ):
-            expr = whole.fields[expr.index]
-        else:
-            return expr
-
-
-def _flattened(expr: Any, values: Mapping[Any, Any]) -> Iterator[Any]:
+def _flattened(expr: Any) -> Iterator[Any]:
     if not isinstance(expr.ty, tvm.ir.TupleType):
         yield expr
         return
     for index in range(len(expr.ty.fields)):
         item = relax.BlockBuilder().normalize(relax.TupleGetItem(expr, index))
-        yield from _flattened(item, values)
+        yield from _flattened(item)
 
 
 def _kernel(kernel: Kernel, model: Model, source: str) -> KernelInfo:
@@ -133,7 +119,7 @@ def _nodes(model: Model, functions: Sequence[str]) -> list[str]:
 
 
 def _node_of(variable: str, nodes: Mapping[str, str]) -> str | None:
-    """TVM makes a label unique by adding a number to it."""
+    """Return the node that a variable is named after. TVM may have added digits to the name."""
     while variable not in nodes and variable[-1:].isdigit():
         variable = variable[:-1]
     return nodes.get(variable)

@@ -21,7 +21,7 @@ from tunebook._runtime.signature import WEIGHT_FUNCTION
 SYMBOL = "tunebook_weights"
 #: Kernels are compiled for data that starts at a multiple of this.
 ALIGNMENT = 64
-# Asking for a weight costs a call, which is not worth it for a bias.
+# Fetching a weight costs a call, so small tensors such as biases stay in the program.
 _FEWEST_BYTES = 2**14
 
 # The declarations are those of DLPack and tvm/ffi/c_api.h, so that no header is needed. The
@@ -56,7 +56,7 @@ int weight(void *self, const struct any *arguments, int count, struct any *resul
 def take_out(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[Any]]:
     """Return a lowered module that asks for its weights by number, and the tensors in that order.
 
-    Only the arguments of kernels are taken. Anything else might keep a tensor, or return it.
+    Only kernels' arguments are replaced, since another function might keep or return the tensor.
     """
     kernels = {var for var, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)}
     numbers: dict[tvm_ffi.StructuralKey, int] = {}

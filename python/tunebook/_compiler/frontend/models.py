@@ -48,10 +48,6 @@ def load_all(
     return models
 
 
-def load(source: ModelLike, shapes: Shapes | None = None) -> Model:
-    return load_all([source], shapes)[0]
-
-
 def _load(source: ModelLike, given: GivenSizes) -> Model:
     if isinstance(source, str | os.PathLike):
         if not Path(source).exists() and re.fullmatch(r"\w\w+:[^/\\]*", str(source)):

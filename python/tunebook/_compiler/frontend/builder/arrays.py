@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
-from tunebook._compiler.frontend.builder.graph import Graph
-from tunebook._compiler.frontend.builder.kernels import broadcast_load, compute, elementwise
+from tunebook._compiler.frontend.builder.kernels import broadcast_load, elementwise
 from tunebook._compiler.frontend.builder.sizes import (
     RefusalError,
     ShapeError,
     Size,
+    common_size,
     has_value,
     is_fixed,
     is_same,
     spell,
 )
-from tunebook._compiler.frontend.builder.tensor import Array, Tensor
+from tunebook._compiler.frontend.builder.tensor import Array, Graph, Tensor
 from tunebook._ir.statements import as_expr, scalar
 from tunebook._kernels.formats.halves import widened
 
@@ -39,7 +39,7 @@ def _is_same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
 def arange(graph: Graph, count: Size, dtype: str = "int64") -> Tensor:
     if is_fixed(count):
         return graph.constant(np.arange(count), dtype)
-    return compute(graph, [count], lambda i: i.astype(dtype), "arange")
+    return graph.compute([count], lambda i: i.astype(dtype), "arange")
 
 
 def full(graph: Graph, shape: Sequence[Size], value: Any, dtype: str) -> Tensor:
@@ -54,7 +54,7 @@ def broadcast_to(x: Tensor, shape: Sequence[Size]) -> Tensor:
     if x.known is not None and is_fixed(*shape) and math.prod(shape) <= _LARGEST_SPREAD:
         return x.graph.known(np.broadcast_to(x.known, shape), x.dtype)
     if x.rank == 0 or x.known is not None:
-        return compute(x.graph, shape, lambda *index: broadcast_load(x, index), "broadcast_to")
+        return x.graph.compute(shape, lambda *index: broadcast_load(x, index), "broadcast_to")
     return x.graph.emit(relax.op.broadcast_to(x.expr, [as_expr(size) for size in shape]))
 
 
@@ -134,7 +134,7 @@ def strided(x: Tensor, axis: int, start: Size, count: Size, step: int = 1) -> Te
     def element(*index: Any) -> Any:
         return x[replaced(index, axis, index[axis] * step + start)]
 
-    return compute(graph, replaced(x.shape, axis, count), element, "slice")
+    return graph.compute(replaced(x.shape, axis, count), element, "slice")
 
 
 def pick(x: Tensor, axis: int, place: Size) -> Tensor:
@@ -156,7 +156,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = [part for part in parts if not has_value(part.shape[axis], 0)] or parts[:1]
     if len({(part.rank, part.dtype) for part in parts}) > 1:
         raise ShapeError("the tensors that it joins differ in rank or type")
-    shape = [graph.common_size(sizes) for sizes in zip(*(p.shape for p in parts), strict=True)]
+    shape = [common_size(sizes) for sizes in zip(*(p.shape for p in parts), strict=True)]
     parts = [graph.require_shape(p, replaced(shape, axis, p.shape[axis])) for p in parts]
     if len(parts) == 1:
         return parts[0]
@@ -191,7 +191,7 @@ def pad(x: Tensor, widths: Sequence[tuple[Size, Size]], value: Any = 0) -> Tenso
         return tirx.if_then_else(tirx.all(*inside), x[tuple(source)], filler)
 
     shape = [size + before + after for size, (before, after) in zip(x.shape, widths, strict=True)]
-    return compute(x.graph, shape, element, "pad")
+    return x.graph.compute(shape, element, "pad")
 
 
 def take(x: Tensor, indices: Tensor, axis: int, counts_from_end: bool = True) -> Tensor:
@@ -285,7 +285,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     depths = a.shape[-1], b.shape[-1 - len(columns)]
     if is_fixed(*depths) and depths[0] != depths[1]:
         raise ShapeError(f"{spell(a.shape)} and {spell(b.shape)} cannot be multiplied")
-    batch, depth = graph.broadcast_shape(a.shape[:-2], b.shape[:-2]), graph.common_size(depths)
+    batch, depth = graph.broadcast_shape(a.shape[:-2], b.shape[:-2]), common_size(depths)
     if has_value(depth, 0):
         return full(graph, [*batch, *rows, *columns], 0, a.dtype)
     a = graph.require_shape(a, [*a.shape[:-1], depth])

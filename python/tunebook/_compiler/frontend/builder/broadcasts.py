@@ -1,39 +1,43 @@
-"""Which of several varying sizes a broadcast gives, when any of them may be 1 in some call.
+"""Finds the size of a broadcast's result, when its operands' sizes vary and any may be 1.
 
-In general the result is a new size, and every operand is stretched to it. That would keep a
-transformer's kernels apart for the sake of calls that fail anyway, since a later node needs the
-result to have the size of one operand. Such nodes are noted here, and the graph is built again.
+In general the result is a new size, and stretching every operand to it prevents fusion. But a later
+node often requires the result to have one operand's size. That is recorded here, and the next
+conversion of the graph uses that operand's size directly.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from tvm import tirx
 
-from tunebook._compiler.frontend.builder.sizes import Size, factors_of, is_fixed, is_same
+from tunebook._compiler.frontend.builder.sizes import (
+    Size,
+    Sizes,
+    common_size,
+    factors_of,
+    is_fixed,
+    is_same,
+)
 
-if TYPE_CHECKING:
-    from tunebook._compiler.frontend.builder.graph import Graph
-
-#: Pairs of sizes, by their descriptions, of which the second is either the first or 1.
+#: Pairs ``(a, b)`` of described sizes, where ``b`` is known to be either ``a`` or 1.
 Dominance = set[tuple[str, str]]
 
 
 class Broadcasts:
-    def __init__(self, graph: "Graph", dominance: Dominance) -> None:
-        self._graph, self._known = graph, frozenset(dominance)
-        #: What was known, and what this build of the graph has found since.
+    def __init__(self, sizes: Sizes, dominance: Dominance) -> None:
+        self._sizes, self._known = sizes, frozenset(dominance)
+        #: The pairs from earlier conversions, and those that this conversion has found.
         self.dominance = set(dominance)
-        #: For each size that a broadcast made, the sizes that it is one of.
+        #: For each size that a broadcast made, its operands' sizes. It equals one of them.
         self._sources: dict[Any, list[Size]] = {}
 
-    def result(self, given: Sequence[Size]) -> Size:
-        """Return the size that these broadcast to. None of them is a fixed 1."""
-        graph, sizes = self._graph, self._graph.sizes
+    def result(self, given: Sequence[Size], new_variable: Callable[[Size], Size]) -> Size:
+        """Return the size that the given sizes broadcast to. None of them is a fixed 1."""
+        sizes = self._sizes
         if all(is_same(size, given[0]) for size in given):
             return given[0]
         if certain := [size for size in given if not sizes.may_be_one(size)]:
-            return graph.common_size(certain)
+            return common_size(certain)
         options: dict[str, Size] = {}
         for source in (source for size in given for source in self._sources.get(size, [size])):
             if not any(sizes.equal(source, other) for other in options.values()):
@@ -46,7 +50,7 @@ class Broadcasts:
             return result
         for other in others:
             result = tirx.Select(other == 1, result, other)
-        self._sources[result := graph.size(result)] = sources
+        self._sources[result := new_variable(result)] = sources
         return result
 
     def note_equal(self, these: Sequence[Size], those: Sequence[Size]) -> None:
@@ -60,7 +64,7 @@ class Broadcasts:
                     self._note(self._sources[size], others)
 
     def _note(self, sources: Sequence[Size], factors: Sequence[Size]) -> None:
-        describe = self._graph.sizes.describe
+        describe = self._sizes.describe
         for chosen in sources:
             if all(is_fixed(f) or _is_among(f, factors) for f in factors_of(chosen)):
                 self.dominance |= {

@@ -4,7 +4,6 @@ from typing import Any
 
 from tvm import relax, tirx
 
-from tunebook._compiler.frontend.builder.kernels import compute
 from tunebook._compiler.frontend.builder.sizes import ShapeError, Size, is_fixed
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.passes.check_indices import REQUIRED
@@ -32,7 +31,7 @@ def require_within(values: Tensor, low: Size, high: Size, cause: str) -> None:
         value = values[at].astype("int64")
         return tirx.And(value >= scalar(low, "int64"), value <= scalar(high, "int64"))
 
-    verdict = compute(graph, values.shape, is_valid, "check", {REQUIRED: cause}).expr
+    verdict = graph.compute(values.shape, is_valid, "check", **{REQUIRED: cause}).expr
     # Nothing uses the verdict. TVM keeps it for a cast of a value whose type it cannot see.
     hidden = relax.op.call_pure_packed("vm.builtin.copy", verdict, ty_args=relax.AnyType())
     graph.builder.match_cast(graph.bind(hidden), relax.TensorType(dtype="bool"))

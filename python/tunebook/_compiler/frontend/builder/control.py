@@ -14,9 +14,9 @@ import tvm
 from tvm import relax
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.graph import Graph, tensor_type
+from tunebook._compiler.frontend.builder.emitter import tensor_type
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_same
-from tunebook._compiler.frontend.builder.tensor import Tensor
+from tunebook._compiler.frontend.builder.tensor import Graph, Tensor
 from tunebook._ir.statements import as_expr
 
 #: A shape in which None stands for a size that is only known from the tensor itself.

@@ -9,7 +9,7 @@ import tvm
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Sizes
-from tunebook._compiler.frontend.builder.tensor import Array
+from tunebook._ir.calls import Array
 from tunebook._ir.statements import scalar
 
 # Shapes are short. A longer tensor of expressions is better computed by a kernel.

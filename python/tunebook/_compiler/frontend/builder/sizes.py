@@ -163,3 +163,8 @@ def is_plain(size: Size) -> bool:
 
 def is_identical(a: Size, b: Size) -> bool:
     return bool(tvm_ffi.structural_equal(as_expr(a), as_expr(b)))
+
+
+def common_size(sizes: Sequence[Size]) -> Size:
+    """Choose among sizes that must be equal: a number if there is one, else the first."""
+    return next((size for size in sizes if is_fixed(size)), sizes[0])

@@ -12,9 +12,9 @@ from tvm import relax
 
 from tunebook._compiler.frontend.builder import control
 from tunebook._compiler.frontend.builder.broadcasts import Dominance
-from tunebook._compiler.frontend.builder.graph import Graph, tensor_type
+from tunebook._compiler.frontend.builder.emitter import tensor_type
 from tunebook._compiler.frontend.builder.sizes import RefusalError
-from tunebook._compiler.frontend.builder.tensor import WIDER, Tensor
+from tunebook._compiler.frontend.builder.tensor import WIDER, Graph, Tensor
 from tunebook._compiler.frontend.dimensions import Declared, GivenSizes, InputSizes, Ties
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.frontend.onnx import files

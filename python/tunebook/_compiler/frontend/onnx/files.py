@@ -41,7 +41,7 @@ def dtype_of(code: int) -> str:
 def weights_files(path: Path) -> set[Path]:
     """Return the files that a model names for its external weights, whether they exist or not."""
     model, _ = open_model(path)
-    locations = {_location(tensor) for tensor in _tensors_in(model) if tensor.external_data}
+    locations = {_external(tensor) for tensor in _tensors_in(model) if tensor.external_data}
     return {path.parent / os.path.normpath(location) for location in locations}
 
 
@@ -49,7 +49,7 @@ def readable_weights_files(path: Path) -> list[Path]:
     """Return the files of external weights that can be read, sorted. Unused ones may be missing."""
     model, found = open_model(path)[0], set[Path]()
     external = (t for t in _tensors_in(model) if t.data_location == onnx.TensorProto.EXTERNAL)
-    for tensor in {_location(tensor): tensor for tensor in external}.values():
+    for tensor in {_external(tensor): tensor for tensor in external}.values():
         with contextlib.suppress(TunebookError):
             found.add(weights_path(tensor, path))
     return sorted(found)
@@ -66,8 +66,8 @@ def _tensors_in(message: Any) -> Iterator[Any]:
                 yield from _tensors_in(part)
 
 
-def _location(tensor: Any) -> str:
-    return str({entry.key: entry.value for entry in tensor.external_data}.get("location", ""))
+def _external(tensor: Any, key: str = "location") -> str:
+    return str({entry.key: entry.value for entry in tensor.external_data}.get(key, ""))
 
 
 def weights_path(tensor: Any, model: Path | None) -> Path:
@@ -77,7 +77,7 @@ def weights_path(tensor: Any, model: Path | None) -> Path:
     may lead only into the model's folder, or into the folder where the model's file really lies. In
     a Hugging Face cache, both files are links into one folder of blobs.
     """
-    location = _location(tensor)
+    location = _external(tensor)
     subject = f"the weights {tensor.name!r} are in {location!r}"
     relative = Path(os.path.normpath(location))
     if relative.is_absolute() or relative.parts[:1] == ("..",):
@@ -105,7 +105,7 @@ def read_tensor(tensor: Any, model: Path | None) -> Array:
     dtype = dtype_of(tensor.data_type)
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         path = weights_path(tensor, model)
-        offset = int({entry.key: entry.value for entry in tensor.external_data}.get("offset", 0))
+        offset = int(_external(tensor, "offset") or 0)
         is_packed = dtype.endswith("int4")
         count = math.prod(tensor.dims)
         length = (count + 1) // 2 if is_packed else count * np.dtype(dtype).itemsize

@@ -13,9 +13,8 @@ import numpy as np
 import onnx
 
 import tunebook._compiler.frontend.onnx.operators  # noqa: F401 (registers the converters)
-from tunebook._compiler.frontend.builder.graph import Graph
 from tunebook._compiler.frontend.builder.sizes import RefusalError, ShapeError, is_fixed
-from tunebook._compiler.frontend.builder.tensor import Tensor
+from tunebook._compiler.frontend.builder.tensor import Graph, Tensor
 from tunebook._compiler.frontend.onnx import files
 from tunebook._compiler.frontend.onnx.evaluate import evaluate
 from tunebook._compiler.frontend.onnx.node import (

@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 
 import onnx
 
-from tunebook._compiler.frontend.builder.graph import Graph
 from tunebook._compiler.frontend.builder.sizes import RefusalError, ShapeError
-from tunebook._compiler.frontend.builder.tensor import Tensor
+from tunebook._compiler.frontend.builder.tensor import Graph, Tensor
 
 STANDARD, MICROSOFT, ML = "", "com.microsoft", "ai.onnx.ml"
 #: The domain of the operators that we write for PyTorch's.

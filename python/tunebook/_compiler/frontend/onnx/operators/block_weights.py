@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import compute
 from tunebook._compiler.frontend.builder.sizes import RefusalError
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import MICROSOFT, Node, converts, one_of
@@ -93,4 +92,4 @@ def gather_blocks(
         return (value - zeros[block].astype("float32") if zeros else value) * scales[block]
 
     shape = [*octets.shape[:-1], octets.shape[-1] if bits == 8 else width]
-    return compute(graph, shape, element, "dequantize")
+    return graph.compute(shape, element, "dequantize")

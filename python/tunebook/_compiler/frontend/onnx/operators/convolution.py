@@ -8,7 +8,7 @@ from tvm import relax, te, tirx
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.checks import require
-from tunebook._compiler.frontend.builder.kernels import compute, reduction_axis
+from tunebook._compiler.frontend.builder.kernels import reduction_axis
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed, is_same
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts, integers
@@ -106,7 +106,7 @@ def conv_transpose(
         return phases[image, own, *places]
 
     shape = [x.shape[0], group * each, *(size for _, size in crops)]
-    return with_bias(compute(graph, shape, element, "interleave"), bias)
+    return with_bias(graph.compute(shape, element, "interleave"), bias)
 
 
 @converts("Col2Im")
@@ -127,4 +127,4 @@ def columns_to_image(node: Node, x: Tensor, image: Tensor, block: Tensor) -> Ten
         value = columns[batch, channel, *(tap.var for tap in taps), *places]
         return te.sum(tirx.if_then_else(tirx.all(*tests), value, scalar(0, x.dtype)), taps)
 
-    return compute(graph, shape, element, "col2im")
+    return graph.compute(shape, element, "col2im")

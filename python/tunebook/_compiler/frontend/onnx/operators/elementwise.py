@@ -201,7 +201,7 @@ def dropout(
 ) -> tuple[Tensor, Tensor]:
     if training is not None and not (training.is_constant and not training.array):
         raise RefusalError("it may be in training mode; export the model for inference")
-    return x, kernels.compute(x.graph, x.shape, lambda *_: tirx.const(True, "bool"), "keep")
+    return x, x.graph.compute(x.shape, lambda *_: tirx.const(True, "bool"), "keep")
 
 
 @converts("LeakyRelu")

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import compute
 from tunebook._compiler.frontend.builder.sizes import RefusalError, ShapeError, Size, is_fixed
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts
@@ -70,8 +69,6 @@ def short_time_transform(
     def element(row: Any, frame: Any, place: Any, part: Any) -> Any:
         return signal[row, frame * hop + place, part]
 
-    frames = compute(
-        graph, [batch, (samples - length) // hop + 1, length, parts], element, "frames"
-    )
+    frames = graph.compute([batch, (samples - length) // hop + 1, length, parts], element, "frames")
     frames = frames * arrays.unsqueeze(window, 1) if window else frames
     return _transformed(frames, length, False, bool(onesided))

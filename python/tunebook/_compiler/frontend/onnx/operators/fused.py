@@ -12,15 +12,10 @@ from tunebook._compiler.frontend.onnx.operators import (
     normalization,
 )
 
-
-def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
-    return elementwise.hard_sigmoid(x, alpha=alpha, beta=beta)
-
-
 _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "": lambda x, *_: x,
     "Clip": Tensor.clip,
-    "HardSigmoid": _hard_sigmoid,
+    "HardSigmoid": lambda x, alpha, beta: elementwise.hard_sigmoid(x, alpha=alpha, beta=beta),
     "LeakyRelu": lambda x, alpha, *_: elementwise.leaky_relu(x, alpha=alpha),
     "Relu": lambda x, *_: x.apply("nn.relu"),
     "Sigmoid": lambda x, *_: x.apply("sigmoid"),
@@ -58,11 +53,6 @@ def bias_split_gelu(x: Tensor, bias: Tensor) -> Tensor:
     return value * elementwise.gelu(gate)
 
 
-def _skipped(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
-    # With the bias first, it can join the matmul that made x.
-    return _plus(x, bias, skip)
-
-
 @converts("SkipLayerNormalization", domain=MICROSOFT)
 def skip_layer_norm(
     x: Tensor,
@@ -73,7 +63,7 @@ def skip_layer_norm(
     *,
     epsilon: float = 1e-12,
 ) -> tuple[Tensor, ...]:
-    total = _skipped(x, skip, bias)
+    total = _plus(x, bias, skip)  # the bias first, so that it fuses with the matmul that made x
     return *normalization.layer_norm(total, scale, shift, epsilon=epsilon), total
 
 
@@ -81,7 +71,7 @@ def skip_layer_norm(
 def skip_rms_norm(
     x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None, *, epsilon: float = 1e-12
 ) -> tuple[Tensor, None, Tensor, Tensor]:
-    total = _skipped(x, skip, bias)
+    total = _plus(x, bias, skip)
     y, inverse = normalization.rms_norm(total, scale, epsilon=epsilon)
     return y, None, inverse, total
 

@@ -7,7 +7,6 @@ from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.checks import require, require_within
-from tunebook._compiler.frontend.builder.kernels import compute
 from tunebook._compiler.frontend.builder.sizes import (
     LARGEST,
     RefusalError,
@@ -155,7 +154,7 @@ def _with_past(new: Tensor, past: Tensor | None, starts: Tensor, length: Any) ->
         is_new = tirx.all(step >= 0, step < new.shape[2])
         return tirx.if_then_else(is_new, new[row, head, step, entry], value)
 
-    return compute(new.graph, arrays.replaced(new.shape, 2, length), element, "cache")
+    return new.graph.compute(arrays.replaced(new.shape, 2, length), element, "cache")
 
 
 def _given_places(positions: Tensor, counted: Tensor, is_first: Tensor) -> Tensor:

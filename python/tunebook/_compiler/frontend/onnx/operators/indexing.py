@@ -9,7 +9,7 @@ from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.checks import require_within
-from tunebook._compiler.frontend.builder.kernels import compute, sequential
+from tunebook._compiler.frontend.builder.kernels import sequential
 from tunebook._compiler.frontend.builder.sizes import ShapeError, Size
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import choose, converts, one_of
@@ -46,7 +46,7 @@ def _element_index(x: Tensor, indices: Tensor, axis: int) -> Callable[..., tuple
 @converts("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     source = _element_index(x, indices, axis)
-    return compute(x.graph, indices.shape, lambda *at: x[source(*at)], "gather_elements")
+    return x.graph.compute(indices.shape, lambda *at: x[source(*at)], "gather_elements")
 
 
 def _slice_index(
@@ -66,7 +66,7 @@ def _slice_index(
 def gather_slices(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     x = x.graph.require_shape(x, [*indices.shape[:batch_dims], *x.shape[batch_dims:]])
     shape, source = _slice_index(x, indices, batch_dims)
-    return compute(x.graph, shape, lambda *at: x[source(*at)], "gather_nd")
+    return x.graph.compute(shape, lambda *at: x[source(*at)], "gather_nd")
 
 
 def scatter(
@@ -132,4 +132,4 @@ def reverse_sequence(
         source = tirx.Select(step < length, length - 1 - step, step)
         return x[arrays.replaced(at, time_axis, source)]
 
-    return compute(x.graph, x.shape, element, "reverse_sequence")
+    return x.graph.compute(x.shape, element, "reverse_sequence")

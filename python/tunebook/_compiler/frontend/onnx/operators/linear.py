@@ -5,7 +5,6 @@ from collections import Counter
 from typing import Any
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import compute
 from tunebook._compiler.frontend.builder.sizes import ShapeError, has_value
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import converts
@@ -13,10 +12,7 @@ from tunebook._compiler.frontend.onnx.node import converts
 #: An operand of an Einsum, with a letter for each of its axes.
 Term = tuple[Tensor, list[str]]
 
-
-@converts("MatMul")
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return arrays.matmul(a, b)
+matmul = converts("MatMul")(arrays.matmul)
 
 
 def transposed(x: Tensor, flag: int) -> Tensor:
@@ -64,7 +60,7 @@ def _without_repeats(x: Tensor, letters: list[str]) -> Term:
     def element(*index: Any) -> Any:
         return x[tuple(index[distinct.index(letter)] for letter in letters)]
 
-    return compute(x.graph, shape, element, "diagonal"), distinct
+    return x.graph.compute(shape, element, "diagonal"), distinct
 
 
 def _summed(term: Term, kept: set[str]) -> Term:

@@ -7,7 +7,7 @@ from typing import Any
 from tvm import relax, te, tirx
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import compute, reduction_axis
+from tunebook._compiler.frontend.builder.kernels import reduction_axis
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts
@@ -72,7 +72,7 @@ def _places_of(y: Tensor, x: Tensor, window: Window, pads: Pads, by_columns: boo
         flat = sum(i * stride for i, stride in zip(source, strides, strict=True))
         return te.min(tirx.Select(is_it, flat, as_expr(sizes.product(lengths) - 1)), taps)
 
-    places = compute(x.graph, y.shape, element, "pool_places")
+    places = x.graph.compute(y.shape, element, "pool_places")
     if by_columns:
         parts = [
             places.apply("floor_divide", stride).apply("floor_mod", n)

@@ -6,7 +6,7 @@ import numpy as np
 from tvm import te
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import compute, reduction_axis
+from tunebook._compiler.frontend.builder.kernels import reduction_axis
 from tunebook._compiler.frontend.builder.sizes import has_value, is_fixed
 from tunebook._compiler.frontend.builder.tensor import WIDER, Tensor
 from tunebook._compiler.frontend.onnx.files import dtype_of
@@ -50,10 +50,6 @@ def centred(x: Tensor, zero: Tensor | None) -> Tensor:
     return x.astype("int32") if is_zero or not zero else x.astype("int32") - zero.astype("int32")
 
 
-def dequantized(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
-    return centred(x, zero).astype(scale.dtype) * scale
-
-
 @converts("QuantizeLinear")
 @converts("QuantizeLinear", domain=MICROSOFT)
 def quantize(
@@ -85,7 +81,7 @@ def dequantize(
     output_dtype: int = 0,  # one of the floats that are computed as float32
 ) -> Tensor:
     steps = spread(scale, x, axis, block_size)
-    y = dequantized(x, steps, zero and spread(zero, x, axis, block_size))
+    y = centred(x, zero and spread(zero, x, axis, block_size)).astype(steps.dtype) * steps
     if y.is_constant and x.dtype in BYTES and x.rank > 1 and x.array.size:
         block = list(x.shape)
         if not _is_single(scale):
@@ -109,7 +105,7 @@ def _range_with_zero(x: Tensor) -> tuple[Tensor, Tensor]:
         sign = (2 * at[-1] - 1).astype(x.dtype)
         return te.max(x[(*at[:-1], along.var)] * sign, along)
 
-    rows = compute(x.graph, [*x.shape[:-1], 2], reach, "range")
+    rows = x.graph.compute([*x.shape[:-1], 2], reach, "range")
     ends = arrays.reduce("max", rows, range(rows.rank - 1), keep=False).apply("maximum", 0)
     return -arrays.pick(ends, 0, 0), arrays.pick(ends, 0, 1)
 

@@ -8,7 +8,7 @@ from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import compute, sequential
+from tunebook._compiler.frontend.builder.kernels import sequential
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size
 from tunebook._compiler.frontend.builder.tensor import WIDER, Tensor
 from tunebook._compiler.frontend.onnx.files import dtype_of
@@ -56,7 +56,7 @@ def _uniform(node: Node, shape: Sequence[Size], draw: int = 0) -> Tensor:
         )
         return (bits.astype("float32") + 0.5) * 2.0**-FRACTION_BITS
 
-    return arrays.reshape(compute(graph, [graph.sizes.product(shape)], element, "random"), shape)
+    return arrays.reshape(graph.compute([graph.sizes.product(shape)], element, "random"), shape)
 
 
 def _layout(node: Node, like: Tensor | None) -> tuple[Sequence[Size], str]:

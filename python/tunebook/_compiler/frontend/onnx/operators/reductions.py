@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from tunebook._compiler.frontend.builder import arrays
@@ -12,10 +13,6 @@ from tunebook._compiler.frontend.onnx.node import Node, converts, integers
 from tunebook._ir.statements import Variable, loop, loops, store
 
 Reducer = Callable[[Tensor, Sequence[int], bool], Tensor]
-
-
-def _plain(kind: str) -> Reducer:
-    return lambda x, axes, keep: arrays.reduce(kind, x, axes, keep)
 
 
 def _in_floats(reducer: Reducer) -> Reducer:
@@ -32,16 +29,16 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
     return total.apply("log") + arrays.reshape(shift, total.shape)
 
 
-_sum = _plain("sum")
+_sum = partial(arrays.reduce, "sum")
 _REDUCERS: dict[str, Reducer] = {
     "ReduceL1": lambda x, *how: _sum(x.apply("abs"), *how),
     "ReduceL2": _in_floats(lambda x, *how: _sum(x * x, *how).apply("sqrt")),
     "ReduceLogSum": _in_floats(lambda x, *how: _sum(x, *how).apply("log")),
     "ReduceLogSumExp": _in_floats(_log_sum_exp),
-    "ReduceMax": _plain("max"),
-    "ReduceMean": _in_floats(_plain("mean")),
-    "ReduceMin": _plain("min"),
-    "ReduceProd": _plain("prod"),
+    "ReduceMax": partial(arrays.reduce, "max"),
+    "ReduceMean": _in_floats(partial(arrays.reduce, "mean")),
+    "ReduceMin": partial(arrays.reduce, "min"),
+    "ReduceProd": partial(arrays.reduce, "prod"),
     "ReduceSum": _sum,
     "ReduceSumSquare": lambda x, *how: _sum(x * x, *how),
 }

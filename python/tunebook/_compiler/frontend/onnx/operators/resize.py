@@ -11,7 +11,6 @@ import numpy as np
 from tvm import relax
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import compute
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_same
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, choose, converts, one_of
@@ -129,7 +128,7 @@ def _blended(x: Tensor, tables: Mapping[int, tuple[Tensor, Tensor]]) -> Tensor:
         return sum(terms[1:], terms[0])
 
     shape = [tables[axis][0].shape[0] if axis in tables else n for axis, n in enumerate(x.shape)]
-    return compute(x.graph, shape, lambda *at: element(at, list(tables)), "resize") if tables else x
+    return x.graph.compute(shape, lambda *at: element(at, list(tables)), "resize") if tables else x
 
 
 def _taps(

@@ -9,7 +9,7 @@ from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.checks import require, require_within
-from tunebook._compiler.frontend.builder.kernels import compute, sequential
+from tunebook._compiler.frontend.builder.kernels import sequential
 from tunebook._compiler.frontend.builder.sizes import LARGEST, Size
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, choose, converts, one_of
@@ -59,7 +59,7 @@ def _sampled(x: Tensor, sources: Sequence[Tensor], *how: Any) -> Tensor:
 
         return blend([])
 
-    return compute(x.graph, [*x.shape[:2], *sources[0].shape[1:]], element, "sample")
+    return x.graph.compute([*x.shape[:2], *sources[0].shape[1:]], element, "sample")
 
 
 @converts("GridSample")

@@ -6,7 +6,7 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import compute, elementwise, sequential
+from tunebook._compiler.frontend.builder.kernels import elementwise, sequential
 from tunebook._compiler.frontend.builder.sizes import ShapeError, Size
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, converts
@@ -239,5 +239,5 @@ def suppress(
 
     is_kept, _ = sequential(graph, [(scores.shape, "bool"), ([count], "int64")], write, "suppress")
     image, kind, rank = _coordinates(true_places(is_kept), scores.shape)
-    box = compute(graph, rank.shape, lambda i: order[image[i], kind[i], rank[i]], "boxes")
+    box = graph.compute(rank.shape, lambda i: order[image[i], kind[i], rank[i]], "boxes")
     return arrays.stack([image, kind, box], 1)

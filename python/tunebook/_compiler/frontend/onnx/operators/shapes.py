@@ -6,7 +6,6 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import compute
 from tunebook._compiler.frontend.builder.sizes import (
     LARGEST,
     RefusalError,
@@ -219,7 +218,7 @@ def pad(
         return x[tuple(source)]
 
     shape = [size + before + after for size, (before, after) in zip(x.shape, widths, strict=True)]
-    return compute(graph, shape, element, "pad")
+    return graph.compute(shape, element, "pad")
 
 
 @converts("DepthToSpace")
