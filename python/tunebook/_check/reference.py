@@ -15,6 +15,7 @@ from tunebook._check.exact import make_exact
 from tunebook._check.inputs import Engine, Inputs, nudged
 from tunebook._check.nans import Doubt, doubts
 from tunebook._check.noise import Noise
+from tunebook._compiler.frontend.onnx.files import resolve_weights
 from tunebook._compiler.frontend.onnx.order import all_nodes
 from tunebook._errors import TunebookError
 from tunebook._runtime.arguments import Array
@@ -53,10 +54,10 @@ def onnx_runtime(
     # Its optimiser fuses some graphs that only look like a layer norm or an attention.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False  # it would keep the memory of the largest run
-    options.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", str(Path(path).parent.absolute())
-    )
     model = without_weights(path)
+    # Given a model as bytes, it refuses links that leave the folder, as in a Hugging Face cache.
+    folder = str(resolve_weights(model, Path(path)))
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     names = outputs_of(model) if values is None else list(values)
     declared = {value.name: value for value in model.graph.output}
     for node in model.graph.node:

@@ -47,12 +47,25 @@ def weights_files(path: Path) -> set[Path]:
 
 def readable_weights_files(path: Path) -> list[Path]:
     """Return the files of external weights that can be read, sorted. Unused ones may be missing."""
-    model, found = open_model(path)[0], set[Path]()
-    external = (t for t in _tensors_in(model) if t.data_location == onnx.TensorProto.EXTERNAL)
-    for tensor in {_external(tensor): tensor for tensor in external}.values():
-        with contextlib.suppress(TunebookError):
-            found.add(weights_path(tensor, path))
-    return sorted(found)
+    return sorted({file for _, file in _readable_weights(open_model(path)[0], path)})
+
+
+def resolve_weights(model: Any, path: Path) -> Path:
+    """Make external weights name their real files, not links. Return the folder they start from."""
+    real = [(tensor, file.resolve()) for tensor, file in _readable_weights(model, path)]
+    folder = Path(os.path.commonpath([path.resolve().parent, *(file.parent for _, file in real)]))
+    for tensor, file in real:
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = str(file.relative_to(folder))
+    return folder
+
+
+def _readable_weights(model: Any, path: Path) -> Iterator[tuple[Any, Path]]:
+    for tensor in _tensors_in(model):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            with contextlib.suppress(TunebookError):
+                yield tensor, weights_path(tensor, path)
 
 
 def _tensors_in(message: Any) -> Iterator[Any]:
