@@ -79,9 +79,9 @@ def interface():
 
 
 def test_the_public_names_signatures_and_flags_are_the_pinned_ones():
-    """A release may add lines and optional arguments, but never change or remove any.
+    """A release may add lines and optional arguments, and remove only names that no manual showed.
 
-    To pin additions, run this file as a script.
+    To pin a change, run this file as a script. A removal also goes in the changelog.
     """
     assert list(interface()) == PINNED.read_text().splitlines()
 

@@ -26,7 +26,7 @@ from tunebook._cli import example_of, main
 from tunebook._measure.tracker import Tracker
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = re.compile(r"^```(console|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 #: The pages whose printed sentences do not depend on what a search happens to find.
 STEADY = {"README.md", "models.md", "sizes.md", "quantised.md", "serving.md", "troubleshooting.md"}

@@ -36,9 +36,6 @@ class MigratedWorkload:
     #: Why the others are not, with their counts.
     reasons: dict[str, int] = field(default_factory=dict)
 
-    def lose(self, reason: str, count: int = 1) -> None:
-        self.reasons[reason] = self.reasons.get(reason, 0) + count
-
 
 @dataclass(frozen=True)
 class MigrateResult:
@@ -119,7 +116,7 @@ class _Migration:
         try:
             mod = read_workload(line)
         except TunebookError as error:
-            report.lose(str(error), len(trials))
+            _lose(report, str(error), len(trials))
             return
         number, stored = self._history.add(mod)
         report.rebuilt, database = True, self._history.database
@@ -130,12 +127,12 @@ class _Migration:
             target = targets.from_record(trial.target)
             if target is None and trial.target is not None:
                 kind, device = trial.target.get("kind"), targets.device_name(trial.target)
-                report.lose(f"today's TVM refuses its target, of the kind {kind}, for {device}")
+                _lose(report, f"today's TVM refuses its target, of the kind {kind}, for {device}")
             else:
                 usable.append(replace(trial, target=target and targets.as_json(target)))
         for trial, trace in zip(usable, self._upgraded(stored, usable), strict=True):
             if isinstance(trace, Failure):
-                report.lose(trace.detail if trace.kind == "invalid" else str(trace))
+                _lose(report, trace.detail if trace.kind == "invalid" else str(trace))
                 continue
             new = replace(trial, trace=trace)
             if present[_name(new)] > 0:
@@ -165,3 +162,7 @@ class _Migration:
 
 def _name(trial: Trial) -> tuple[str, tuple[float, ...]]:
     return notes.trial_id(trial.trace, trial.target), trial.run_secs
+
+
+def _lose(report: MigratedWorkload, reason: str, count: int = 1) -> None:
+    report.reasons[reason] = report.reasons.get(reason, 0) + count

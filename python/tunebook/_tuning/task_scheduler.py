@@ -7,7 +7,7 @@ from dataclasses import replace
 from tunebook._tuning.sketch_search import Proposal
 from tunebook._tuning.task import Task
 from tunebook.search import Scheduler, TaskHistory
-from tunebook.search._scheduler import Pick
+from tunebook.search._scheduler import Pick, is_retired, stake
 
 # Short rounds let the scheduler react within a run of a minute or two.
 _ROUND_TRIALS, _PUBLISHED_ROUND_TRIALS = 6, 64
@@ -136,7 +136,7 @@ class TaskScheduler:
 
         def share(task: Task) -> float:
             """Return the largest part of one model's time that tuning the task could save."""
-            a_call = self._history(task).stake / task.kernel.weight
+            a_call = stake(self._history(task)) / task.kernel.weight
             return max(a_call * calls / totals[n] for n, calls in task.kernel.calls.items())
 
         shares, dropped = {task: share(task) for task in timed if task.tally.rounds}, 0.0
@@ -154,7 +154,7 @@ class TaskScheduler:
             best = self._tasks[history.name].leaderboard.best
             return history.weight * best.cost if best else 0.0
 
-        while retired := list(filter(self._rule.is_retired, histories)):
+        while retired := [h for h in histories if is_retired(h, self._rule.patience)]:
             share = sum(map(time, retired)) / (sum(map(time, histories)) or 1)
             if share < _MOSTLY_RETIRED and len(retired) < len(histories):
                 return

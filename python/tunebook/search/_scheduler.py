@@ -43,12 +43,6 @@ class TaskHistory:
     #: The least time that its machine allows, if that is known.
     limit: float = 0.0
 
-    @property
-    def stake(self) -> float:
-        """The most that tuning it could still take off its model's time."""
-        best = min((time for time in self.history if time is not None), default=0.0)
-        return self.weight * max(best - self.limit, _LEAST_ROOM * best)
-
 
 @dataclass(frozen=True)
 class Pick:
@@ -129,7 +123,7 @@ class Scheduler:
 
     def _default(self, tasks: list[TaskHistory]) -> Iterable[Pick]:
         total = sum(map(_time, tasks))
-        live = [task for task in tasks if not self.is_retired(task)]
+        live = [task for task in tasks if not is_retired(task, self.patience)]
         yield from (Pick(task.name, 0.0, "new") for task in live if not task.history)
         for task in sorted(live, key=lambda task: -task.waited):
             is_negligible = 0 < _time(task) < _NEGLIGIBLE * total
@@ -138,10 +132,6 @@ class Scheduler:
                 yield Pick(task.name, self._promise(task), "waited")
         picks = [Pick(t.name, self._promise(t), "gain", self.window) for t in live if t.history]
         yield from sorted(picks, key=lambda pick: -pick.score)
-
-    def is_retired(self, task: TaskHistory) -> bool:
-        """Tell whether the default rule takes a task for converged, or for always failing."""
-        return _stale(task) >= self.patience
 
     def _promise(self, task: TaskHistory) -> float:
         """Estimate what a round would take off the model's time, for the cost of one trial.
@@ -152,9 +142,20 @@ class Scheduler:
         if not recent:
             return 0.0
         # No round can gain more than is left, however much the last ones did.
-        gain = min(task.stake, task.weight * (recent[0] - recent[-1])) / (self.window - 1)
-        hope = _HOPE * task.stake / (1 + _stale(task))
+        gain = min(stake(task), task.weight * (recent[0] - recent[-1])) / (self.window - 1)
+        hope = _HOPE * stake(task) / (1 + _stale(task))
         return (gain / 2 + hope) / max(task.trial_s, 1e-9)
+
+
+def stake(task: TaskHistory) -> float:
+    """Return the most that tuning a task could still take off its model's time."""
+    best = min((time for time in task.history if time is not None), default=0.0)
+    return task.weight * max(best - task.limit, _LEAST_ROOM * best)
+
+
+def is_retired(task: TaskHistory, patience: int) -> bool:
+    """Tell whether the default rule takes a task for converged, or for always failing."""
+    return _stale(task) >= patience
 
 
 def _bests(task: TaskHistory) -> list[float]:
