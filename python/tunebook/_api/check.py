@@ -15,7 +15,8 @@ from tunebook._check.first_difference import SEARCH_S, Rebuild, first_difference
 from tunebook._check.job import Job
 from tunebook._check.pytorch import check_program
 from tunebook._check.verdict import Check
-from tunebook._compiler.frontend.dimensions import Dims, limits, spell
+from tunebook._compiler.frontend.builder.sizes import spell
+from tunebook._compiler.frontend.dimensions import Dims, limits
 from tunebook._compiler.frontend.model import Origin
 from tunebook._compiler.frontend.models import origin_of, read
 from tunebook._errors import TunebookError

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunebook._compiler.frontend.builder.sizes import LARGEST, Size, Sizes, is_fixed
+from tunebook._compiler.frontend.builder.sizes import LARGEST, Size, Sizes, is_fixed, spell
 from tunebook._errors import TunebookError
 from tunebook._runtime.formulas import terms_of, value_of
 
@@ -33,11 +33,6 @@ class GivenSizes:
     dims: Dims = field(default_factory=dict)
     #: Whether dimensions of one name are sure to be equal, as in a PyTorch program.
     trusts_names: bool = False
-
-
-def spell(sizes: Sequence[Any]) -> str:
-    parts = ("..".join(map(str, n)) if isinstance(n, tuple | list) else str(n) for n in sizes)
-    return "x".join(parts) or "a scalar"
 
 
 def limits(extent: Any, subject: str) -> tuple[int, int]:

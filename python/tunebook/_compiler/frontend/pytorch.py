@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from tunebook import _scratch
-from tunebook._compiler.frontend.builder.sizes import LARGEST
-from tunebook._compiler.frontend.dimensions import GivenSizes, limits, spell
+from tunebook._compiler.frontend.builder.sizes import LARGEST, spell
+from tunebook._compiler.frontend.dimensions import GivenSizes, limits
 from tunebook._compiler.frontend.model import Origin
 from tunebook._errors import TunebookError, require_extra
 from tunebook._tvm.messages import reason

@@ -75,10 +75,8 @@ def translations(theirs: Callable[[Any], Translation]) -> dict[Any, Translation]
         table[each] = functools.partial(_extreme_place, name)
     for each, name in ((aten.max.dim, "ArgMax"), (aten.min.dim, "ArgMin")):
         table[each] = functools.partial(_extreme_and_place, theirs(each), name)
-    for name in ("add", "sub", "mul", "pow", "eq", "ne", "lt", "le", "gt", "ge"):
-        each = getattr(operator, name)
-        table[each] = functools.partial(_python_arithmetic, theirs(each))
-    for each in (torch.sym_max, torch.sym_min):
+    names = "add", "sub", "mul", "pow", "eq", "ne", "lt", "le", "gt", "ge"
+    for each in (*(getattr(operator, name) for name in names), torch.sym_max, torch.sym_min):
         table[each] = functools.partial(_python_arithmetic, theirs(each))
     return table
 

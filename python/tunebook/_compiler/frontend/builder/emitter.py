@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax, tirx
 
 from tunebook._compiler.frontend.builder.broadcasts import Broadcasts, Dominance
@@ -13,7 +14,6 @@ from tunebook._compiler.frontend.builder.sizes import (
     Size,
     Sizes,
     has_value,
-    is_identical,
     is_plain,
     spell,
 )
@@ -49,7 +49,7 @@ class Emitter:
         if is_plain(size):
             return size
         for expression, variable in self.named_sizes:
-            if is_identical(expression, size):
+            if tvm_ffi.structural_equal(expression, size):
                 return variable
         low, high = self.sizes.bounds(size)
         variable = self.sizes.inner(max(low, 0), min(high, LARGEST), size)

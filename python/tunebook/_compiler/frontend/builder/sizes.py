@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 
 from tunebook._ir.analysis import find
@@ -45,8 +44,9 @@ def is_same(a: Size, b: Size) -> bool:
     return bool(a.same_as(b) or tvm.sym.Analyzer().can_prove_equal(a, b))
 
 
-def spell(shape: Iterable[Size]) -> str:
-    return "x".join(str(size) for size in shape) or "a scalar"
+def spell(sizes: Iterable[Any]) -> str:
+    parts = ("..".join(map(str, n)) if isinstance(n, tuple | list) else str(n) for n in sizes)
+    return "x".join(parts) or "a scalar"
 
 
 def factors_of(size: Size) -> list[Size]:
@@ -159,10 +159,6 @@ def is_plain(size: Size) -> bool:
     if isinstance(size, tirx.FloorDiv):
         return is_plain(size.a) and isinstance(size.b, tirx.IntImm)
     return isinstance(size, int | tirx.IntImm | tvm.ir.Var)
-
-
-def is_identical(a: Size, b: Size) -> bool:
-    return bool(tvm_ffi.structural_equal(as_expr(a), as_expr(b)))
 
 
 def common_size(sizes: Sequence[Size]) -> Size:

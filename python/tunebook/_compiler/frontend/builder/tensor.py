@@ -163,7 +163,29 @@ class Tensor:
         return self.graph.apply("where", self, chosen, otherwise)
 
     def astype(self, dtype: str) -> "Tensor":
-        return self.graph.cast(self, dtype)
+        """Convert to a type. For a narrow type, values are rounded to it and then widened again."""
+        if dtype == self.dtype:
+            return self
+        graph, wide = self.graph, WIDER.get(dtype, dtype)
+        if self.is_constant:
+            with np.errstate(all="ignore"):
+                return graph.known(self.array.astype(dtype), wide)
+        if self.known is not None and wide == dtype:
+            convert = functools.partial(folding.cast_expression, dtype=dtype)
+            cast = folding.map_expressions(graph.sizes, convert, [self.known], [self.dtype])
+            # TVM knows no bounds of a float, but a size that was scaled is a size again.
+            is_size = self.is_float and dtype in ("int32", "int64")
+            if is_size or folding.fits(graph.sizes, cast, dtype):
+                return graph.known(cast, dtype)
+        if dtype == "bool":
+            return ~self.equals(0)
+        if self.is_float and dtype in _WRAPPED_FROM:
+            return self.astype(_WRAPPED_FROM[dtype]).astype(dtype)
+        if dtype == "bfloat16":
+            single = self.astype(wide)
+            return graph.compute(single.shape, lambda *at: _in_bfloat16(single[at]), "bfloat16")
+        result = graph.emit(relax.op.astype(self.expr, dtype))
+        return result if wide == dtype else graph.emit(relax.op.astype(result.expr, wide))
 
 
 class Graph(Emitter):
@@ -352,31 +374,6 @@ class Graph(Emitter):
         return self.emit(
             operator.attrgetter(name)(relax.op)(*(self.conform(t, shape).expr for t in tensors))
         )
-
-    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
-        """Convert a tensor. One of a narrow type is rounded to it, and then widened again."""
-        if dtype == tensor.dtype:
-            return tensor
-        wide = WIDER.get(dtype, dtype)
-        if tensor.is_constant:
-            with np.errstate(all="ignore"):
-                return self.known(tensor.array.astype(dtype), wide)
-        if tensor.known is not None and wide == dtype:
-            convert = functools.partial(folding.cast_expression, dtype=dtype)
-            cast = folding.map_expressions(self.sizes, convert, [tensor.known], [tensor.dtype])
-            # TVM knows no bounds of a float, but a size that was scaled is a size again.
-            is_size = tensor.is_float and dtype in ("int32", "int64")
-            if is_size or folding.fits(self.sizes, cast, dtype):
-                return self.known(cast, dtype)
-        if dtype == "bool":
-            return ~tensor.equals(0)
-        if tensor.is_float and dtype in _WRAPPED_FROM:
-            tensor = self.cast(tensor, _WRAPPED_FROM[dtype])
-        if dtype == "bfloat16":
-            single = self.cast(tensor, wide)
-            return self.compute(single.shape, lambda *at: _in_bfloat16(single[at]), "bfloat16")
-        result = self.emit(relax.op.astype(tensor.expr, dtype))
-        return result if wide == dtype else self.emit(relax.op.astype(result.expr, wide))
 
 
 def _in_bfloat16(value: Any) -> Any:

@@ -18,7 +18,13 @@ from tunebook._compiler.frontend.builder.tensor import WIDER, Graph, Tensor
 from tunebook._compiler.frontend.dimensions import Declared, GivenSizes, InputSizes, Ties
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.frontend.onnx import files
-from tunebook._compiler.frontend.onnx.importer import Importer, Refusal, domain_of, opsets_of
+from tunebook._compiler.frontend.onnx.importer import (
+    Importer,
+    MissingValueError,
+    Refusal,
+    domain_of,
+    opsets_of,
+)
 from tunebook._compiler.frontend.onnx.node import STANDARD
 from tunebook._errors import TunebookError
 from tunebook._tvm.messages import reason
@@ -77,10 +83,6 @@ def from_onnx(source: Path | Any, given: GivenSizes, outputs: Sequence[str] | No
     )
 
 
-class _Refused(Exception):
-    """The importer has refusals."""
-
-
 def _module(
     graph: Graph,
     importer: Importer,
@@ -101,14 +103,12 @@ def _module(
             for name, tensor in zip(dtypes, graph.inputs, strict=True)
         }
         results = importer.convert(tensors, [value.name for value in wanted])
-        if results is None:
-            raise _Refused
         typed = [_output(value, result) for value, result in zip(wanted, results, strict=True)]
         return typed[0] if len(typed) == 1 else relax.Tuple(typed)
 
     try:
         return control.finished(graph, params, body)
-    except _Refused:
+    except MissingValueError:
         return None
     except RefusalError as error:
         raise TunebookError(f"cannot convert the model: {error}") from error

@@ -35,8 +35,8 @@ _NEVER_FOLDED = re.compile(r"Random|Bernoulli|Multinomial|DequantizeLinear|If$|L
 _DEEPEST_CALL = 64
 
 
-class _Unknown(Exception):
-    """A value is missing because a node before it was refused."""
+class MissingValueError(Exception):
+    """A value cannot be computed, because a node that it needs was refused."""
 
 
 @dataclass(frozen=True)
@@ -79,14 +79,13 @@ class Importer:
         #: For each name of a Relax variable, the node that made it.
         self.nodes: dict[str, str] = {}
 
-    def convert(self, inputs: Mapping[str, Tensor], wanted: Sequence[str]) -> list[Any] | None:
-        """Return these values of the model, or None if there are refusals."""
+    def convert(self, inputs: Mapping[str, Tensor], wanted: Sequence[str]) -> list[Any]:
+        """Return these values of the model, or raise ``MissingValueError`` after any refusal."""
         scope = _Scope(ChainMap(), opsets_of(self._model), {})
-        try:
-            outputs = self._run_graph(self._model.graph, scope, inputs, wanted)
-        except _Unknown:
-            return None
-        return None if self.refusals else outputs
+        outputs = self._run_graph(self._model.graph, scope, inputs, wanted)
+        if self.refusals:
+            raise MissingValueError
+        return outputs
 
     def _run_graph(
         self, graph: Any, outer: _Scope, inputs: Mapping[str, Any], wanted: Sequence[str]
@@ -122,7 +121,7 @@ class Importer:
         if callable(holder[name]):
             holder[name] = self._graph.constant(holder[name](self._path))
         if holder[name] is None:
-            raise _Unknown
+            raise MissingValueError
         return holder[name]
 
     def _try_node(self, proto: Any, used: list[bool], scope: _Scope) -> Sequence[Any]:
@@ -131,7 +130,7 @@ class Importer:
             # An absent optional input of a function is an absent input of the nodes in its body.
             inputs += [self._value(name, scope) for name in proto.input]
             return self._run_node(proto, [None if v is _ABSENT else v for v in inputs], used, scope)
-        except _Unknown:
+        except MissingValueError:
             for inner in all_nodes([proto]):
                 if not self._is_known(inner, scope):
                     self._refuse(inner, scope, "the operator is not supported")
@@ -185,10 +184,7 @@ class Importer:
             return self._call(function, proto, inputs, used, scope)
         if opset > onnx.defs.onnx_opset_version() and domain == STANDARD:
             raise RefusalError("its opset is newer than the installed onnx package knows")
-
-        def fold() -> list[Any] | None:
-            return self._fold(proto, opset, inputs)
-
+        fold = functools.partial(self._fold, proto, opset, inputs)
         if converter := CONVERTERS.get((domain, proto.op_type)):
             attributes = {a.name: self._attribute(a, scope) for a in proto.attribute}
             node = Node(self._graph, proto.op_type, domain, opset, inputs, used, attributes)
@@ -239,7 +235,7 @@ class Importer:
             given, earlier = dict(zip(names, inputs, strict=True)), len(self.refusals)
             try:
                 return self._run_graph(graph, scope, given, [value.name for value in graph.output])
-            except _Unknown:
+            except MissingValueError:
                 if not (misfit := next((r for r in self.refusals[earlier:] if r.is_misfit), None)):
                     raise
                 # This graph can never run, so what else it holds does not matter.

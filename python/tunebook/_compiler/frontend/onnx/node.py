@@ -98,15 +98,18 @@ class Node:
     def wants(self, output: int) -> bool:
         return output < len(self.used) and self.used[output]
 
+    def settings(self, converter: Converter) -> dict[str, Any]:
+        """Read the attributes that a converter takes, which are its keyword-only parameters."""
+        every = inspect.signature(converter).parameters.values()
+        return {
+            p.name: self.attribute(p.name, p.default) for p in every if p.kind == p.KEYWORD_ONLY
+        }
+
     def convert(self, converter: Converter) -> list[Value | None]:
         """Call a converter, and refuse whatever it did not read or give."""
         params = list(inspect.signature(converter).parameters.values())
         first = [self] if params and params[0].name == "node" else []
-        settings = {
-            param.name: self.attribute(param.name, param.default)
-            for param in params
-            if param.kind == param.KEYWORD_ONLY
-        }
+        settings = self.settings(converter)
         result = converter(*first, *self._arguments(params[len(first) :]), **settings)
         if unread := [name for name in self.attributes if not self._is_handled(name)]:
             raise RefusalError(f"its attribute {', '.join(unread)} is not supported")

@@ -4,9 +4,4 @@ A function takes the operator's arguments. It returns ``NotImplemented`` to keep
 the forms that are translated correctly.
 """
 
-from tunebook._compiler.frontend.aten.decompositions import (  # noqa: F401
-    arithmetic,
-    indexing,
-    layers,
-    reductions,
-)
+from tunebook._compiler.frontend.aten.decompositions import arithmetic, indexing, layers, reductions  # noqa: F401

@@ -40,6 +40,8 @@ _BINARY = {
 _VARIADIC = {"Max": "maximum", "Min": "minimum", "Sum": "add", "Mean": "add"}
 _LARGEST_MULTIPLIED_POWER = 8
 
+converts("Where")(Tensor.where)
+
 
 @converts(*_UNARY)
 def unary(node: Node, x: Tensor) -> Tensor:
@@ -76,11 +78,6 @@ def identity(x: Any) -> Any:
 @converts("Reciprocal")
 def reciprocal(x: Tensor) -> Tensor:
     return 1 / x
-
-
-@converts("Where")
-def where(condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
-    return condition.where(chosen, otherwise)
 
 
 def _safe_divisor(b: Tensor) -> Tensor:
@@ -140,22 +137,15 @@ def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
     return negative | (x.equals(math.inf) & bool(detect_positive))
 
 
+# saturate and round_mode act only on the 8-bit float types, which are refused.
 @converts("Cast")
-def cast(node: Node, x: Tensor, *, to: int) -> Tensor:
-    _skip_float8_settings(node)
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return x.astype(dtype_of(to))
 
 
 @converts("CastLike")
-def cast_like(node: Node, x: Tensor, model: Tensor) -> Tensor:
-    _skip_float8_settings(node)
+def cast_like(x: Tensor, model: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return x.astype(model.stored_dtype)
-
-
-def _skip_float8_settings(node: Node) -> None:
-    """These act only on the 8-bit float types, which are refused."""
-    node.attribute("saturate")
-    node.attribute("round_mode")
 
 
 @converts("BitCast")

@@ -130,14 +130,14 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    group: int = 1,
 ) -> Tensor:
-    y = _plus(convolution.conv(node, x, weights, bias, group=group), residual)
+    y = _plus(convolution.conv(node, x, weights, bias, **node.settings(convolution.conv)), residual)
     return choose("activation", activation, _ACTIVATIONS)(y, *activation_params)
 
 
 @converts("FusedGemm", domain=MICROSOFT)
 def fused_gemm(
+    node: Node,
     a: Tensor,
     b: Tensor,
     c: Tensor | None,
@@ -145,12 +145,8 @@ def fused_gemm(
     activation: str = "",
     activation_alpha: float = 0.01,
     activation_beta: float = 0.0,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
 ) -> Tensor:
-    y = linear.gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    y = linear.gemm(a, b, c, **node.settings(linear.gemm))
     return choose("activation", activation, _ACTIVATIONS)(y, activation_alpha, activation_beta)
 
 

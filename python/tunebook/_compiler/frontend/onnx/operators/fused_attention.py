@@ -219,10 +219,8 @@ def group_query_attention(
             places = _given_places(positions, places, is_first)
         angles = arrays.take_rows(cos, places), arrays.take_rows(sin, places)
         query, key = (rotated(x, *angles, bool(rotary_interleaved)) for x in (query, key))
-    key, value = (
-        _with_past(key, past_key, starts, room),
-        _with_past(value, past_value, starts, room),
-    )
+    key = _with_past(key, past_key, starts, room)
+    value = _with_past(value, past_value, starts, room)
 
     behind = distances(query, key, arrays.along(starts, 0, 4))
     is_allowed = (
@@ -239,20 +237,12 @@ def group_query_attention(
 
 @converts("RotaryEmbedding", domain=MICROSOFT)
 def fused_rotary_embedding(
-    node: Node,
-    x: Tensor,
-    positions: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
+    node: Node, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor
 ) -> Tensor:
     node.only(is_packed_batching=0, scale=1.0)
     if positions.rank < 2:  # the place of the first token
         steps = arrays.arange(x.graph, x.shape[-2])
         positions = arrays.unsqueeze(steps + arrays.reshape(positions, []), 0)
-    heads = num_heads or x.shape[-1] // (2 * cos.shape[1])
-    settings = {"interleaved": interleaved, "rotary_embedding_dim": rotary_embedding_dim}
-    return rotary_embedding(x, cos, sin, positions, num_heads=heads, **settings)
+    settings = node.settings(rotary_embedding)
+    settings["num_heads"] = settings["num_heads"] or x.shape[-1] // (2 * cos.shape[1])
+    return rotary_embedding(x, cos, sin, positions, **settings)

@@ -8,6 +8,7 @@ from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.sizes import is_same
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import converts, one_of
+from tunebook._compiler.frontend.onnx.operators.reductions import norm
 
 
 def _per_channel(x: Tensor, values: Tensor) -> Tensor:
@@ -96,11 +97,8 @@ def group_norm(
 
 @converts("LpNormalization")
 def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
-    if one_of("p", p, 1, 2) == 1:
-        norm = arrays.reduce("sum", x.apply("abs"), [axis])
-    else:
-        norm = arrays.reduce("sum", x * x, [axis]).apply("sqrt")
-    return norm.equals(0).where(0, x / norm)
+    size = norm(one_of("p", p, 1, 2), x, [axis])
+    return size.equals(0).where(0, x / size)
 
 
 @converts("LRN")

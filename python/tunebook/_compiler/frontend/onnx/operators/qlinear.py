@@ -16,7 +16,6 @@ from tunebook._compiler.frontend.onnx.operators.quantization import (
     integer_matmul,
     per_column,
     per_row,
-    quantized,
     rounded,
     spread,
 )
@@ -109,7 +108,7 @@ def dynamic_matmul(
 
 
 def _requantized(y: Tensor, scale: Tensor, zero: Tensor | None, dtype: str) -> Tensor:
-    return quantized(y, spread(scale, y, 1), zero and spread(zero, y, 1), dtype)
+    return rounded(y / spread(scale, y, 1), zero and spread(zero, y, 1), dtype)
 
 
 @converts("QLinearAdd", "QLinearMul", domain=MICROSOFT)
@@ -134,7 +133,7 @@ def _pool(node: Node, x: Tensor) -> Tensor:
     x = arrays.move_axis(x, axis, 1)
     if node.operator == "QLinearGlobalAveragePool":
         return arrays.move_axis(pooling.global_average_pool(x), 1, axis)
-    settings = {name: node.attribute(name, 0) for name in ("ceil_mode", "count_include_pad")}
+    settings = node.settings(pooling.average_pool)
     return arrays.move_axis(pooling.average_pool(node, x, **settings), 1, axis)
 
 

@@ -34,15 +34,11 @@ def spread(setting: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
 
 
 def rounded(x: Tensor, zero: Tensor | None, dtype: str) -> Tensor:
-    """Round values that are in steps already, add the zero point, and saturate."""
+    """Round values that were divided by their scale, add the zero point, and saturate."""
     whole = x.apply("round")
     whole = whole + zero.astype(x.dtype) if zero else whole
     limits = _NARROW_LIMITS.get(dtype) or arrays.limits(dtype)
     return whole.clip(*limits).astype(WIDER.get(dtype, dtype))
-
-
-def quantized(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: str) -> Tensor:
-    return rounded(x / scale, zero, dtype)
 
 
 def centred(x: Tensor, zero: Tensor | None) -> Tensor:
@@ -66,7 +62,7 @@ def quantize(
     dtype = zero.stored_dtype if zero else dtype_of(output_dtype) if output_dtype else "uint8"
     x = x.astype("float32")
     steps = spread(scale.astype("float32"), x, axis, block_size)
-    return quantized(x, steps, zero and spread(zero, x, axis, block_size), dtype)
+    return rounded(x / steps, zero and spread(zero, x, axis, block_size), dtype)
 
 
 @converts("DequantizeLinear")
@@ -115,7 +111,7 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = _range_with_zero(x)
     scale = high.equals(low).where(1, (high - low) / 255)
     zero = rounded(0 - low / scale, None, "uint8")
-    return quantized(x, scale, zero, "uint8"), scale, zero
+    return rounded(x / scale, zero, "uint8"), scale, zero
 
 
 def per_row(setting: Tensor | None, a: Tensor) -> Tensor | None:

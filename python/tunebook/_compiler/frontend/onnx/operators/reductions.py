@@ -29,10 +29,15 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
     return total.apply("log") + arrays.reshape(shift, total.shape)
 
 
+def norm(p: int, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
+    """Return the L1 or the L2 norm."""
+    return _sum(x.apply("abs"), axes, keep) if p == 1 else _sum(x * x, axes, keep).apply("sqrt")
+
+
 _sum = partial(arrays.reduce, "sum")
 _REDUCERS: dict[str, Reducer] = {
-    "ReduceL1": lambda x, *how: _sum(x.apply("abs"), *how),
-    "ReduceL2": _in_floats(lambda x, *how: _sum(x * x, *how).apply("sqrt")),
+    "ReduceL1": partial(norm, 1),
+    "ReduceL2": _in_floats(partial(norm, 2)),
     "ReduceLogSum": _in_floats(lambda x, *how: _sum(x, *how).apply("log")),
     "ReduceLogSumExp": _in_floats(_log_sum_exp),
     "ReduceMax": partial(arrays.reduce, "max"),

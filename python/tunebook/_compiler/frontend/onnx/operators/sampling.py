@@ -94,10 +94,8 @@ def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tenso
 
     grid = column(rank)
     for axis, length in enumerate(lengths):
-        count, steps = (
-            graph.known(length).astype(theta.dtype),
-            arrays.arange(graph, length, theta.dtype),
-        )
+        count = graph.known(length).astype(theta.dtype)
+        steps = arrays.arange(graph, length, theta.dtype)
         line = (
             2 * steps / (count - 1).apply("maximum", 1)
             if align_corners

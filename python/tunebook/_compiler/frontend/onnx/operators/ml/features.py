@@ -12,7 +12,8 @@ from tunebook._compiler.frontend.builder.checks import require
 from tunebook._compiler.frontend.builder.kernels import sequential
 from tunebook._compiler.frontend.builder.sizes import RefusalError
 from tunebook._compiler.frontend.builder.tensor import Array, Tensor
-from tunebook._compiler.frontend.onnx.node import ML, Node, converts, one_of
+from tunebook._compiler.frontend.onnx.node import ML, Node, choose, converts
+from tunebook._compiler.frontend.onnx.operators import reductions
 from tunebook._compiler.passes.check_indices import with_safe_indices
 from tunebook._ir.statements import Variable, loops, store
 
@@ -40,12 +41,8 @@ def scaler(x: Tensor, *, offset: Sequence[float] = (0,), scale: Sequence[float] 
 @converts("Normalizer", domain=ML)
 def normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
     x = x.astype("float32")
-    if one_of("norm", norm, "MAX", "L1", "L2") == "MAX":
-        size = arrays.reduce("max", x, [-1])
-    elif norm == "L1":
-        size = arrays.reduce("sum", x.apply("abs"), [-1])
-    else:
-        size = arrays.reduce("sum", x * x, [-1]).apply("sqrt")
+    p = choose("norm", norm, {"MAX": 0, "L1": 1, "L2": 2})
+    size = reductions.norm(p, x, [-1]) if p else arrays.reduce("max", x, [-1])
     return x / size.equals(0).where(1, size)
 
 
