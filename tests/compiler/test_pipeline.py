@@ -17,11 +17,6 @@ def model():
     return net.model(net.op("Sigmoid", net.op("MatMul", "x", net.weights(16, 16))))
 
 
-def test_a_back_end_names_only_passes_that_exist():
-    listed = (*pipeline.GRAPH_PASSES, *pipeline.KERNEL_PASSES)
-    assert backend_of(HOST).passes == {entry.name for entry in listed if not entry.is_required}
-
-
 def test_the_ir_is_written_and_progress_is_logged_after_each_pass(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("TUNEBOOK_DUMP_IR", str(tmp_path / "ir"))
     with caplog.at_level(logging.INFO, "tunebook.progress"):

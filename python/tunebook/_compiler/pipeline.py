@@ -43,10 +43,9 @@ from tunebook._compiler.passes.vector_math import with_vector_math
 from tunebook._compiler.passes.widen_long_sums import widen_long_sums
 from tunebook._errors import TunebookError
 from tunebook._ir.calls import graphs
-from tunebook._kernels.attention.matching import fuse_attention
 from tunebook._kernels.choices import Answers, Asked, Question, answering, by_rule
-from tunebook._kernels.transpose import turn_in_registers
-from tunebook._kernels.written import write_loops
+from tunebook._kernels.kind import Kind
+from tunebook._kernels.kinds import KINDS, write_loops
 from tunebook._schedules.backends import backend_of
 from tunebook._tvm.messages import TVM_ERRORS, reason
 
@@ -62,7 +61,7 @@ _dumps = itertools.count(1)
 class Pass:
     """One rewrite, and the steps that tidy up after it.
 
-    Unless it is required, it runs only for a back end that names it, and not under --no-rewrite.
+    Unless it is required, it runs only for a back end that rewrites, and not under --no-rewrite.
     """
 
     name: str
@@ -87,6 +86,13 @@ _LEGALIZE = (
     _stock(_tvm.FoldConstant),
 )
 
+
+def _carving(*, early: bool) -> list[Pass]:
+    """Return the passes with which kinds of kernel cut their own out of the graph."""
+    kinds = (kind for kind in KINDS if kind.carve is not Kind.carve and kind.carves_early == early)
+    return [Pass(kind.name, (kind.carve, *_TIDY)) for kind in kinds]
+
+
 #: From a graph of operators to a graph of fused kernels.
 GRAPH_PASSES = (
     Pass("decompose", (_stock(_tvm.DecomposeOpsForInference), _CANONICALIZE), is_required=True),
@@ -99,11 +105,11 @@ GRAPH_PASSES = (
     Pass("fold_into_weights", (fold_into_weights, *_TIDY)),
     Pass("fuse_norms", (fuse_norms, *_TIDY)),
     Pass("merge_projections", (merge_projections, *_TIDY)),
-    Pass("fuse_attention", (fuse_attention, *_TIDY)),
+    *_carving(early=True),
     Pass("channels_last", (channels_last, *_TIDY, *_FOLD)),
+    *_carving(early=False),
     Pass("pack_integers", (pack_integers, *_TIDY)),
     Pass("pack_weights", (pack_weights, *_TIDY)),
-    Pass("turn_in_registers", (turn_in_registers,)),
     Pass("legalize", (keep_zeros, *_LEGALIZE), is_required=True),
     Pass("widen_long_sums", (widen_long_sums,)),
     Pass("keep_views", (keep_views,)),
@@ -197,8 +203,8 @@ def finish_kernel(
 
 
 def _chosen(passes: tuple[Pass, ...], target: Target, rewrite: bool) -> list[Pass]:
-    wanted = backend_of(target).passes if rewrite else frozenset()
-    return [entry for entry in passes if entry.is_required or entry.name in wanted]
+    rewrites = rewrite and backend_of(target).rewrites
+    return [entry for entry in passes if entry.is_required or rewrites]
 
 
 def _dump(program: Any, name: str) -> None:

@@ -15,7 +15,7 @@ from tunebook._ir.analysis import constant
 from tunebook._ir.calls import op_name, rewrite
 from tunebook._ir.flow import likely_size, shape_at, sizes_of
 from tunebook._ir.statements import scalar
-from tunebook._kernels.written import SAMPLE
+from tunebook._kernels.kind import SAMPLE
 from tunebook._runtime.formulas import with_formulas
 
 #: For some dimensions, the sizes that matter most.

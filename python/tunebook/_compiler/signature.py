@@ -14,7 +14,6 @@ from tunebook._compiler.passes.fuse import variables_of
 from tunebook._core import __version__
 from tunebook._ir.analysis import constant
 from tunebook._ir.calls import NAME_SEPARATOR, dtype_of
-from tunebook._ir.kernel_calls import FLOPS
 from tunebook._ir.lowering import is_handwritten
 from tunebook._runtime.signature import FUNCTION, KernelInfo, Signature, Size, TensorInfo
 from tunebook._tvm import targets
@@ -105,11 +104,11 @@ def _kernel(kernel: Kernel, model: Model, source: str) -> KernelInfo:
 
 
 def _handwritten(model: Model) -> Iterator[KernelInfo]:
-    """Yield the kernels that take no schedule, such as attention."""
+    """Yield the kernels that take no schedule, such as sorts."""
     for var, func in model.mod.functions_items():
         if isinstance(func, tirx.PrimFunc) and is_handwritten(func):
-            name, flops = str(var.name_hint), func.attrs.get(FLOPS)
-            yield KernelInfo(name, [name], flops and int(flops), "built in", _nodes(model, [name]))
+            name = str(var.name_hint)
+            yield KernelInfo(name, [name], None, "built in", _nodes(model, [name]))
 
 
 def _nodes(model: Model, functions: Sequence[str]) -> list[str]:

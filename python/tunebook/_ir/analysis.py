@@ -1,5 +1,6 @@
 """Describes a kernel's loop nests as plain data, which is all that sketches look at."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 _CHEAP_CALLS = ("if_then_else", "likely", "fabs", "floor", "ceil", "reinterpret")
+_NUMBERS = (int, tirx.IntImm)
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     tirx.Add: operator.add,
     tirx.Sub: operator.sub,
@@ -27,11 +29,15 @@ class Access:
     buffer: int
     #: Its place among the buffers that the stage reads, as schedule primitives count them.
     slot: int
-    item_bytes: int
+    dtype: str
     #: For each dimension, the axis that indexes it alone and unchanged, if there is one.
     plain: tuple[int | None, ...]
     #: Elements from one step of an axis to the next, or None if unknown. Unused axes are absent.
     strides: dict[int, int | None]
+
+    @property
+    def item_bytes(self) -> int:
+        return item_bytes(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,8 @@ class Stage:
     #: Whether a partial step can be peeled off its loops. Lowering narrows a 64-bit loop of known
     #: length to 32 bits, and loses the request to peel it in doing so.
     can_peel: bool
+    #: Its block's annotations that are numbers.
+    notes: dict[str, int]
 
     def size(self, axes: Sequence[int] | None = None) -> int:
         """Return the iterations of these axes or of all, taking a symbolic extent to be 64."""
@@ -68,6 +76,12 @@ class Stage:
         reused = all(self.size(list(read.strides)) < self.size() for read in self.reads)
         return bool(self.reduced) and len({read.buffer for read in self.reads}) > 1 and reused
 
+    @property
+    def is_copy(self) -> bool:
+        """Whether it cheaply makes each element from the one at the same place in one tensor."""
+        is_cheap = not (self.is_guarded or self.is_costly)
+        return is_cheap and len(self.reads) == 1 and self.is_aligned(self.reads[0])
+
     def is_aligned(self, access: Access) -> bool:
         """Tell whether each dimension is indexed by the stage's axis in the same place."""
         return len(access.plain) == len(self.extents) and all(
@@ -76,6 +90,10 @@ class Stage:
 
     def loads(self, buffer: int) -> list[Access]:
         return [read for read in self.reads if read.buffer == buffer]
+
+
+def heaviest_reduction(stages: Sequence[Stage]) -> Stage | None:
+    return max((stage for stage in stages if stage.reduced), key=Stage.size, default=None)
 
 
 def find(root: Any, kind: Any) -> list[Any]:
@@ -89,6 +107,7 @@ def constant(expr: Any) -> int | None:
     return int(expr.value) if isinstance(expr, tirx.IntImm) else None
 
 
+@functools.cache
 def item_bytes(dtype: object) -> int:
     return max(1, int(tvm.DataType(str(dtype)).bits) // 8)
 
@@ -165,7 +184,7 @@ def _stage(index: int, block: Any, buffers: list[Any], param_count: int) -> Stag
         return Access(
             buffer=position(buffers, buffer) or 0,
             slot=position(sources, buffer) or 0,
-            item_bytes=item_bytes(buffer.dtype),
+            dtype=str(buffer.dtype),
             plain=tuple(position(axes, expr) for expr in indices),
             strides={a: _stride(dimensions, axes[a], a) for a in used if a is not None},
         )
@@ -192,6 +211,7 @@ def _stage(index: int, block: Any, buffers: list[Any], param_count: int) -> Stag
         is_costly=any(name not in _CHEAP_CALLS for name in calls),
         selectors=tuple(a for a, size in enumerate(extents) if a in tested and (size or 9) <= 8),
         can_peel=all(str(axis.ty.dtype) == "int32" for axis in axes),
+        notes={str(k): int(v) for k, v in block.annotations.items() if isinstance(v, _NUMBERS)},
     )
 
 

@@ -1,7 +1,7 @@
-"""A kernel's stages as formulas, from which ``panel_writer`` and ``line_writer`` write loops."""
+"""A kernel's stages as formulas, from which the kinds of kernel write their loops."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +9,11 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tunebook._ir.analysis import Stage, describe_blocks, find
-from tunebook._ir.statements import Expr, scalar, store, substituted
+from tunebook._ir.analysis import Stage, describe_blocks, find, position
+from tunebook._ir.statements import Expr, held, scalar, store, substituted
 
 #: A value for some of a stage's axes, by their positions.
-Place = Mapping[int, Expr]
+Place = dict[int, Expr]
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,25 @@ class Formula:
 
     def value(self, place: Place, buffer: Any = None, stand_in: Expr = None) -> Expr:
         """Return what the stage stores at a place, with ``stand_in`` for loads of ``buffer``."""
-        value = self.at(self.block.body.value, place)
-        if buffer is None:
-            return value
-        swap = tvm.ir.TensorLoad, lambda load: stand_in if load.source.same_as(buffer) else load
-        return tvm_ffi.structural_map(value, swap, order="pre")
+        return _with_stand_in(self.at(self.block.body.value, place), buffer, stand_in)
+
+    def axes_in(self, expr: Expr) -> set[int | None]:
+        axes = [axis.var for axis in self.block.iter_vars]
+        return {position(axes, var) for var in find(expr, tirx.Var)} - {None}
+
+    def given_first(self, first: Expr) -> Callable[..., Expr]:
+        """Return ``value`` as a function of the second and third axes, for one value of the first.
+
+        Divisions of the first axis are worked out here, once, and not at each load.
+        """
+
+        def hold(division: Expr) -> Expr:
+            is_fixed = self.axes_in(division) == {0}
+            return held(self.at(division, {0: first})) if is_fixed else division
+
+        kinds = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
+        value = tvm_ffi.structural_map(self.block.body.value, (kinds, hold), order="pre")
+        return lambda i, j, *swap: _with_stand_in(self.at(value, {0: first, 1: i, 2: j}), *swap)
 
     def first_value(self, place: Place) -> Expr:
         """Return what a reduction starts from."""
@@ -72,6 +86,13 @@ class Formula:
 
     def store(self, place: Place, value: Expr) -> None:
         store(self.buffer, tuple(self.at(i, place) for i in self.block.body.indices), value)
+
+
+def _with_stand_in(value: Expr, buffer: Any = None, stand_in: Expr = None) -> Expr:
+    if buffer is None:
+        return value
+    swap = tvm.ir.TensorLoad, lambda load: stand_in if load.source.same_as(buffer) else load
+    return tvm_ffi.structural_map(value, swap, order="pre")
 
 
 def formulas_of(func: tirx.PrimFunc) -> list[Formula]:

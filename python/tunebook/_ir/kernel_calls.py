@@ -1,4 +1,4 @@
-"""Calls a kernel whose loops were written by hand, and which is never scheduled or fused."""
+"""Adds a kernel to a graph, and says what TVM may fuse with it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +13,6 @@ from tunebook._ir.lowering import HANDWRITTEN
 INJECTIVE = {"op_pattern": 2}
 ANCHOR = {"op_pattern": 4}
 ALONE = {"op_pattern": 8}
-#: The attribute with a handwritten kernel's count of floating-point operations.
-FLOPS = "tunebook.flops"
 
 
 def handwritten(params: Sequence[Any], body: Any) -> tirx.PrimFunc:

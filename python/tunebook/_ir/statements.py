@@ -1,6 +1,7 @@
 """Writes the statements of a kernel by hand, inside ``writing()``."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -64,6 +65,13 @@ def loops(shape: Sequence[Any]) -> Iterator[tuple[Expr, ...]]:
         yield tuple(stack.enter_context(loop(size)) for size in shape)
 
 
+def in_vectors(size: int, lanes: int, write: Callable[[Expr], None]) -> None:
+    """Write a statement for each of ``size`` entries, in vectors of up to ``lanes``."""
+    lanes = math.gcd(size, lanes)
+    with loop(size // lanes) as step, loop(lanes, "vectorized") as lane:
+        write(step * lanes + lane)
+
+
 @contextlib.contextmanager
 def when(condition: Expr) -> Iterator[None]:
     with T.If(condition), T.Then():
@@ -104,7 +112,7 @@ def scratch(shape: Sequence[int], dtype: str) -> Any:
 
 
 def transpose(lanes: int, load: Callable[[Expr, Expr], Expr], put: Callable[..., None]) -> None:
-    """Turn a square of float32 in registers. Both functions take a row and a column.
+    """Transpose a square of float32 in registers. Both functions take a row and a column.
 
     Processors gather slowly, so whole vectors are loaded, and then interleaved again and again.
     """
@@ -136,6 +144,11 @@ class Variable:
 
     def set(self, value: Any) -> None:
         store(self._buffer, 0, value)
+
+
+def held(index: Expr) -> Expr:
+    """Work out an index once. TVM would otherwise analyse its formula at every use."""
+    return index if isinstance(index, tirx.IntImm) else Variable(index, str(index.ty.dtype)).value
 
 
 def is_variable(buffer: Any) -> bool:

@@ -43,9 +43,6 @@ class Question:
 
 #: Returns one of a question's options.
 Answers = Callable[[Question], str]
-#: How a kernel's writer asks for a number: by its name, its options and its default. Each
-#: option comes with a rough cost on any scale.
-Choose = Callable[[str, Mapping[int, float], int], int]
 
 _answers = contextvars.ContextVar[Answers]("answers")
 
@@ -71,14 +68,14 @@ def ask(site: Site, costs: Mapping[str, float], default: str, variables: Sequenc
     return _answers.get(by_rule)(Question(site, costs, default, variables))
 
 
-def numbers_at(site: Site, cost: float, variables: Sequence[Any]) -> Choose:
-    """Return a way to ask for numbers, each at a site like this one, whose cost is ``cost``."""
+def stored_number(site: Site, name: str) -> dict[str, int]:
+    """Return ``{name: number}`` if a database holds that choice, from before it was a knob.
 
-    def choose(name: str, options: Mapping[int, float], default: int) -> int:
-        costs = {str(option): cost * own / options[default] for option, own in options.items()}
-        return int(ask(site._replace(kind=f"{site.kind} {name}"), costs, str(default), variables))
-
-    return choose
+    The kernel's sketch then takes it for its default.
+    """
+    options = dict.fromkeys(map(str, range(1, 200)), 1.0)
+    answer = ask(site._replace(kind=f"{site.kind} {name}"), options, "", ())
+    return {name: int(answer)} if answer else {}
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""What every back end gives: its passes, its sketches in order, its default and its limits."""
+"""What every back end gives: its sketches in order, its default and its limits."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -31,10 +31,10 @@ class Backend:
     This class itself serves the kinds that we know nothing of. It leaves their kernels to TVM.
     """
 
-    #: The optional passes of ``_compiler.pipeline`` that it wants, by name.
-    passes: frozenset[str] = frozenset()
+    #: Whether it takes the optional passes of ``_compiler.pipeline``.
+    rewrites = False
     #: Its kinds of sketch, the most promising first.
-    rules: Sequence[Rule] = (lambda *_: [OuterLoops()],)
+    rules: Sequence[Rule] = ()
     #: Whether a kernel is a plain function on the host's memory and threads, with no device.
     runs_on_host = False
     #: Whether a search starts with stock's sketches too, because none of ours has tiles.

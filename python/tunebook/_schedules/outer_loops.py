@@ -6,13 +6,7 @@ import tvm
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
-from tunebook._ir.analysis import Stage
 from tunebook._kernels.sketch import Point, Sketch, extent
-
-
-def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> list[Sketch]:
-    """Take the kernels that are more than a sequence of plain loop nests."""
-    return [OuterLoops()] if stages is None else []
 
 
 class OuterLoops(Sketch):

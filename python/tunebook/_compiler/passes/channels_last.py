@@ -14,9 +14,9 @@ from tvm import relax
 from tvm.target import Target
 
 from tunebook._compiler.passes.pack_integers import is_integer_product
-from tunebook._compiler.passes.pack_weights import is_packable
 from tunebook._ir.analysis import describe, position
 from tunebook._ir.calls import op_name, rewrite, with_attrs
+from tunebook._kernels.dense.operators import is_packable
 from tunebook._tvm.messages import TVM_ERRORS
 
 #: For each axis of a tensor as it is stored, the axis that it is in the model.

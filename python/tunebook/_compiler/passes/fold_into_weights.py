@@ -19,7 +19,7 @@ from tunebook._ir.calls import (
     rewrite,
     shape_of,
 )
-from tunebook._kernels.formats.halves import halved
+from tunebook._kernels.formats.halves import narrowest
 from tunebook._tvm.processor import Cpu, cpu_of
 
 
@@ -121,7 +121,7 @@ def _emit(builder: relax.BlockBuilder, affine: _Affine, cpu: Cpu) -> Any:
     assert weights is not None
     shape = [1] * call.ty.ndim
     shape[affine.axis] = -1
-    if halved(weights, cpu) is None:
+    if not narrowest(weights, cpu)[0].is_widened:
         scale = affine.scale.reshape(-1, *[1] * (weights.ndim - 1 - affine.weight_axis))
         scaled = relax.const(np.multiply(weights, scale, out=np.empty_like(weights)))
         result = builder.emit(tvm.ir.Call(call.op, [call.args[0], scaled], call.attrs), affine.name)

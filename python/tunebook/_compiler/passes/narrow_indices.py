@@ -7,6 +7,7 @@ from tvm import s_tir, tirx
 from tvm.target import Target
 
 from tunebook._ir.analysis import constant, describe, find
+from tunebook._kernels.kind import settings_of
 
 _LIMIT = 2**30
 
@@ -14,7 +15,7 @@ _LIMIT = 2**30
 def narrow_indices(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
     mod = mod.clone()
     for var, func in mod.functions_items():
-        if isinstance(func, tirx.PrimFunc) and _fits_32_bits(func):
+        if isinstance(func, tirx.PrimFunc) and not settings_of(func) and _fits_32_bits(func):
             alone = tvm.IRModule({"main": func})
             mod[var] = tirx.transform.ForceNarrowIndexToInt32()(alone)["main"]
     return mod

@@ -18,8 +18,7 @@ from tunebook._ir.flow import Flow
 from tunebook._ir.kernel_calls import ANCHOR
 from tunebook._ir.statements import Expr, as_expr, scalar
 from tunebook._kernels.dense import operators
-from tunebook._kernels.dense.operators import Packed
-from tunebook._kernels.formats.packing import blocked
+from tunebook._kernels.formats.packing import Packed, blocked
 from tunebook._kernels.formats.quantized import QuantizedWeights, quantized_weights
 from tunebook._tvm.processor import cpu_of
 

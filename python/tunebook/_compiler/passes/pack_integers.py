@@ -141,7 +141,7 @@ class _Product:
             weights, groups = operators.widened_groups(weights, groups, self.cpu.lanes(4))
         depth = weights.shape[1]
         found = integer_weights(np.moveaxis(weights, 1, -1), self.cpu, may_repeat=groups == 1)
-        packed, dtype = found.packed, found.dot.dtype
+        packed, dtype = found.packed, found.format.data
         channels = (groups - 1) * depth + int(np.prod(packed.steps))
 
         def formula(data: te.Tensor, *tensors: te.Tensor) -> te.Tensor:

@@ -14,7 +14,6 @@ from tunebook._ir.calls import (
     array_of,
     calls,
     dtype_of,
-    is_weights,
     op_name,
     rewrite,
     shape_of,
@@ -24,22 +23,11 @@ from tunebook._ir.flow import Flow, sizes_of
 from tunebook._ir.kernel_calls import ANCHOR, INJECTIVE
 from tunebook._ir.statements import scalar
 from tunebook._kernels.dense import operators
-from tunebook._kernels.dense.operators import LAYOUTS, Packed, Window
+from tunebook._kernels.dense.operators import LAYOUTS, Window, is_packable
 from tunebook._kernels.formats import halves
-from tunebook._kernels.formats.packing import blocked
+from tunebook._kernels.formats.packing import Packed, pack
 from tunebook._kernels.operands import chosen_operand
-from tunebook._kernels.winograd.matching import by_winograd
 from tunebook._tvm.processor import Cpu, cpu_of
-
-
-def is_packable(call: Any) -> bool:
-    return (
-        op_name(call) in ("matmul", *LAYOUTS)
-        and is_weights(call.args[1])
-        and dtype_of(call.args[0]) == dtype_of(call) == "float32"
-        and bool(shape_of(call.args[0]))
-        and shape_of(call) is not None
-    )
 
 
 def _is_matmul(call: Any) -> bool:
@@ -73,13 +61,8 @@ def pack_weights(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 
 def _packed(weights: Array, cpu: Cpu) -> Packed:
     """Pack weights that are ``[output channel, ..., input channel]``."""
-    narrow, lanes = halves.halved(weights, cpu), cpu.lanes(4)
-    stored = relax.const(blocked(weights if narrow is None else narrow, lanes))
-
-    def weight(tensors: Any, block: Any, axes: Any, lane: Any) -> Any:
-        return halves.widened(tensors[0][(block, *axes, lane)])
-
-    return Packed([stored], len(weights), lanes, weights.shape[-1:], weight)
+    format, stored = halves.narrowest(weights, cpu)
+    return pack(stored, format, cpu.lanes(4))
 
 
 def _matmul(builder: relax.BlockBuilder, data: Any, packed: Packed) -> Any:
@@ -126,10 +109,6 @@ def _convolution(
         constants = [relax.const(np.ascontiguousarray(np.moveaxis(weights[:, 0], 0, -1)))]
     else:
         weights, groups = operators.widened_groups(weights, groups, lanes)
-        if (window.sizes, groups, window.strides, window.dilation) == ([3, 3], 1, [1, 1], [1, 1]):
-            replacement = by_winograd(builder, mod, flow, var, call, weights, cpu)
-            if replacement is not None:
-                return replacement
         packed = _packed(np.moveaxis(weights, 1, -1), cpu)
         constants = list(packed.constants)
 

@@ -16,6 +16,7 @@ from tvm.target import Target
 
 from tunebook._ir.analysis import Stage, describe, find
 from tunebook._ir.flow import bounds_of, size_at
+from tunebook._kernels.kind import settings_of
 
 # Over this many equal terms, one accumulator is off by up to 2e-5.
 _MOST_TERMS = 1024
@@ -28,8 +29,8 @@ _MOST_TERMS_OF_MATMUL = 2**16
 def widen_long_sums(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
     mod, largest = mod.clone(), {name: high for name, (_, high) in bounds_of(mod).items()}
     for var, func in mod.functions_items():
-        if isinstance(func, tirx.PrimFunc) and any(map(_is_sum, find(func.body, s_tir.SBlock))):
-            blocks = find(func.body, s_tir.SBlock)
+        is_open = isinstance(func, tirx.PrimFunc) and not settings_of(func)
+        if is_open and any(map(_is_sum, blocks := find(func.body, s_tir.SBlock))):
             long = [s for s in describe(func) or () if _is_long(s, blocks[s.index], largest)]
             mod[var] = _widened(func, long) if long else func
     return mod

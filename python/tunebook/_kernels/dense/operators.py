@@ -1,19 +1,15 @@
-"""The formulas of matmuls and convolutions whose weights are packed, in whatever form.
+"""The formulas of matmuls and convolutions whose weights are packed, in whatever format."""
 
-Output channels are cut into blocks of one vector, and each block is contiguous along the reduction.
-The layout depends on the vector width alone, so a tuner is still free to choose any register tile.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from tvm import te, tirx
 
-from tunebook._ir.calls import Array, op_name
+from tunebook._ir.calls import Array, dtype_of, is_weights, op_name, shape_of
 from tunebook._ir.statements import Expr, as_expr
-from tunebook._kernels.formats.packing import cropped
+from tunebook._kernels.formats.packing import Packed
 from tunebook._kernels.sketch import divisors
 
 #: For each convolution, the layouts of data, weights and result in which it can be packed.
@@ -22,20 +18,6 @@ LAYOUTS = {
     "nn.conv2d": ("NHWC", "OIHW", "NHWC"),
     "nn.conv3d": ("NDHWC", "OIDHW", "NDHWC"),
 }
-
-
-@dataclass(frozen=True)
-class Packed:
-    constants: Sequence[Any]
-    #: The output channels, and how many of them a block has.
-    channels: int
-    lanes: int
-    #: The input channels of one group, as one axis of the reduction or as several nested ones.
-    steps: tuple[int, ...]
-    #: Returns a weight, given the constants, the block, the axes of the reduction and the lane.
-    weight: Callable[[Sequence[te.Tensor], Expr, Sequence[Expr], Expr], Expr]
-    #: Annotations for the reduction.
-    notes: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -73,6 +55,16 @@ class Window:
         """Return the pixel of the padded image that a tap reads for a pixel of the result."""
         steps = zip(pixel[1:], self.strides, taps, self.dilation, strict=True)
         return [pixel[0], *(place * stride + tap * gap for place, stride, tap, gap in steps)]
+
+
+def is_packable(call: Any) -> bool:
+    return (
+        op_name(call) in ("matmul", *LAYOUTS)
+        and is_weights(call.args[1])
+        and dtype_of(call.args[0]) == dtype_of(call) == "float32"
+        and bool(shape_of(call.args[0]))
+        and shape_of(call) is not None
+    )
 
 
 def padded(
@@ -122,7 +114,10 @@ def _summed(
 
     columns = as_expr(-(-packed.channels // lanes) * lanes)
     sums = te.compute((*shape, columns), element, name, attrs=dict(packed.notes))
-    return cropped(sums, packed.channels)
+    if packed.channels % lanes == 0:
+        return sums
+    # Drop the channels that only filled the last block.
+    return te.compute((*shape, packed.channels), lambda *index: sums[index], "cropped")
 
 
 def matmul(data: te.Tensor, packed: Packed, tensors: Sequence[te.Tensor]) -> te.Tensor:

@@ -1,4 +1,4 @@
-"""The sketch for products with packed weights, and for any product or pool whose rows vary.
+"""Matmuls and convolutions with packed weights, and any others or pools whose rows vary.
 
 All the axes that share the weights, such as batch, height and width, run as one list of rows. A
 register tile is a few ``rows`` of a few ``vectors``. From the outside in::
@@ -8,26 +8,26 @@ register tile is a few ``rows`` of a few ``vectors``. From the outside in::
         ``widen`` the slice's weights, if they are stored narrow; else each tile does so for itself
         row tiles; a partial one takes a lower tile, and repeats its last row to fill that
           the reduction, which may ``prefetch`` the next slice; then the fused epilogue
-
-No trace can say this, so the trace notes the point, and ``written`` makes the loops later.
 """
 
 import itertools
 import math
-from typing import Any
+from typing import Any, Self
 
 import tvm
 from tvm import tirx
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
-from tunebook._ir.analysis import Stage, constant
-from tunebook._kernels import written
+from tunebook._ir.analysis import Stage
+from tunebook._kernels import register_tile
+from tunebook._kernels.dense import writer
 from tunebook._kernels.dense.shape import PanelShape, panel_shape
-from tunebook._kernels.formats.table import ways_of
-from tunebook._kernels.sketch import Point, Sketch, at_most, divisors, fuse, nearest
+from tunebook._kernels.kind import Kind, spread_for_stock, varies
+from tunebook._kernels.rows.layout import is_worth_inlining
+from tunebook._kernels.sketch import Point, Sketch, at_most, divisors, fuse, nearest, try_inline
 from tunebook._kernels.tiles.cost_model import SHORT_SUM
-from tunebook._tvm.processor import Cpu, cpu_of
+from tunebook._tvm.processor import Cpu
 
 # Each row has an address of its own, and processors have only so many registers for those.
 _MOST_ROWS = 8
@@ -43,22 +43,15 @@ _MANY_ROWS = 1024
 _LEAST_STEPS = 64
 
 
-def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> list[Sketch]:
-    cpu = cpu_of(target)
-    shape = panel_shape(stages or [], cpu)
-    is_suited = (
-        stages and shape and (shape.is_packed or shape.is_channels_first or written.varies(mod))
-    )
-    return [Panels(stages, shape, cpu)] if stages and shape and is_suited else []
-
-
 def _is_thin(shape: PanelShape, cpu: Cpu) -> bool:
     """Tell whether small tiles would spend longer on finding their rows than on their sums.
 
     The tiles sketch is faster then, as it steps from each row to the next.
     """
     is_short = shape.anchor.size(shape.anchor.reduced) <= SHORT_SUM
-    is_plain = shape.weights.item_bytes == 4 and not shape.is_widened and not shape.batch_axes
+    is_plain = (
+        shape.weights.item_bytes == 4 and not shape.format.is_widened and not shape.batch_axes
+    )
     return is_short and is_plain and (shape.rows or 0) >= _MANY_ROWS and cpu.registers <= 16
 
 
@@ -73,9 +66,10 @@ def _leads(shape: PanelShape, cpu: Cpu) -> bool:
     return is_better and not _is_thin(shape, cpu)
 
 
-class Panels(Sketch):
+class Panels(Kind):
     name = "panels"
     serves_any_size = True
+    write = staticmethod(writer.write)
 
     def __init__(self, stages: list[Stage], shape: PanelShape, cpu: Cpu) -> None:
         self._stages, self.shape, self._cpu = stages, shape, cpu
@@ -87,17 +81,21 @@ class Panels(Sketch):
             "chunk": list(_CHUNKS),
             "depth": [n for n in divisors(length or 1) if n >= min(16, length or 1)],
             "prefetch": [0, 1],
-        } | ({"widen": [0, 1]} if shape.is_widened else {})
+        } | ({"widen": [0, 1]} if shape.format.is_widened else {})
         self.leads = _leads(shape, cpu)
-        ways = (dot for dot in ways_of(cpu) if dot.group == shape.group)
-        self._spare = max((dot.spare_registers for dot in ways), default=0)
+
+    @classmethod
+    def match(cls, func: tirx.PrimFunc, stages: list[Stage], cpu: Cpu) -> list[Self]:
+        shape = panel_shape(stages, cpu)
+        is_suited = shape and (shape.is_packed or shape.is_channels_first or varies(func))
+        return [cls(stages, shape, cpu)] if shape and is_suited else []
 
     def allowed(self, point: Point) -> bool:
-        rows, vectors = point["rows"], point["vectors"]
-        operands = min(rows, vectors) + 1 + self._spare
-        if self.shape.inner is not None and self.shape.is_widened and not point.get("widen"):
-            operands = 3 * vectors + 4  # the words, their scales and offsets, and some constants
-        return bool(rows * vectors + operands <= self._cpu.registers)
+        rows, vectors, shape = point["rows"], point["vectors"], self.shape
+        if shape.inner is not None and shape.format.is_widened and not point.get("widen"):
+            # The words, their scales and offsets, and some constants take registers too.
+            return bool((rows + 3) * vectors + 4 <= self._cpu.registers)
+        return register_tile.fits(rows, vectors, self._cpu, shape.format)
 
     def _tile_cycles(self, rows: int, vectors: int) -> float:
         """Return a rough count of the cycles for one step of the reduction, over all tiles."""
@@ -125,7 +123,7 @@ class Panels(Sketch):
         shape, anchor, cache = self.shape, self.shape.anchor, self._cpu.l2_bytes
         item, length = anchor.write.item_bytes, anchor.size([shape.cut])
         steps, width = anchor.size(anchor.reduced), tile["vectors"] * shape.lanes
-        item = item if shape.is_widened else min(item, shape.weights.item_bytes)
+        item = item if shape.format.is_widened else min(item, shape.weights.item_bytes)
         matrices = math.prod(anchor.extents[axis] or 1 for axis in shape.batch_axes)
         is_resident = matrices * steps * shape.blocks * shape.lanes * item <= cache // 4
         rows = shape.rows or _LIKELY_ROWS
@@ -137,9 +135,9 @@ class Panels(Sketch):
             depth = self.knobs["depth"][-1]
         row_bytes = length * item * (1 if shape.inner is None else anchor.size([shape.inner]))
         chunk = max(144, at_most(_CHUNKS, cache / 2 / row_bytes))
-        chunk = 48 if is_resident and not shape.is_widened else chunk
+        chunk = 48 if is_resident and not shape.format.is_widened else chunk
         point = tile | {"chunk": chunk, "depth": depth, "prefetch": int(fetches)}
-        return point | ({"widen": int(is_reused)} if shape.is_widened else {})
+        return point | ({"widen": int(is_reused)} if shape.format.is_widened else {})
 
     def features(self, point: Point) -> dict[str, Any]:
         shape = self.shape
@@ -174,11 +172,23 @@ class Panels(Sketch):
 
     def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
         sch, blocks, _ = self._begin(mod, point)
-        written.plan(sch, self._stages, blocks, self.name, point, self.shape.anchor.index)
+        for stage, block in zip(self._stages, blocks, strict=True):
+            if self._is_inlined(stage):
+                try_inline(sch, block)
+        self._note(sch, blocks, point)
         if None not in self.shape.anchor.extents:
             self._tile_for_stock(sch, blocks[self.shape.anchor.index], point)
-            self._spread_for_stock(sch)
+            spread_for_stock(sch, self.shape.lanes)
         return sch
+
+    def _is_inlined(self, stage: Stage) -> bool:
+        anchor = self.shape.anchor
+        # A register tile reads its operands many times, so only plain copies may join it. A dot
+        # product loads a word at a time, so nothing may.
+        if anchor.loads(stage.write.buffer) and (not stage.is_copy or self.shape.format.group > 1):
+            return False
+        is_epilogue = stage.index > anchor.index and not stage.reduced and not stage.is_output
+        return is_epilogue or is_worth_inlining(stage, self._stages)
 
     def _tile_for_stock(self, sch: Schedule, block: Any, point: Point) -> None:
         """Give stock TVM parallel tiles, by steps that leave the formulas as they are."""
@@ -196,14 +206,3 @@ class Panels(Sketch):
         for loop in tile:
             sch.unroll(loop)
         sch.vectorize(lanes)
-
-    def _spread_for_stock(self, sch: Schedule) -> None:
-        """Run the stages around the tiles, such as the epilogue, on all cores and in vectors."""
-        for block in sch.get_child_blocks(sch.get_sblock("root")):
-            kinds = {axis.iter_type for axis in sch.get(block).iter_vars}
-            if kinds != {tirx.IterVar.DataPar} or len(loops := sch.get_loops(block)) < 2:
-                continue
-            *outer, last = loops
-            if all(sizes := [constant(sch.get(loop).extent) or 0 for loop in loops]):
-                sch.parallel(fuse(sch, outer))
-                sch.vectorize(sch.split(last, [None, math.gcd(sizes[-1], self.shape.lanes)])[1])

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 
 from tunebook._ir.analysis import Access, Stage
+from tunebook._kernels.formats.table import BLOCK_WEIGHTS, FLOAT32, Format, format_of
+from tunebook._kernels.register_tile import tiled_reduction
 from tunebook._tvm.processor import Cpu
 
 
@@ -20,10 +22,7 @@ class PanelShape:
     batch_axes: tuple[int, ...]
     #: Whether each row broadcasts its values, as in a matmul, or loads vectors, as in a pool.
     is_contraction: bool
-    #: How many neighbouring 8-bit weights belong to one lane, as a dot product takes them.
-    group: int
-    #: Whether the weights are stored in fewer bits than their floats have, perhaps with scales.
-    is_widened: bool
+    format: Format
 
     @property
     def weights(self) -> Access:
@@ -51,9 +50,9 @@ class PanelShape:
     @property
     def inner(self) -> int | None:
         """The axis of the reduction that runs inside one lane's word of weights, if any does."""
-        last = self.anchor.reduced[-1]
-        is_field = self.is_widened and last not in self.weights.strides and self.anchor.reduced[1:]
-        return last if self.group > 1 or (is_field and self.anchor.size([last]) <= 16) else None
+        *outer, last = self.anchor.reduced
+        is_field = self.format == BLOCK_WEIGHTS and outer and self.anchor.size([last]) <= 16
+        return last if self.format.group > 1 or is_field else None
 
     @property
     def stepped(self) -> list[int]:
@@ -76,20 +75,12 @@ class PanelShape:
 
 
 def panel_shape(stages: list[Stage], cpu: Cpu) -> PanelShape | None:
-    anchor = max((stage for stage in stages if stage.reduced), key=Stage.size, default=None)
-    if anchor is None or not anchor.spatial or anchor.write.plain != anchor.spatial:
-        return None
-    if anchor.spatial != tuple(range(len(anchor.spatial))):
-        return None
-    is_plain_sum = len(anchor.reads) == 1 and len(anchor.reduced) == 1
-    if is_plain_sum or any(
-        s.reduced and s.size() * 4 > anchor.size() for s in stages if s is not anchor
-    ):
+    if (anchor := tiled_reduction(stages)) is None:
         return None
     vector, columns = anchor.spatial[-1], anchor.extents[anchor.spatial[-1]]
     strides = [read.strides.get(vector, 0) for read in anchor.reads]
-    group = _group(anchor, vector)
-    if columns is None or group not in strides or not {*strides} <= {0, group}:
+    format = format_of(anchor, cpu)
+    if columns is None or format.group not in strides or not {*strides} <= {0, format.group}:
         return None
     lanes = math.gcd(columns, cpu.lanes(anchor.write.item_bytes))
     if lanes < min(4, cpu.lanes(anchor.write.item_bytes)):
@@ -101,21 +92,7 @@ def panel_shape(stages: list[Stage], cpu: Cpu) -> PanelShape | None:
     others = [axis for axis in anchor.spatial[:-1] if anchor.extents[axis] != 1]
     batch = [axis for axis in others if shared is not None and axis in anchor.reads[shared].strides]
     rows = tuple(axis for axis in others if axis not in batch)
-    is_contraction, sizes = 0 in strides, [read.item_bytes for read in anchor.reads]
-    is_narrow = len(loaded) > 1 or sizes[loaded[0]] < anchor.write.item_bytes
-    is_fixed = all(anchor.extents[axis] for axis in anchor.reduced)
-    is_widened = is_contraction and is_narrow and is_fixed and sizes[strides.index(0)] == 4
-    return PanelShape(
-        anchor, vector, lanes, shared, rows, tuple(batch), is_contraction, group, is_widened
-    )
-
-
-def _group(anchor: Stage, vector: int) -> int:
-    """Find weights that lie lane by lane, each lane's bytes meeting one word of the data."""
-    last = anchor.reduced[-1]
-    if len(anchor.reads) != 2 or len(anchor.reduced) < 2 or anchor.extents[last] not in (2, 4):
-        return 1
-    size, (data, weights) = anchor.size([last]), anchor.reads
-    is_in_order = data.strides.get(last) == weights.strides.get(last) == 1
-    is_word = (data.item_bytes * size, weights.item_bytes) == (4, 1)
-    return size if is_in_order and is_word and weights.strides.get(vector) == size else 1
+    is_contraction, has_fixed_sum = 0 in strides, all(anchor.extents[a] for a in anchor.reduced)
+    if format.is_widened and not (is_contraction and has_fixed_sum):
+        format = FLOAT32
+    return PanelShape(anchor, vector, lanes, shared, rows, tuple(batch), is_contraction, format)

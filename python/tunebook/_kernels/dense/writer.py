@@ -8,12 +8,12 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._ir.analysis import constant
-from tunebook._ir.formulas import Formula, Place, ceiling
+from tunebook._ir.formulas import Formula, Place, ceiling, formulas_of
 from tunebook._ir.statements import (
     Expr,
-    Variable,
     apart,
     coordinates,
+    held,
     is_equal,
     loop,
     loops,
@@ -23,7 +23,8 @@ from tunebook._ir.statements import (
     when,
 )
 from tunebook._kernels.dense.shape import PanelShape, panel_shape
-from tunebook._kernels.dense.steps import WideningStep, step_of
+from tunebook._kernels.dense.steps import Steps
+from tunebook._kernels.register_tile import RegisterTile
 from tunebook._kernels.rows.writer import write_lines
 from tunebook._kernels.sketch import Point
 from tunebook._tvm.processor import Cpu
@@ -34,7 +35,8 @@ _EVEN_ENOUGH = 8
 _LEAST_PARALLEL = 2**16
 
 
-def write_panels(formulas: Sequence[Formula], cpu: Cpu, point: Point) -> None:
+def write(func: tirx.PrimFunc, point: Point, cpu: Cpu) -> None:
+    formulas = formulas_of(func)
     shape = panel_shape([formula.stage for formula in formulas], cpu)
     assert shape is not None, "inlining leaves the heaviest reduction as it was"
     anchor, later = formulas[shape.anchor.index], formulas[shape.anchor.index + 1 :]
@@ -69,7 +71,6 @@ class _Writer:
         self.slices = 1 if length is None else length // point["depth"]
         self.depth = anchor.extent(shape.cut) if self.slices == 1 else anchor.index(point["depth"])
         self.most_tiles = -(-point["chunk"] // self.rows)
-        self.step = step_of(anchor, shape, self.vectors, cpu)
         self.step_axes = [a for a in shape.stepped if a == shape.cut or anchor.long([a])]
         self.step_extents = [
             self.depth if axis == shape.cut else anchor.extent(axis) for axis in self.step_axes
@@ -98,7 +99,8 @@ class _Writer:
                 for n in (0, 1)
             )
             self.likely_tiles = max(1, (constant(tiles) or self.vectors) // (constant(chunks) or 1))
-            widens = bool(self.point.get("widen")) and isinstance(self.step, WideningStep)
+            self.step = Steps(anchor, shape, self.vectors, lambda v: self.column(panel, v))
+            widens = bool(self.point.get("widen")) and self.step.can_widen
             if widens and shape.rows is None:
                 # One tile alone has nobody to share the widened weights with.
                 with when(tiles > 1):
@@ -110,10 +112,7 @@ class _Writer:
                 self.write_job(panel, first, end - first, widens)
 
     def held(self, value: Expr) -> Expr:
-        """Work out an index once. TVM would otherwise analyse its formula at every use."""
-        if constant(value) is not None:
-            return self.anchor.index(value)
-        return Variable(value, str(self.anchor.index(0).ty.dtype)).value
+        return held(self.anchor.index(value))
 
     def write_job(self, panel: Expr, first_tile: Expr, tiles: Expr, widens: bool) -> None:
         """With ``widens``, narrow weights are widened once for all the tiles of a slice."""
@@ -121,7 +120,6 @@ class _Writer:
         is_cut = self.slices > 1
         size = [(self.most_tiles if is_cut else 1) * self.rows, self.vectors, self.shape.lanes]
         self.results = scratch(size, anchor.dtype)
-        self.columns = lambda vector: self.block(panel, vector) * self.shape.lanes
         with loop(index(self.slices)) as part:
             self.part = part
             self.wide = self.widened_slice() if widens else None
@@ -145,12 +143,11 @@ class _Writer:
             yield values, {**self.job, **step, cut: self.part * self.depth + step[cut]}
 
     def widened_slice(self) -> Any:
-        assert isinstance(self.step, WideningStep)
         shape = self.shape
         inner = 1 if shape.inner is None else shape.anchor.size([shape.inner])
         wide = scratch([*self.step_extents, inner, self.vectors, shape.lanes], self.anchor.dtype)
         with self.steps() as (values, step):
-            self.step.widen(wide, values, step, self.columns)
+            self.step.widen(wide, values, step)
         return wide
 
     def heights(self) -> list[int]:
@@ -164,10 +161,10 @@ class _Writer:
         indices = coordinates(row, self.anchor.extents(self.shape.row_axes))
         return self.job | dict(zip(self.shape.row_axes, indices, strict=True))
 
-    def block(self, panel: Expr, vector: Expr) -> Expr:
-        """Return a vector's place in its row. Past the last, that one is computed again."""
-        block = panel * self.vectors + vector
-        return tirx.min(block, self.shape.blocks - 1) if self.shape.blocks % self.vectors else block
+    def column(self, panel: Expr, vector: Expr) -> Expr:
+        """Return a vector's first column. Past the last vector, that one is computed again."""
+        block, blocks = panel * self.vectors + vector, self.shape.blocks
+        return (tirx.min(block, blocks - 1) if blocks % self.vectors else block) * self.shape.lanes
 
     def write_tile(self, panel: Expr, start: Expr, height: int) -> None:
         anchor, shape, index = self.anchor, self.shape, self.anchor.index
@@ -178,30 +175,24 @@ class _Writer:
             places = [self.row_place(row) for row in rows]
         else:
             places = [{a: self.held(i) for a, i in self.row_place(row).items()} for row in rows]
-        sums = scratch([height, self.vectors, shape.lanes], anchor.dtype)
-
-        def for_sums(write: Any) -> None:
-            with (
-                loop(index(height), "unroll") as row,
-                loop(index(self.vectors), "unroll") as vector,
-                loop(index(shape.lanes), "vectorized") as lane,
-            ):
-                write((row, vector, lane), (self.slot + row, vector, lane))
-
+        sizes = height, self.vectors, shape.lanes
+        tile = RegisterTile(*sizes, self.cpu, shape.format, anchor.dtype, index)
         if self.slices > 1:
             with when(self.part > 0):
-                for_sums(lambda own, kept: store(sums, own, self.results[kept]))
+                tile.fill(lambda row, *at: self.results[self.slot + row, *at])
         with when(self.part == 0):
-            for_sums(lambda own, _: store(sums, own, anchor.first_value({})))
+            tile.fill(lambda *_: anchor.first_value({}))
         ahead = self.next_weights(panel)
         with self.steps() as (values, step):
             for later in ahead(step, values[self.step_axes.index(shape.cut)]):
                 prefetch(anchor.at(anchor.loads[shape.shared or 0], later))
-            if self.wide is not None and isinstance(self.step, WideningStep):
-                self.step.write_widened(sums, places, step, self.wide, values)
+            if self.wide is None:
+                self.step.write(tile, places, step)
             else:
-                self.step.write(sums, places, step, self.columns)
-        for_sums(lambda own, kept: store(self.results, kept, sums[own]))
+                self.step.write_widened(tile, places, step, self.wide, values)
+        tile.drain(
+            lambda row, v, lane, total: store(self.results, (self.slot + row, v, lane), total)
+        )
 
     def next_weights(self, panel: Expr) -> Callable[[Place, Expr], list[Place]]:
         """Return the places to prefetch at a step, given also its number within the slice.

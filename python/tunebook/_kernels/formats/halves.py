@@ -9,30 +9,32 @@ from tvm import tirx
 
 from tunebook._ir.calls import Array
 from tunebook._ir.statements import Expr
+from tunebook._kernels.formats.table import BFLOAT16_WEIGHTS, FLOAT16_WEIGHTS, FLOAT32, Format
 from tunebook._tvm.processor import Cpu
 
 # Fewer weights than this stay in cache, and would save nothing.
 _LEAST_WEIGHTS = 4096
-#: How a weight may be stored. A bfloat16 is kept as its bits.
-STORED_TYPES = ("float32", "float16", "uint16")
+#: How a float32 weight may be stored.
+STORED_TYPES = tuple(format.weights for format in (FLOAT32, FLOAT16_WEIGHTS, BFLOAT16_WEIGHTS))
 
 
-def _halved(weights: Array, has_float16: bool) -> Array | None:
-    if has_float16:
+def _narrowest(weights: Array, cpu: Cpu) -> tuple[Format, Array]:
+    if cpu.has_float16:
         with np.errstate(over="ignore"):
             halves = weights.astype("float16")
         if np.array_equal(halves, weights):
-            return halves
-    # A bfloat16 is the upper half of a float32.
-    bits = weights.view("uint32")
-    return None if bits.astype("uint16").any() else (bits >> 16).astype("uint16")
+            return FLOAT16_WEIGHTS, halves
+    bits = weights.view("uint32")  # a bfloat16 is the upper half of a float32
+    if bits.astype("uint16").any():
+        return FLOAT32, weights
+    return BFLOAT16_WEIGHTS, (bits >> 16).astype("uint16")
 
 
-def halved(weights: Array, cpu: Cpu) -> Array | None:
-    """Return the weights as float16, or as the bits of bfloat16, if either holds them all."""
-    if weights.size < _LEAST_WEIGHTS or _halved(weights.flat[:256], cpu.has_float16) is None:
-        return None
-    return _halved(weights, cpu.has_float16)
+def narrowest(weights: Array, cpu: Cpu) -> tuple[Format, Array]:
+    """Return the smallest float format that holds all the weights exactly, and them in its type."""
+    if weights.size < _LEAST_WEIGHTS or _narrowest(weights.flat[:256], cpu)[0] is FLOAT32:
+        return FLOAT32, weights
+    return _narrowest(weights, cpu)
 
 
 def widened(half: Expr) -> Expr:

@@ -1,16 +1,12 @@
 """Lays 8-bit weights out for the fastest of a processor's dot products that is exact on them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from tvm import relax, te
 
 from tunebook._ir.calls import Array
-from tunebook._ir.statements import Expr
-from tunebook._kernels.dense.operators import Packed
-from tunebook._kernels.formats.packing import blocked
-from tunebook._kernels.formats.table import PAIRS_FIT, PLAIN, Dot, ways_of
+from tunebook._kernels.formats.packing import Packed, pack
+from tunebook._kernels.formats.table import INT8, Format
 from tunebook._tvm.processor import Cpu
 
 # With data of up to 255, two weights of one sign may add up to this, and the sum fits in 16 bits.
@@ -23,7 +19,7 @@ _REPEATED_IN = 16
 
 @dataclass(frozen=True)
 class IntegerWeights:
-    dot: Dot
+    format: Format
     packed: Packed
     #: Input channels that the data must hold a second time, after all its own.
     repeated: Array
@@ -32,26 +28,14 @@ class IntegerWeights:
 def integer_weights(weights: Array, cpu: Cpu, may_repeat: bool) -> IntegerWeights:
     """Pack ``[output channel, ..., input channel]``, with values that int8 holds."""
     weights, repeated = weights.astype("int16"), np.zeros(0, "int32")
-    for dot in (*ways_of(cpu), PLAIN):
-        whole = _filled(weights, dot.group)
-        if not dot.saturates or not _excess(whole).any():
+    for format in (format for format in INT8 if format.runs_on(cpu)):
+        whole = _filled(weights, format.group)
+        if not format.saturates or not _excess(whole).any():
             break
         if may_repeat and (spread := _without_excess(weights)) is not None:
             whole, repeated = spread
             break
-    *outer, depth = whole.shape
-    group, lanes = dot.group, cpu.lanes(4)
-    stored = blocked(whole.astype("int8").reshape(*outer, depth // group, group), lanes)
-    stored = np.ascontiguousarray(stored.swapaxes(-1, -2)).reshape(*stored.shape[:-2], -1)
-
-    def weight(tensors: Sequence[te.Tensor], block: Expr, axes: Sequence[Expr], lane: Expr) -> Expr:
-        index = (*axes, lane) if group == 1 else (*axes[:-1], lane * group + axes[-1])
-        return tensors[0][(block, *index)].astype("int32")
-
-    steps = (depth,) if group == 1 else (depth // group, group)
-    notes = {} if group == 1 else {PAIRS_FIT: int(dot.saturates)}
-    packed = Packed([relax.const(stored)], len(weights), lanes, steps, weight, notes)
-    return IntegerWeights(dot, packed, repeated)
+    return IntegerWeights(format, pack(whole.astype("int8"), format, cpu.lanes(4)), repeated)
 
 
 def _filled(array: Array, multiple: int) -> Array:

@@ -1,74 +1,106 @@
-"""The instructions that multiply a few neighbouring integers and add the products up in one lane.
+"""The number formats of matmuls and convolutions: packing, instruction, rate and processors.
 
-LLVM does not find them in plain loops, so they are called by name.
+A kernel names its format by the types of its operands, and a dot product by an annotation too.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import tirx
 
+from tunebook._ir.analysis import Stage
+from tunebook._ir.statements import Expr
 from tunebook._tvm.processor import Cpu
 
-Expr = Any
-
-#: The note on a reduction whose operands are laid out for these instructions. Its value tells
-#: whether the weights prove that two neighbouring products always fit in 16 bits.
+#: The annotation of a reduction whose operands are laid out for a dot-product instruction. Its
+#: value tells whether the weights prove that two neighbouring products always fit in 16 bits.
 PAIRS_FIT = "tunebook.pairs_fit"
+
+#: Takes vectors of accumulators, data and weights, and returns the new accumulators.
+Instruction = Callable[[Expr, Expr, Expr], Expr]
 
 
 @dataclass(frozen=True)
-class Dot:
-    """A way to add ``group`` products of data and int8 weights to each lane of int32 sums."""
-
-    #: The type of the data.
-    dtype: str
-    group: int
-    #: LLVM's name for the instruction, with a place for the bits of a vector.
-    intrinsic: str = ""
+class Format:
+    name: str
+    #: The types of the data and of the stored weights.
+    data: str
+    weights: str
+    #: How many weights along the reduction lie side by side in each lane of a packed vector.
+    group: int = 1
+    #: What multiplies a group and adds it up. LLVM does not find these in plain loops.
+    instruction: Instruction | None = None
+    #: Its peak of multiply-adds in a cycle, over that of float32.
+    rate: float = 1
+    #: The values of ``Cpu.products`` that have the instruction. Without one, any processor will do.
+    processors: tuple[str, ...] = ()
     #: Whether it adds pairs in 16 bits first, where they may saturate.
     saturates: bool = False
-    #: The registers that it needs beside the sums and the operands.
+    #: The registers that it needs beside the accumulators and the operands.
     spare_registers: int = 0
 
+    @property
+    def is_widened(self) -> bool:
+        """Whether the weights are stored narrow, and become float32 before they are multiplied."""
+        return self.data == "float32" != self.weights
 
-_VNNI = Dot("uint8", 4, "llvm.x86.avx512.vpdpbusd.{}")
-_BYTE_PAIRS = Dot("uint8", 4, saturates=True, spare_registers=2)
-_WORD_PAIRS = Dot("int16", 2, spare_registers=1)
-#: Any processor can do this, with no instruction of ours.
-PLAIN = Dot("int16", 1)
-
-#: For each of ``Cpu.products``, its ways, the fastest first.
-_WAYS: dict[str, tuple[Dot, ...]] = {
-    "avx512vnni": (_VNNI,),
-    "avxvnni": (_VNNI,),
-    "avx512bw": (_BYTE_PAIRS, _WORD_PAIRS),
-    "avx2": (_BYTE_PAIRS, _WORD_PAIRS),
-    "i8mm": (Dot("uint8", 4, "llvm.aarch64.neon.usdot"), Dot("int8", 4, "llvm.aarch64.neon.sdot")),
-    "dotprod": (Dot("int8", 4, "llvm.aarch64.neon.sdot"),),
-}
-# The instructions that multiply bytes and words in pairs, by the bytes of a vector.
-_PAIRS = {
-    64: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
-    32: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
-}
+    def runs_on(self, cpu: Cpu) -> bool:
+        return not self.processors or cpu.products in self.processors
 
 
-def ways_of(cpu: Cpu) -> tuple[Dot, ...]:
-    return _WAYS.get(cpu.products, ())
+def _lanes(vector: Expr) -> int:
+    return int(vector.ty.dtype.lanes)
 
 
-def add_products(dot: Dot, sums: Expr, word: Expr, weights: Expr) -> Expr:
-    """Add to each lane of ``sums`` the products of its own weights and the data in one int32."""
-    lanes = int(sums.ty.dtype.lanes)
-    data = tirx.reinterpret(f"{dot.dtype}x{lanes * dot.group}", tirx.Broadcast(word, lanes))
-    whole, halves = f"int32x{lanes}", f"int16x{2 * lanes}"
-    if dot.intrinsic:
-        name = dot.intrinsic.format(32 * lanes)
-        return tirx.call_llvm_pure_intrin(whole, name, sums, data, weights)
-    of_bytes, of_words = _PAIRS[4 * lanes]
-    if dot.group == 2:
-        return sums + tirx.call_llvm_pure_intrin(whole, of_words, data, weights.astype(halves))
-    pairs = tirx.call_llvm_pure_intrin(halves, of_bytes, data, weights)
-    ones = tirx.Broadcast(tirx.const(1, "int16"), 2 * lanes)
-    return sums + tirx.call_llvm_pure_intrin(whole, of_words, pairs, ones)
+def _intrinsic(name: str) -> Instruction:
+    """``name`` is LLVM's, with a place for the bits of a vector."""
+    return lambda sums, *operands: tirx.call_llvm_pure_intrin(
+        str(sums.ty.dtype), name.format(32 * _lanes(sums)), sums, *operands
+    )
+
+
+def _word_pairs(sums: Expr, data: Expr, weights: Expr) -> Expr:
+    name = {16: "llvm.x86.avx512.pmaddw.d.512", 8: "llvm.x86.avx2.pmadd.wd"}[_lanes(sums)]
+    words = weights.astype(str(data.ty.dtype))
+    return sums + tirx.call_llvm_pure_intrin(str(sums.ty.dtype), name, data, words)
+
+
+def _byte_pairs(sums: Expr, data: Expr, weights: Expr) -> Expr:
+    name = {16: "llvm.x86.avx512.pmaddubs.w.512", 8: "llvm.x86.avx2.pmadd.ub.sw"}[_lanes(sums)]
+    pairs = tirx.call_llvm_pure_intrin(f"int16x{2 * _lanes(sums)}", name, data, weights)
+    return _word_pairs(sums, pairs, tirx.Broadcast(tirx.const(1, "int16"), _lanes(pairs)))
+
+
+_VNNI, _X86 = ("avx512vnni", "avxvnni"), ("avx512bw", "avx2")
+
+FLOAT32 = Format("float32", "float32", "float32")
+FLOAT16_WEIGHTS = Format("float16 weights", "float32", "float16")
+#: A bfloat16 is kept as its bits.
+BFLOAT16_WEIGHTS = Format("bfloat16 weights", "float32", "uint16")
+#: Each word holds several weights of 2, 4 or 8 bits, and each block of words has a scale.
+BLOCK_WEIGHTS = Format("block weights", "float32", "uint32")
+#: The formats for data and weights of 8 bits, the fastest first.
+INT8 = (
+    Format("int8", "uint8", "int8", 4, _intrinsic("llvm.x86.avx512.vpdpbusd.{}"), 4, _VNNI),
+    Format("int8", "uint8", "int8", 4, _intrinsic("llvm.aarch64.neon.usdot"), 4, ("i8mm",)),
+    Format("int8", "int8", "int8", 4, _intrinsic("llvm.aarch64.neon.sdot"), 4, ("i8mm", "dotprod")),
+    Format("int8", "uint8", "int8", 4, _byte_pairs, 2.7, _X86, saturates=True, spare_registers=2),
+    Format("int8", "int16", "int8", 2, _word_pairs, 2, _X86, spare_registers=1),
+    Format("int8", "int16", "int8", rate=2),
+)
+FORMATS = (FLOAT32, FLOAT16_WEIGHTS, BFLOAT16_WEIGHTS, BLOCK_WEIGHTS, *INT8)
+
+
+def format_of(stage: Stage, cpu: Cpu) -> Format:
+    """Return a reduction's format. One of other types counts as float32, and keeps its formula."""
+    pairs_fit = stage.notes.get(PAIRS_FIT)
+
+    for format in FORMATS if len(stage.reads) > 1 else ():
+        data, *others = stage.reads
+        is_laid_out = (format.group > 1) == (pairs_fit is not None)
+        is_exact = bool(pairs_fit) or not format.saturates
+        weights = max(others, key=lambda read: len(read.strides))  # the others are its scales
+        is_same = (data.dtype, weights.dtype) == (format.data, format.weights)
+        if is_same and is_laid_out and is_exact and format.runs_on(cpu):
+            return format
+    return FLOAT32

@@ -6,13 +6,16 @@ its contiguous axis, a reduction by keeping one partial result per lane.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import tvm
+from tvm import tirx
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
 from tunebook._ir.analysis import Stage, describe
+from tunebook._kernels.kind import Kind
+from tunebook._kernels.rows.layout import is_worth_inlining, runs_along_memory, shared_axes, untiled
 from tunebook._kernels.sketch import (
     Point,
     Sketch,
@@ -24,20 +27,10 @@ from tunebook._kernels.sketch import (
     try_inline,
     vectorize,
 )
-from tunebook._tvm.processor import Cpu, cpu_of
+from tunebook._tvm.processor import Cpu
 
 
-def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> list[Sketch]:
-    return [Rows(stages, cpu_of(target))] if stages else []
-
-
-def untiled(stages: list[Stage]) -> str:
-    """Say what is lost if these stages get no register tile, as a matmul or a convolution needs."""
-    is_needed = any(stage.is_contraction for stage in stages)
-    return "no axis of its result suits whole vectors, so it has no register tile" * is_needed
-
-
-class Rows(Sketch):
+class Rows(Kind):
     """Parallel, vectorised loops for any sequence of plain loop nests."""
 
     name = "rows"
@@ -52,6 +45,10 @@ class Rows(Sketch):
             self.knobs["partials"] = [1, 2, 4, 8]
         if len(stages) > 1 and any(stage.reduced or stage.selectors for stage in stages):
             self.knobs["by_row"] = [0, 1]
+
+    @classmethod
+    def match(cls, func: tirx.PrimFunc, stages: list[Stage], cpu: Cpu) -> list[Self]:
+        return [cls(stages, cpu)]
 
     def guesses(self) -> list[Point]:
         longest = max(stage.size(stage.reduced) for stage in self._stages)
@@ -195,53 +192,23 @@ def _split_reduction(
     return [Nest(partial, loops[:count], [], reductions), total]
 
 
-def is_worth_inlining(stage: Stage, stages: list[Stage]) -> bool:
-    if stage.reduced or stage.selectors or stage.is_output:
-        return False
-    if not (stage.is_costly or stage.is_guarded):
-        return True
-    loads = [(user, load) for user in stages for load in user.loads(stage.write.buffer)]
-    if sum(user.size() for user, _ in loads) <= stage.size():
-        return True
-    # Copies that end up side by side in one expression are computed once.
-    is_one_expression = not any(later.reduced for later in stages[stage.index :])
-    return is_one_expression and all(user.is_aligned(load) for user, load in loads)
-
-
 def _vector_axis(stage: Stage) -> int | None:
     """Return the axis to vectorise: the result's last, unless a reduction runs along memory."""
-    spatial = [axis for axis in stage.spatial if stage.extents[axis] != 1]
-    reduced = [axis for axis in stage.reduced if stage.extents[axis] != 1]
-    if reduced and (stage.extents[reduced[-1]] or 0) >= 16:
-        strides = [read.strides[reduced[-1]] for read in stage.reads if reduced[-1] in read.strides]
-        if strides and all(stride == 1 for stride in strides):
-            return reduced[-1]
-    return spatial[-1] if spatial else None
+    long = [axis for axis, extent in enumerate(stage.extents) if extent != 1]
+    reduced = [axis for axis in long if axis in stage.reduced]
+    if runs_along_memory(stage, 16) and stage.extents[reduced[-1]]:
+        return reduced[-1]
+    return max((axis for axis in long if axis in stage.spatial), default=None)
 
 
 def _shared_axes(stages: list[Stage]) -> int:
-    """Count the leading axes along which each stage needs only the same row of those before."""
-    written = {stage.write.buffer for stage in stages}
+    """TVM merges only loops of one fixed length, which lie outside the vectors."""
+    largest = max(stage.size() for stage in stages)
 
-    def is_row(stage: Stage, axis: int) -> bool:
-        accesses = [stage.write, *(read for read in stage.reads if read.buffer in written)]
-        vector = _vector_axis(stage)
-        is_per_row = not stage.reduced and stage.size() < max(other.size() for other in stages)
-        return (
-            axis in stage.spatial
-            and stage.extents[axis] is not None
-            and stage.extents[axis] == stages[-1].extents[axis]
-            and axis not in stage.selectors
-            and vector is not None
-            and (axis < vector or (is_per_row and stage.size() == stage.size(range(axis + 1))))
-            and all(access.plain[axis : axis + 1] == (axis,) for access in accesses)
-        )
+    def suits(stage: Stage, axis: int) -> bool:
+        extent, vector = stage.extents[axis], _vector_axis(stage)
+        is_per_row = not stage.reduced and stage.size(range(axis + 1)) == stage.size() < largest
+        is_outside = vector is not None and (axis < vector or is_per_row)
+        return extent is not None and extent == stages[-1].extents[axis] and is_outside
 
-    count = 0
-    while (
-        len(stages) > 1
-        and count in stages[-1].spatial
-        and all(is_row(stage, count) for stage in stages)
-    ):
-        count += 1
-    return count
+    return shared_axes(stages, suits)

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from tunebook._ir.analysis import constant
+from tunebook._ir.analysis import Stage, constant
 from tunebook._ir.formulas import Formula, Place
 from tunebook._ir.statements import Expr, coordinates, is_equal, loop, loops, scratch, store
+from tunebook._kernels.rows.layout import runs_along_memory, shared_axes
 from tunebook._tvm.processor import Cpu
 
 # Less work than this is not worth waking other threads for.
@@ -24,7 +25,7 @@ _COMBINERS = (tirx.Add, tirx.Mul, tirx.Max, tirx.Min)
 
 def write_lines(formulas: Sequence[Formula], cpu: Cpu, vectors: int, may_be_parallel: bool) -> None:
     """Stages that need only the same row of each other run row by row, while it is in cache."""
-    shared = _shared_axes(formulas) if len(formulas) > 1 else 0
+    shared = _shared_axes(formulas) if formulas else 0
     if shared and formulas[-1].long(range(shared)):
         _write_group(formulas, range(shared), cpu, vectors, may_be_parallel)
         return
@@ -66,7 +67,7 @@ def _write_stage(
     stage = formula.stage
     spatial = [axis for axis in formula.long(stage.spatial) if axis not in row]
     reduced, lanes = formula.long(stage.reduced), cpu.lanes(max(stage.write.item_bytes, 4))
-    if _runs_along_memory(formula, reduced, lanes):
+    if _keeps_partials(formula, reduced, lanes):
         with loop(formula.count(spatial), kind) as step:
             indices = coordinates(step, formula.extents(spatial))
             place = {**row, **dict(zip(spatial, indices, strict=True))}
@@ -133,16 +134,14 @@ def _write_run(
             formula.store(place_of(lane), totals[lane])
 
 
-def _runs_along_memory(formula: Formula, reduced: Sequence[int], lanes: int) -> bool:
+def _keeps_partials(formula: Formula, reduced: Sequence[int], lanes: int) -> bool:
     """Tell whether a reduction may keep a partial result in each lane, and should."""
     value = formula.block.body.value
     if not reduced or not isinstance(value, _COMBINERS) or formula.block.init is None:
         return False
     own = [getattr(side, "source", None) for side in (value.a, value.b)]
     is_plain = any(source is not None and source.same_as(formula.buffer) for source in own)
-    strides = [r.strides[reduced[-1]] for r in formula.stage.reads if reduced[-1] in r.strides]
-    is_long = (formula.stage.extents[reduced[-1]] or lanes) >= lanes
-    return is_plain and is_long and set(strides) == {1}
+    return is_plain and runs_along_memory(formula.stage, lanes)
 
 
 def _write_sum_of_lanes(formula: Formula, place: Place, reduced: Sequence[int], width: int) -> None:
@@ -169,18 +168,10 @@ def _write_sum_of_lanes(formula: Formula, place: Place, reduced: Sequence[int], 
 
 
 def _shared_axes(formulas: Sequence[Formula]) -> int:
-    """Count the leading axes along which each stage needs only the same row of those before."""
-    written, last = {formula.stage.write.buffer for formula in formulas}, formulas[-1]
+    last, by_index = formulas[-1], {formula.stage.index: formula for formula in formulas}
 
-    def is_row(formula: Formula, axis: int) -> bool:
-        stage = formula.stage
-        if axis not in stage.spatial or not is_equal(formula.extent(axis), last.extent(axis)):
-            return False
-        accesses = [stage.write, *(read for read in stage.reads if read.buffer in written)]
-        is_aligned = all(access.plain[axis : axis + 1] == (axis,) for access in accesses)
-        return axis not in stage.selectors and (is_aligned or stage.extents[axis] == 1)
+    def suits(stage: Stage, axis: int) -> bool:
+        is_outer = axis < len(last.stage.spatial) - 1
+        return is_outer and is_equal(by_index[stage.index].extent(axis), last.extent(axis))
 
-    count = 0
-    while count < len(last.stage.spatial) - 1 and all(is_row(f, count) for f in formulas):
-        count += 1
-    return count
+    return shared_axes([formula.stage for formula in formulas], suits)

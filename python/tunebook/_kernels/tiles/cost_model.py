@@ -39,7 +39,7 @@ def _ceil(a: int, b: int) -> int:
 
 class TileModel:
     def __init__(self, shape: TileShape, cpu: Cpu) -> None:
-        self._shape, self._cpu = shape, cpu
+        self.shape, self.cpu = shape, cpu
         anchor = shape.anchor
         self._item = anchor.write.item_bytes
         self._registers_per_vector = _ceil(shape.lanes, cpu.lanes(self._item))
@@ -56,9 +56,11 @@ class TileModel:
         is_leaping = shape.operation == "matmul" and max(strides, default=0) * self._item >= 1024
         self._leap = 4 * is_leaping
         self.knobs = self._knobs()
+        self.guesses = self._best_points()
+        self.fewest_cycles = min(map(self.cycles, self.guesses), default=math.inf)
 
     def _knobs(self) -> dict[str, Sequence[Any]]:
-        shape, cpu = self._shape, self._cpu
+        shape, cpu = self.shape, self.cpu
         vectors = _ceil(shape.columns, shape.lanes)
         chunks = {size for size in divisors(self._span) if size >= 4 or shape.around}
         if not shape.around and shape.anchor.can_peel:
@@ -83,7 +85,7 @@ class TileModel:
 
     def fitted(self, point: Point) -> Point:
         """Settle the knobs whose meaning depends on others, so that one program has one point."""
-        panels = _ceil(self._shape.columns, self._shape.lanes * point["vectors"])
+        panels = _ceil(self.shape.columns, self.shape.lanes * point["vectors"])
         fitting = [size for size in self.knobs["group"] if panels % size == 0]
         group = at_most(fitting, point["group"])
         has_order = panels > group and (self._images > 1 or self._span > point["chunk"])
@@ -92,7 +94,7 @@ class TileModel:
         return point | {"group": group, "rows_first": rows_first, "unroll": unroll}
 
     def allowed(self, point: Point) -> bool:
-        shape = self._shape
+        shape = self.shape
         rows, vectors = point["rows"], point["vectors"] * self._registers_per_vector
         if not point["pack"] and shape.can_pack:
             is_whole = shape.columns % (shape.lanes * point["vectors"]) == 0
@@ -106,18 +108,18 @@ class TileModel:
             return False
         body = rows * vectors * min(point["unroll"], self._reduction)
         return bool(
-            rows * vectors + min(rows, vectors) + 1 <= self._cpu.registers
+            rows * vectors + min(rows, vectors) + 1 <= self.cpu.registers
             and (body <= _LARGEST_BODY or rows * point["vectors"] == 1)
             and (bool(shape.around) or rows <= point["chunk"])
         )
 
     def _pads_whole_vectors(self) -> bool:
-        shape = self._shape
+        shape = self.shape
         assert shape.padding is not None
         access = shape.anchor.loads(shape.padding.write.buffer)[0]
         return shape.vector not in access.strides or shape.vector in access.plain
 
-    def guesses(self, count: int = 4) -> list[Point]:
+    def _best_points(self, count: int = 4) -> list[Point]:
         """Return the best blocking of each of the best few register tiles."""
         base, knobs = self._base(), self.knobs
         tiles = [
@@ -133,7 +135,7 @@ class TileModel:
         return self._blocked(point) if self.allowed(point) else None
 
     def _base(self) -> Point:
-        shape, knobs = self._shape, self.knobs
+        shape, knobs = self.shape, self.knobs
         innermost = shape.anchor.size(shape.anchor.reduced[-1:])
         is_window = shape.operation == "window"
         whole = (
@@ -153,7 +155,7 @@ class TileModel:
         return base | {name: values[0] for name, values in knobs.items() if len(values) == 1}
 
     def _usual_padding(self) -> int:
-        shape = self._shape
+        shape = self.shape
         if not shape.padding:
             return PAD_FIRST
         # Without masks, a padded copy costs more than testing the position does in a short sum.
@@ -179,14 +181,14 @@ class TileModel:
 
     def _chunk(self, point: Point) -> int:
         """Return the chunk as it is applied: rows of a matrix are rounded up to whole tiles."""
-        step = 1 if self._shape.around else point["rows"]
+        step = 1 if self.shape.around else point["rows"]
         return int(_ceil(point["chunk"], step) * step)
 
     def _step(self, rows: int, vectors: int) -> float:
         """Return the cycles for one step of the reduction over one tile."""
         vectors *= self._registers_per_vector
         products = rows * vectors / _MULTIPLY_ADDS_PER_CYCLE
-        if self._shape.is_contraction:
+        if self.shape.is_contraction:
             # A broadcast takes a whole cycle, except with AVX-512, where it is a plain load.
             loads = (rows + vectors) / 2 if self._is_avx512 else rows
             # Spare loads still get in the way a little.
@@ -195,7 +197,7 @@ class TileModel:
 
     def _arithmetic(self, point: Point) -> float:
         """Return the cycles of all the tiles, as if their operands were at hand."""
-        shape = self._shape
+        shape = self.shape
         rows, vectors = point["rows"], point["vectors"]
         runs = self._images * self._span if shape.around else 1
         whole, rest = divmod(shape.rows, rows)
@@ -205,19 +207,19 @@ class TileModel:
             step += (_ceil(self._span, chunk) * chunk // rows - whole) * self._step(rows, vectors)
         panels = _ceil(shape.columns, shape.lanes * vectors)
         if shape.lanes == 1:
-            step = shape.rows * _SHUFFLED_PRODUCT / self._cpu.lanes(self._item)
+            step = shape.rows * _SHUFFLED_PRODUCT / self.cpu.lanes(self._item)
         # LLVM keeps a sliding window's broadcasts for the next taps, and spills the tile for them.
-        is_crowded = rows * vectors + rows + vectors > self._cpu.registers
+        is_crowded = rows * vectors + rows + vectors > self.cpu.registers
         if self._is_avx512 and shape.is_contraction and shape.is_sliding and is_crowded:
             step *= 1.3
         # A window's input is kept for the next taps too, and 16 registers soon run out.
-        is_spilled = rows * vectors + rows + 2 > self._cpu.registers
-        if not shape.is_contraction and self._cpu.registers <= 16 and is_spilled:
+        is_spilled = rows * vectors + rows + 2 > self.cpu.registers
+        if not shape.is_contraction and self.cpu.registers <= 16 and is_spilled:
             step *= 1.5
         return float(self._batch * runs * panels * step * self._reduction)
 
     def cycles(self, point: Point) -> float:
-        shape, cpu, item = self._shape, self._cpu, self._item
+        shape, cpu, item = self.shape, self.cpu, self._item
         width = shape.lanes * point["vectors"]
         groups = _ceil(shape.columns, width * point["group"])
         chunks = self._images * _ceil(self._span, self._chunk(point))
@@ -254,7 +256,7 @@ class TileModel:
 
     def _window_memory(self, point: Point) -> float:
         """Return the cycles that a window over an image with channels last waits for its input."""
-        shape, cpu, anchor = self._shape, self._cpu, self._shape.anchor
+        shape, cpu, anchor = self.shape, self.cpu, self.shape.anchor
         image = anchor.reads[0]
         if not shape.around or image.plain[-1] != shape.vector or shape.chunked is None:
             return 0
@@ -273,7 +275,7 @@ class TileModel:
 
     def features(self, point: Point) -> dict[str, float]:
         """Return sizes and ratios that mean the same for every shape."""
-        shape, cpu, item = self._shape, self._cpu, self._item
+        shape, cpu, item = self.shape, self.cpu, self._item
         width, chunk = shape.lanes * point["vectors"], self._chunk(point)
         chunks = self._images * _ceil(self._span, chunk)
         jobs = self._batch * _ceil(shape.columns, width * point["group"]) * chunks
@@ -303,12 +305,12 @@ class TileModel:
 
     def _packing(self, point: Point, chunks: int) -> float:
         """Return the cycles for packing the vector operand, or lost by reading it where it is."""
-        shape = self._shape
+        shape = self.shape
         elements = self._batch * self._reduction * shape.columns
         run = shape.lanes * point["vectors"] * point["group"] * self._item
         if point["pack"] == PACK_NONE:
             is_matrix = shape.vector in shape.operand.plain and shape.cut in shape.operand.plain
-            is_wide = elements * self._item / self._batch > self._cpu.l1_bytes
+            is_wide = elements * self._item / self._batch > self.cpu.l1_bytes
             if not (shape.is_contraction and is_matrix and is_wide):
                 return 0
             # Rows of a wide matrix fall into the same few cache sets, and each needs its own page.

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from tunebook._ir.analysis import Access, Stage
+from tunebook._ir.analysis import Access, Stage, heaviest_reduction
+from tunebook._kernels.register_tile import tiled_reduction
 from tunebook._kernels.sketch import divisors
 from tunebook._tvm.processor import Cpu
 
@@ -91,13 +92,9 @@ class TileShape:
         )
 
 
-def _anchor(stages: list[Stage]) -> Stage | None:
-    return max((stage for stage in stages if stage.reduced), key=Stage.size, default=None)
-
-
 def main_operation(stages: list[Stage] | None) -> tuple[object, list[int]] | None:
     """Return the heaviest reduction's form, which ignores sizes and epilogue, and its sizes."""
-    anchor = _anchor(stages or [])
+    anchor = heaviest_reduction(stages or [])
     if anchor is None:
         return None
     form = anchor.spatial, anchor.reduced, [sorted(read.strides) for read in anchor.reads]
@@ -106,24 +103,14 @@ def main_operation(stages: list[Stage] | None) -> tuple[object, list[int]] | Non
 
 def tile_shapes(stages: list[Stage], cpu: Cpu) -> list[TileShape]:
     """Return a shape for each axis that could be the vector."""
-    anchor = _anchor(stages)
-    if anchor is None or None in anchor.extents or anchor.write.plain != anchor.spatial:
-        return []
-    if anchor.spatial != tuple(range(len(anchor.spatial))) or not 1 <= len(anchor.reads) <= 2:
+    anchor = tiled_reduction(stages)
+    if anchor is None or None in anchor.extents or not 1 <= len(anchor.reads) <= 2:
         return []
     if any(
         read.item_bytes < anchor.write.item_bytes and None in read.plain
         for read in anchor.reads[1:]
     ):
         return []  # narrow, packed weights, which only the panels sketch reads well
-    if len(anchor.reads) == 1 and len(anchor.reduced) == 1:
-        return []  # a plain sum or maximum, which the rows sketch does better
-    if any(
-        stage.reduced and stage.size() * 4 > anchor.size()
-        for stage in stages
-        if stage is not anchor
-    ):
-        return []
     shapes = (_shape(stages, anchor, axis, cpu) for axis in reversed(anchor.spatial))
     return [shape for shape in shapes if shape is not None]
 
@@ -179,7 +166,7 @@ def _shape(stages: list[Stage], anchor: Stage, vector: int, cpu: Cpu) -> TileSha
         can_pad=can_pad,
         padding=padding,
         epilogue=epilogue,
-        inlined=frozenset(inlined | {stage.index for stage in feeds if _is_copy(stage)}),
+        inlined=frozenset(inlined | {stage.index for stage in feeds if stage.is_copy}),
     )
 
 
@@ -204,11 +191,6 @@ def _lanes(size: int, native: int, can_pad: bool, is_window: bool) -> int | None
 
 def _users(stages: list[Stage], stage: Stage) -> list[Stage]:
     return [other for other in stages if other.loads(stage.write.buffer)]
-
-
-def _is_copy(stage: Stage) -> bool:
-    is_cheap = not (stage.is_guarded or stage.is_costly)
-    return is_cheap and len(stage.reads) == 1 and stage.is_aligned(stage.reads[0])
 
 
 def _epilogue(stages: list[Stage], anchor: Stage) -> tuple[Stage | None, set[int]]:

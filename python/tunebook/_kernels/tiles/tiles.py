@@ -12,35 +12,31 @@ The heaviest reduction keeps a tile of its result in registers: a few ``rows`` o
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import tvm
+from tvm import tirx
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
 from tunebook._ir.analysis import Stage
+from tunebook._kernels.kind import Kind
 from tunebook._kernels.sketch import Point, Sketch
 from tunebook._kernels.tiles import transfer
 from tunebook._kernels.tiles.cost_model import TileModel
 from tunebook._kernels.tiles.shape import TileShape, tile_shapes
 from tunebook._kernels.tiles.tiler import Tiler
 from tunebook._records.old_tiles import Extents, Tiling
-from tunebook._tvm.processor import Cpu, cpu_of
+from tunebook._tvm.processor import Cpu
 
 # A point that the cycle count puts this far behind the best is not worth a trial.
 _HOPELESS = 1.6
 
 
-def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> list[Sketch]:
-    """Return a sketch for each axis that could be the vector, the most promising first."""
-    cpu = cpu_of(target)
-    found = (Tiles(shape, cpu) for shape in tile_shapes(stages or [], cpu))
-    return sorted((sketch for sketch in found if sketch.guesses()), key=lambda s: s.cycles)
-
-
-class Tiles(Sketch):
+class Tiles(Kind):
     """Register tiles for a kernel's heaviest reduction, with one of its axes as the vector."""
 
+    name = "tiles"
     has_tiles = True
 
     def __init__(self, shape: TileShape, cpu: Cpu) -> None:
@@ -48,11 +44,16 @@ class Tiles(Sketch):
         self.name = f"tiles-{shape.vector}"
         self.family = f"tiles/{shape.operation}"
         self.knobs = self.model.knobs
-        self._guesses = self.model.guesses()
-        self.cycles = min(map(self.model.cycles, self._guesses), default=float("inf"))
+        self.cycles = self.model.fewest_cycles
+
+    @classmethod
+    def match(cls, func: tirx.PrimFunc, stages: list[Stage], cpu: Cpu) -> list[Self]:
+        """Return a sketch for each axis that could be the vector, the most promising first."""
+        found = (cls(shape, cpu) for shape in tile_shapes(stages, cpu))
+        return sorted((sketch for sketch in found if sketch.guesses()), key=lambda s: s.cycles)
 
     def guesses(self) -> list[Point]:
-        return self._guesses
+        return self.model.guesses
 
     def allowed(self, point: Point) -> bool:
         # The count is too rough to pick the best, but good enough to rule out the hopeless.
@@ -88,10 +89,10 @@ class Tiles(Sketch):
         carried = self.carry(donor, point)
         if carried is None or not isinstance(donor, Tiles):
             return None
-        return transfer.fit(donor, point, self, carried)
+        return transfer.fit(donor.model, point, self.model, carried)
 
     def with_tile(self, point: Point) -> Point | None:
-        return transfer.with_tile(self, point)
+        return transfer.with_tile(self.model, point)
 
     def old_extents(self) -> list[Extents]:
         return transfer.old_extents(self.shape)
@@ -100,7 +101,7 @@ class Tiles(Sketch):
         return transfer.tiling_of(stock, point, self.shape)
 
     def translate(self, tiling: Tiling, *, is_measured: bool) -> Point | None:
-        return transfer.translate(tiling, self, is_measured=is_measured)
+        return transfer.translate(tiling, self.model, is_measured=is_measured)
 
     def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
         point = self.model.fitted(point)

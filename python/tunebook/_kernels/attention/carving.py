@@ -16,29 +16,21 @@ import tvm
 from tvm import relax, te, tirx
 from tvm.target import Target
 
-from tunebook._compiler.passes.check_indices import SAFE_INDICES
-from tunebook._compiler.passes.vector_math import with_vector_math
 from tunebook._ir import views
 from tunebook._ir.analysis import find
 from tunebook._ir.calls import array_of, dtype_of, op_name, rewrite
 from tunebook._ir.flow import Flow, number_of, sizes_of
-from tunebook._ir.kernel_calls import FLOPS, call_kernel, handwritten
+from tunebook._ir.kernel_calls import call_kernel
 from tunebook._ir.statements import (
     Expr,
-    Variable,
     as_expr,
-    coordinates,
     is_equal,
-    new_buffer,
     scalar,
-    store,
-    when,
-    writing,
 )
 from tunebook._ir.views import View
-from tunebook._kernels.attention.one_query import suits_step, write_step
-from tunebook._kernels.attention.writer import Attention, Tile, tile_of, write_attention
-from tunebook._kernels.choices import ask, numbers_at, site_at
+from tunebook._kernels.attention.stages import KIND, Element, plain_attention
+from tunebook._kernels.choices import ask, site_at, stored_number
+from tunebook._kernels.kind import reserved
 from tunebook._tvm.processor import Cpu, cpu_of
 
 _STEPS: dict[str, Callable[..., Expr]] = {
@@ -71,6 +63,11 @@ class _Match:
     result: Any
     order: list[int]
 
+    @property
+    def sizes(self) -> list[Any]:
+        """The entries of a key and of a value."""
+        return [(sizes_of(tensor) or [])[-1] for tensor in (self.first.args[0], self.second)]
+
 
 def fuse_attention(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     flow, cpu = Flow(mod), cpu_of(target)
@@ -80,26 +77,25 @@ def fuse_attention(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         if op_name(call) == "nn.softmax" and (found := _match(flow, var, call)):
             matches[found.result] = found
         match = matches.get(var)
-        tile = match and _chosen_tile(mod, flow, match, cpu)
-        return match and tile and _Kernel(builder, flow, match, tile, cpu, transposed).call()
+        settings = match and _settings(mod, match, cpu)
+        return match and settings and _Kernel(builder, flow, match, cpu, transposed).call(settings)
 
     return rewrite(mod, rule)
 
 
-def _chosen_tile(mod: tvm.IRModule, flow: Flow, match: _Match, cpu: Cpu) -> Tile | None:
-    """Return None if the steps are to stay apart."""
-    queries = (sizes_of(match.first) or [])[-2]
-    size, value_size = ((sizes_of(t) or [])[-1] for t in (match.first.args[0], match.second))
+def _settings(mod: tvm.IRModule, match: _Match, cpu: Cpu) -> dict[str, Any] | None:
+    """Return what the kernel must know beyond its formulas, or None to leave the steps apart."""
+    settings = {"order": match.order, "gives_zeros": match.gives_zeros}
+    size, value_size = match.sizes
     form = ", ".join([f"heads of {size} and {value_size}", *(op_name(c) for c, _ in match.steps)])
-    site = site_at(mod, "attention", form, match.first)
-    if site is None:
-        return tile_of(queries, cpu, lambda _name, _options, default: default)
+    if (site := site_at(mod, "attention", form, match.first)) is None:
+        return settings
     # With few queries, the time goes into reading the keys and values.
     scores = math.prod(site.sizes[:-2]) * max(site.sizes[-2], cpu.lanes(4)) * site.sizes[-1]
-    cost, variables = scores * (size + value_size + _SOFTMAX), [match.scores, match.result]
-    if ask(site, {"fused": cost, "apart": cost}, "fused", variables) == "apart":
+    costs = dict.fromkeys(("fused", "apart"), scores * (size + value_size + _SOFTMAX))
+    if ask(site, costs, "fused", [match.scores, match.result]) == "apart":
         return None
-    return tile_of(queries, cpu, numbers_at(site, cost, variables))
+    return settings | stored_number(site, "vectors")
 
 
 def _keeps_matrices(a: Any, b: Any) -> bool:
@@ -184,136 +180,93 @@ class _Kernel:
     """Builds the kernel of one match, and gathers its operands."""
 
     def __init__(
-        self,
-        builder: Any,
-        flow: Flow,
-        match: _Match,
-        tile: Tile,
-        cpu: Cpu,
-        transposed: dict[Any, Any],
+        self, builder: Any, flow: Flow, match: _Match, cpu: Cpu, transposed: dict[Any, Any]
     ) -> None:
-        self._builder, self._flow, self._match, self._cpu = builder, flow, match, cpu
-        self._tile, self._transposed, self._params = tile, transposed, dict[Any, Any]()
-        *self._heads, self._queries, self._keys = sizes_of(match.first) or []
+        self._builder, self._flow, self._match, self._lanes = builder, flow, match, cpu.lanes(4)
+        self._transposed, self._params = transposed, dict[Any, te.Tensor]()
 
-    def call(self) -> Any:
+    def call(self, settings: dict[str, Any]) -> Any:
         match = self._match
         query, key = (self._view(operand, match.first) for operand in match.first.args)
         value = self._view(match.second.args[1], match.second)
         steps = [self._step(call, place) for call, place in match.steps]
-        size, value_size = ((sizes_of(t) or [])[-1] for t in (match.first.args[0], match.second))
-        output = new_buffer(sizes_of(match.result) or [], "float32", "result")
-
-        def adjust(head: Expr) -> Callable[..., Expr]:
-            own = [step(head) for step in steps]
-            return lambda score, *at: functools.reduce(lambda s, step: step(s, *at), own, score)
-
-        def put(head: Expr) -> Callable[..., None]:
-            shape = [output.shape[match.order.index(axis)] for axis in sorted(match.order)]
-            leading = [Variable(index).value for index in coordinates(head, shape[:-2])]
-
-            def write(row: Expr, entry: Expr, result: Expr) -> None:
-                at = [*leading, row, entry]
-                store(output, tuple(at[axis] for axis in match.order), _times(result, value.scale))
-
-            return write
-
-        heads = math.prod(self._heads)
-        matrices = (
-            self._matrices(query, query.scale * key.scale),
-            self._matrices(key),
-            self._matrices(value),
+        operands = [
+            self._element(query, query.scale * key.scale),
+            *map(self._element, (key, value)),
+        ]
+        *heads, queries, keys = sizes_of(match.first) or []
+        by_head = plain_attention(
+            [math.prod(heads), queries, keys, *match.sizes],
+            operands,
+            lambda score, *at: functools.reduce(lambda s, step: step(s, *at), steps, score),
+            match.gives_zeros,
         )
-        extents = heads, self._queries, self._keys, size, value_size
-        with writing() as writer:
-            self._write(Attention(*extents, *matrices, adjust, put, match.gives_zeros))
-        func = with_vector_math(handwritten([*self._params.values(), output], writer.get()))
-        func = func.with_attr(SAFE_INDICES, True)
-        if all(isinstance(extent, int) for extent in extents):
-            func = func.with_attr(FLOPS, float(2 * math.prod(extents[:3]) * (size + value_size)))
-        shapes = [as_expr(n) for t in (*self._params, match.result) for n in sizes_of(t) or ()]
-        return call_kernel(
-            self._builder, func, list(self._params), find(shapes, tvm.ir.Var), "attention"
-        )
+        shape = [as_expr(size) for size in sizes_of(match.result) or ()]
 
-    def _write(self, attention: Attention) -> None:
-        """Where the number of queries varies, each call takes the form that suits it."""
-        queries, cpu = attention.queries, self._cpu
-        if suits_step(attention, cpu) and is_equal(queries, 1):
-            write_step(attention, cpu)
-        elif suits_step(attention, cpu) and not isinstance(queries, int):
-            with when(queries == 1):
-                write_step(attention, cpu)
-            with when(queries != 1):
-                write_attention(attention, self._tile, cpu)
-        else:
-            write_attention(attention, self._tile, cpu)
+        def merged(*at: Expr) -> Expr:
+            *leading, row, entry = (match.order.index(axis) for axis in range(len(at)))
+            head = functools.reduce(lambda h, a: h * shape[a] + at[a], leading, as_expr(0))
+            return _times(by_head[head, at[row], at[entry]], value.scale)
+
+        tensors = [*self._params.values(), te.compute(shape, merged, "result")]
+        func = reserved(te.create_prim_func(tensors, "int64"), KIND, **settings)
+        variables = find([tensor.shape for tensor in tensors], tvm.ir.Var)
+        return call_kernel(self._builder, func, list(self._params), variables, KIND)
 
     def _view(self, operand: Any, result: Any) -> View:
         sizes = [*(sizes_of(result) or [])[:-2], *(sizes_of(operand) or [])[-2:]]
         return views.broadcast(views.view_of(self._flow, operand), sizes)
 
-    def _matrices(self, view: View, scale: float = 1) -> Callable[[Expr], Callable[..., Expr]]:
+    def _element(self, view: View, scale: float = 1) -> Element:
         if view.base not in self._params:
-            sizes = sizes_of(view.base) or []
-            self._params[view.base] = new_buffer(sizes, "float32", f"in{len(self._params)}")
-        buffer = self._params[view.base]
+            sizes = [as_expr(size) for size in sizes_of(view.base) or ()]
+            self._params[view.base] = te.placeholder(sizes, "float32", f"in{len(self._params)}")
+        tensor = self._params[view.base]
 
-        def of_head(head: Expr) -> Callable[..., Expr]:
-            start = Variable(view.start(head)).value
+        def element(head: Expr, i: Expr, j: Expr) -> Expr:
+            # Tensors are contiguous, so the last index alone reaches every element.
+            place = view.start(head) + view.step(-2, i) + view.step(-1, j)
+            return _times(tensor(*[as_expr(0)] * (len(tensor.shape) - 1), place), scale)
 
-            def element(i: Expr, j: Expr) -> Expr:
-                # Buffers are contiguous, so the last index alone reaches every element.
-                place = start + view.step(-2, i) + view.step(-1, j)
-                return _times(buffer[*[as_expr(0)] * (len(buffer.shape) - 1), place], scale)
+        return element
 
-            return element
-
-        return of_head
-
-    def _step(self, call: Any, place: int) -> Callable[[Expr], Callable[..., Expr]]:
-        """Return, for a head, one step as a function of a score, its query and its key."""
+    def _step(self, call: Any, place: int) -> Callable[..., Expr]:
+        """Return one step as a function of a score, its head, its query and its key."""
         name, leading = op_name(call), (sizes_of(call) or [])[:-2]
-        others = [self._side(arg, leading) for n, arg in enumerate(call.args) if n != place]
+        sides = [self._side(arg, leading) for n, arg in enumerate(call.args) if n != place]
         divisor = number_of(call.args[1]) if name == "divide" else None
 
-        def of_head(head: Expr) -> Callable[..., Expr]:
-            sides = [other(head) for other in others]
+        def step(score: Expr, head: Expr, query: Expr, key: Expr) -> Expr:
+            operands = [side(head, key, query) for side in sides]
+            operands.insert(place, score.astype("float32"))
+            return _times(score, 1 / divisor) if divisor else _STEPS[name](*operands)
 
-            def step(score: Expr, query: Expr, key: Expr) -> Expr:
-                operands = [side(key, query) for side in sides]
-                operands.insert(place, score)
-                return _times(score, 1 / divisor) if divisor else _STEPS[name](*operands)
+        return step
 
-            return step
-
-        return of_head
-
-    def _side(self, operand: Any, leading: list[Any]) -> Callable[[Expr], Callable[..., Expr]]:
-        """Return a mask or a bias by key and query. One that all layers share is turned once."""
+    def _side(self, operand: Any, leading: list[Any]) -> Element:
+        """Return a mask or a bias by key and query. One that layers share is transposed once."""
         if (number := number_of(operand)) is not None:
-            return lambda _: lambda *_: scalar(number, "float32")
+            return lambda *_: scalar(number, "float32")
         # Any other variable may be read in a later block, which cannot see what this one makes.
         is_shared = isinstance(operand, tvm.ir.GenericConst | relax.DataflowVar)
-        key = operand, self._tile[1]
-        turned = self._transposed.get(key) if is_shared else None
-        if turned is None:
-            turned = self._transposed[key] = self._turned(operand)
-        view = views.broadcast(views.whole(turned), [*leading, *(sizes_of(turned) or [])[-2:]])
-        return self._matrices(view)
+        if not is_shared or operand not in self._transposed:
+            self._transposed[operand] = self._by_key(operand)
+        by_key = self._transposed[operand]
+        sizes = [*leading, *(sizes_of(by_key) or [])[-2:]]
+        return self._element(views.broadcast(views.whole(by_key), sizes))
 
-    def _turned(self, operand: Any) -> Any:
-        """Return a tensor as float32, with its queries last and padded to whole tiles."""
+    def _by_key(self, operand: Any) -> Any:
+        """Return a tensor as float32, with its queries last and padded to whole vectors."""
         sizes = [1, 1, *(sizes_of(operand) or [])][-max(2, operand.ty.ndim) :]
         *leading, queries, keys = sizes
-        width = self._tile[1] * self._cpu.lanes(4)
+        width = self._lanes
         padded = 1 if is_equal(queries, 1) else (queries + width - 1) // width * width
         if (array := array_of(operand)) is not None:
             result = np.zeros([*leading, keys, padded], "float32")
             result[..., :queries] = array.reshape(sizes).swapaxes(-1, -2)
             return relax.const(result)
 
-        def turn(source: te.Tensor) -> te.Tensor:
+        def by_key(source: te.Tensor) -> te.Tensor:
             shape = [1, 1, *source.shape][-len(sizes) :]
             rows = 1 if is_equal(queries, 1) else (shape[-2] + width - 1) // width * width
 
@@ -324,7 +277,7 @@ class _Kernel:
             extents = [*shape[:-2], shape[-1], rows]
             return te.compute([as_expr(n) for n in extents], element, "by_key")
 
-        return self._builder.emit_te(turn, operand, primfunc_name_hint="by_key")
+        return self._builder.emit_te(by_key, operand)
 
 
 def _times(value: Expr, factor: float) -> Expr:

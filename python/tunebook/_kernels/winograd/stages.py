@@ -1,0 +1,129 @@
+"""3x3 convolutions with fewer multiplications, by Winograd's minimal filtering.
+
+The image is cut into overlapping patches. A patch and the filters are evaluated as polynomials at
+a few points, multiplied there, and interpolated back to a tile of the result: 36 products in
+place of 144 for a 4x4 tile. Rounding errors grow to about 1e-5 of the result's size.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import te, tirx
+
+from tunebook._ir.calls import Array
+from tunebook._kernels.formats.packing import blocked
+
+KIND = "winograd"
+#: For each size of tile. Small points keep the rounding errors small. One more lies at infinity.
+POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 1, -1, 2, -0.5)}
+
+
+def _evaluation(tile: int, terms: int) -> Array:
+    """Return the matrix that evaluates a polynomial with this many terms at every point."""
+    finite = np.vander(np.array(POINTS[tile], "float64"), terms, increasing=True)
+    return np.vstack([finite, np.eye(terms)[-1]])
+
+
+def forward(tile: int) -> Array:
+    """Return the matrix that takes a patch to its values at the points."""
+    return np.linalg.inv(_evaluation(tile, tile + 2)).T
+
+
+def backward(tile: int) -> Array:
+    """Return the matrix that takes the products at the points to a tile of the result."""
+    return _evaluation(tile, tile).T
+
+
+def weighted_sum(weights: Sequence[float], value: Callable[[int], Any]) -> Any:
+    """The terms are spelt out, so that weights of zero cost nothing."""
+    rounded = [(j, round(float(weight), 9)) for j, weight in enumerate(weights)]
+    terms = [value(j) if w == 1 else value(j) * tirx.const(w, "float32") for j, w in rounded if w]
+    return functools.reduce(operator.add, terms)
+
+
+def _combine(matrix: Array, row: Any, value: Callable[[int], Any]) -> Any:
+    """Return row ``row`` of ``matrix @ value``."""
+
+    result = weighted_sum(matrix[-1], value)
+    for i in range(len(matrix) - 1):
+        result = tirx.Select(row == i, weighted_sum(matrix[i], value), result)
+    return result
+
+
+def _sandwich(matrix: Array, patches: te.Tensor, name: str) -> te.Tensor:
+    """Return ``matrix @ patch @ matrix.T`` for each patch and channel."""
+    *grid, _, size, channels = patches.shape
+    half = te.compute(
+        (*grid, len(matrix), size, channels),
+        lambda *at: _combine(matrix, at[-3], lambda k: patches[*at[:-3], k, *at[-2:]]),
+        f"{name}_rows",
+    )
+    return te.compute(
+        (*grid, len(matrix), len(matrix), channels),
+        lambda *at: _combine(matrix, at[-2], lambda k: half[*at[:-2], k, at[-1]]),
+        name,
+    )
+
+
+def transformed_weights(weights: Array, tile: int, lanes: int) -> Array:
+    # [block, in, 3, 3, lane] to [size, size, block, in, lane]. The sums are written out, as a BLAS
+    # call would leave threads spinning beside the first timings.
+    taps, evaluate = np.moveaxis(blocked(weights, lanes), (2, 3), (0, 1)), _evaluation(tile, 3)
+    for _ in range(2):
+        taps = np.stack(
+            [sum(float(w) * tap for w, tap in zip(row, taps, strict=True)) for row in evaluate], 1
+        )
+    return np.ascontiguousarray(taps, "float32")
+
+
+class Steps:
+    """The steps of one convolution with channels last, as plain loop nests."""
+
+    def __init__(self, shape: Sequence[Any], padding: Sequence[int], tile: int) -> None:
+        """``shape`` is the result's, and ``padding`` is that above and to the left."""
+        self._shape, self._padding, self._tile = shape, padding, tile
+        self._down, self._across = ((length + tile - 1) // tile for length in shape[1:3])
+        # Patches of fixed sizes are one list. Dividing by a size that varies would be slow.
+        self._is_listed = all(isinstance(size, int) for size in shape)
+
+    def conv2d_winograd_in(self, image: te.Tensor) -> te.Tensor:
+        down, across, tile, batch = self._down, self._across, self._tile, self._shape[0]
+
+        def pixel(*at: Any) -> Any:
+            *patch, i, j, c = at
+            if self._is_listed:
+                patch = [patch[0] // (down * across), patch[0] // across % down, patch[0] % across]
+            n, row, column = patch
+            y, x = row * tile + i - self._padding[0], column * tile + j - self._padding[1]
+            inside = tirx.all(y >= 0, y < image.shape[1], x >= 0, x < image.shape[2])
+            return tirx.if_then_else(inside, image[n, y, x, c], tirx.const(0, "float32"))
+
+        grid = (batch * down * across,) if self._is_listed else (batch, down, across)
+        patches = te.compute((*grid, tile + 2, tile + 2, image.shape[3]), pixel, "patches")
+        return _sandwich(forward(tile), patches, "evaluated")
+
+    def conv2d_winograd(self, data: te.Tensor, packed: te.Tensor) -> te.Tensor:
+        c, lanes = te.reduce_axis((0, data.shape[-1]), "c"), int(packed.shape[-1])
+
+        def product(*at: Any) -> Any:
+            *_, i, j, o = at
+            return te.sum(data[*at[:-1], c] * packed[i, j, o // lanes, c, o % lanes], c)
+
+        return te.compute((*data.shape[:-1], self._shape[3]), product, "products")
+
+    def conv2d_winograd_out(self, products: te.Tensor) -> te.Tensor:
+        return _sandwich(backward(self._tile), products, "tiles")
+
+    def conv2d_untile(self, tiles: te.Tensor) -> te.Tensor:
+        tile = self._tile
+
+        def pixel(n: Any, y: Any, x: Any, o: Any) -> Any:
+            patch = [n, y // tile, x // tile]
+            if self._is_listed:
+                patch = [(n * self._down + y // tile) * self._across + x // tile]
+            return tiles[*patch, y % tile, x % tile, o]
+
+        return te.compute(tuple(self._shape), pixel, "untiled")
