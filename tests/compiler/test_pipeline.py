@@ -9,7 +9,6 @@ from tvm_support import HOST, Net, invoke
 import tunebook
 from tunebook._cli import verbose
 from tunebook._compiler import pipeline
-from tunebook._schedules.backends import backend_of
 
 
 def model():

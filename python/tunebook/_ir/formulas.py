@@ -35,6 +35,15 @@ class Formula:
         found = find(self.block.body.value, tvm.ir.TensorLoad)
         return [load for load in found if not load.source.same_as(self.buffer)]
 
+    @property
+    def factors(self) -> tuple[Expr, Expr]:
+        """The data and the weight, if the stage adds up their products. Else both are None."""
+        value = self.block.body.value
+        if not isinstance(value, tirx.Add) or not isinstance(value.b, tirx.Mul):
+            return None, None
+        is_sum = isinstance(value.a, tvm.ir.TensorLoad) and value.a.source.same_as(self.buffer)
+        return (value.b.a, value.b.b) if is_sum else (None, None)
+
     def index(self, value: Any) -> Expr:
         """Return a number or an expression in the type of the stage's indices."""
         axes = self.block.iter_vars

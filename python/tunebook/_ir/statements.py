@@ -17,6 +17,8 @@ from tunebook._tvm.lock import tvm_lock
 Expr = Any
 
 _VARIABLE = "variable"
+# A thread of a GPU can allocate only local memory. On a CPU that is the stack.
+_MOST_LOCAL = 1024
 
 
 def scalar(value: Any, dtype: str) -> Expr:
@@ -65,6 +67,24 @@ def loops(shape: Sequence[Any]) -> Iterator[tuple[Expr, ...]]:
         yield tuple(stack.enter_context(loop(size)) for size in shape)
 
 
+@contextlib.contextmanager
+def plain_nest(
+    name: str, shape: Sequence[Any], step: tuple[Expr, Any] | None = None, depth: Any = None
+) -> Iterator[list[Expr]]:
+    """Open loops around a block, which a kind of kernel can read back as a formula. Yield its axes.
+
+    ``step`` is the index and the extent of an outer loop, and gives a first axis. ``depth`` gives
+    a last one, over which the block reduces.
+    """
+    with loops([*shape, *[depth] * (depth is not None)]) as indices, T.sblock(name):
+        axes = [T.axis.opaque(as_expr(step[1]), step[0], "int64")] if step else []
+        for size, index in zip(shape, indices, strict=False):
+            axes.append(T.axis.spatial(as_expr(size), index, "int64"))
+        yield (
+            axes if depth is None else [*axes, T.axis.reduce(as_expr(depth), indices[-1], "int64")]
+        )
+
+
 def in_vectors(size: int, lanes: int, write: Callable[[Expr], None]) -> None:
     """Write a statement for each of ``size`` entries, in vectors of up to ``lanes``."""
     lanes = math.gcd(size, lanes)
@@ -108,7 +128,9 @@ def prefetch(load: Expr) -> None:
 
 def scratch(shape: Sequence[int], dtype: str) -> Any:
     """Return a thread's own buffer. If its indices are constant, LLVM keeps it in registers."""
-    return T.alloc_buffer([as_expr(size) for size in shape], dtype, layout=None)
+    sizes = [as_expr(size) for size in shape]
+    is_small = math.prod(getattr(size, "value", math.inf) for size in sizes) <= _MOST_LOCAL
+    return T.alloc_buffer(sizes, dtype, scope="local" if is_small else "global", layout=None)
 
 
 def transpose(lanes: int, load: Callable[[Expr, Expr], Expr], put: Callable[..., None]) -> None:

@@ -11,6 +11,7 @@ from tunebook._ir.statements import writing
 from tunebook._kernels.attention.attention import Attention
 from tunebook._kernels.dense.panels import Panels
 from tunebook._kernels.kind import POINT, Kind, settings_of
+from tunebook._kernels.recurrent import Recurrent
 from tunebook._kernels.rows.lines import Lines
 from tunebook._kernels.rows.rows import Rows
 from tunebook._kernels.sketch import Sketch
@@ -23,6 +24,7 @@ from tunebook._tvm.processor import cpu_of
 KINDS: tuple[type[Kind], ...] = (
     Attention,
     Winograd,
+    Recurrent,
     Transpose,
     Tiles,
     Panels,

@@ -9,6 +9,7 @@ from tvm.target import Target
 
 from tunebook._errors import TunebookError
 from tunebook._ir.analysis import Stage, describe
+from tunebook._kernels.kind import settings_of
 from tunebook._kernels.sketch import Sketch
 from tunebook._schedules.outer_loops import OuterLoops
 from tunebook._schedules.traced import Traced
@@ -59,6 +60,8 @@ class Backend:
 
     def stock_sketches(self, mod: tvm.IRModule) -> list[Sketch]:
         """Return the sketches that stock MetaSchedule would search."""
+        if settings_of(mod["main"]):
+            return []  # a kernel that is reserved for one kind is beyond stock's rules
         return [
             self._from_stock(trace, mod) for trace in meta_schedule.design_space(mod, self.target)
         ]
@@ -80,9 +83,9 @@ class Backend:
                 refusal = refusal or f"TVM refuses its sketch {sketch.name}: {reason(error)}"
         return self._last_resort(mod), refusal
 
-    def lowering(self) -> tvm.transform.Pass:
+    def lowering(self) -> Callable[[tvm.IRModule], tvm.IRModule]:
         """Return TVM's passes from a graph of scheduled kernels to one that its VM can run."""
-        return tvm.relax.get_pipeline("default")
+        return tvm.relax.get_pipeline("default")  # type: ignore[no-any-return]
 
     def verify(self, sch: Schedule) -> None:
         """Raise ``TunebookError`` if a schedule is beyond the target's limits."""

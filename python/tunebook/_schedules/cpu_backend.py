@@ -3,7 +3,7 @@
 import tvm
 
 from tunebook._kernels import kinds
-from tunebook._kernels.kind import settings_of, varies
+from tunebook._kernels.kind import varies
 from tunebook._kernels.sketch import Sketch
 from tunebook._schedules.base_backend import Backend
 from tunebook._schedules.traced import Traced
@@ -21,10 +21,6 @@ class CpuBackend(Backend):
         if varies(mod["main"]):
             return [sketch for sketch in found if sketch.serves_any_size] or found
         return sorted(found, key=lambda sketch: not sketch.leads)
-
-    def stock_sketches(self, mod: tvm.IRModule) -> list[Sketch]:
-        # The plain form of a reserved kernel is far from what any of stock's rules could make fast.
-        return [] if settings_of(mod["main"]) else super().stock_sketches(mod)
 
     def _from_stock(self, trace: object, mod: tvm.IRModule) -> Sketch:
         return Traced(trace, lanes=cpu_of(self.target).lanes(4))

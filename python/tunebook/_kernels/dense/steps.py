@@ -3,9 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import tvm
-from tvm import tirx
-
 from tunebook._ir.formulas import Formula, Place
 from tunebook._ir.statements import Expr, loop, scratch, store
 from tunebook._kernels.dense.shape import PanelShape
@@ -24,7 +21,7 @@ class Steps:
     ) -> None:
         self._anchor, self._shape, self._vectors, self._columns = anchor, shape, vectors, columns
         self._inner = anchor.index(1) if shape.inner is None else anchor.extent(shape.inner)
-        self._data, self._weight = _factors(anchor)
+        self._data, self._weight = anchor.factors
         #: Whether the weights can become float32 once, for all the rows that use them.
         self.can_widen = (
             shape.format.is_widened
@@ -98,12 +95,3 @@ class Steps:
             lambda row, _: self._anchor.at(self._data, step | rows[row]),
             lambda vector, lane: wide[(*slot, vector, lane)],
         )
-
-
-def _factors(anchor: Formula) -> tuple[Expr, Expr]:
-    """Return the data and the weight, if the stage adds up their products. Else both are None."""
-    value = anchor.block.body.value
-    if not isinstance(value, tirx.Add) or not isinstance(value.b, tirx.Mul):
-        return None, None
-    is_sum = isinstance(value.a, tvm.ir.TensorLoad) and value.a.source.same_as(anchor.buffer)
-    return (value.b.a, value.b.b) if is_sum else (None, None)

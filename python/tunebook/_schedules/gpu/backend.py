@@ -1,5 +1,7 @@
 """The back end for GPUs."""
 
+from collections.abc import Callable
+
 import tvm
 from tvm.s_tir import Schedule
 
@@ -8,6 +10,7 @@ from tunebook._kernels.sketch import Sketch
 from tunebook._schedules.base_backend import Backend
 from tunebook._schedules.gpu import dlight, limits, threads
 from tunebook._schedules.gpu.bound_tiles import BoundTiles
+from tunebook._schedules.gpu.sequential import bind_sequential
 
 
 class GpuBackend(Backend):
@@ -24,11 +27,18 @@ class GpuBackend(Backend):
     def stock_sketches(self, mod: tvm.IRModule) -> list[Sketch]:
         return [sketch for sketch in super().stock_sketches(mod) if sketch.guesses()]
 
-    def lowering(self) -> tvm.transform.Pass:
+    def lowering(self) -> Callable[[tvm.IRModule], tvm.IRModule]:
         try:
-            return tvm.relax.get_default_pipeline(self.target)  # it binds what we left to threads
+            stock = tvm.relax.get_default_pipeline(self.target)  # it binds what we left to threads
         except ValueError:
-            return super().lowering()
+            stock = super().lowering()
+
+        def lower(mod: tvm.IRModule) -> tvm.IRModule:
+            # Fusing again could move a kernel before the cast that gives it a size.
+            with tvm.transform.PassContext(disabled_pass=["FuseOps", "FuseTIR"]):
+                return stock(bind_sequential(mod))
+
+        return lower
 
     def verify(self, sch: Schedule) -> None:
         limits.verify(sch, self.target)

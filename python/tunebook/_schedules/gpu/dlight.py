@@ -6,6 +6,7 @@ import tvm
 from tvm.target import Target
 
 from tunebook._ir.analysis import Stage
+from tunebook._kernels.kind import settings_of
 from tunebook._kernels.sketch import Sketch
 from tunebook._schedules.gpu.limits import verify
 from tunebook._schedules.traced import Stored
@@ -17,6 +18,8 @@ def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> l
     """Return the schedule of TVM's dlight rules, if it replays from its trace and fits."""
     from tvm.s_tir.dlight import gpu
 
+    if settings_of(mod["main"]):
+        return []
     # Their schedules for tensor cores take a minute to load, and then fail the check of limits.
     is_cuda = target.kind.name == "cuda"
     plain = Target(as_json(target) | {"arch": "sm_60"}) if is_cuda else target

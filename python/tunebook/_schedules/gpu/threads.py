@@ -9,6 +9,7 @@ from tvm.s_tir import Schedule
 from tvm.target import Target
 
 from tunebook._ir.analysis import Stage, describe, find
+from tunebook._kernels.kind import settings_of
 from tunebook._kernels.sketch import Point, Sketch, at_most, extent, fuse, try_inline
 from tunebook._schedules.gpu.limits import Limits, verify
 
@@ -17,7 +18,22 @@ _FEW_RESULTS = 8192
 
 
 def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> list[Sketch]:
-    return [Threads(mod, target)]
+    return [Sequential()] if settings_of(mod["main"]) else [Threads(mod, target)]
+
+
+class Sequential(Sketch):
+    """Leaves a kernel whose steps depend on one another to ``bind_sequential``."""
+
+    name = family = "sequential"
+
+    def __init__(self) -> None:
+        self.knobs = {"unchanged": [1]}
+
+    def guesses(self) -> list[Point]:
+        return [{"unchanged": 1}]
+
+    def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
+        return self._begin(mod, point)[0]
 
 
 class Threads(Sketch):

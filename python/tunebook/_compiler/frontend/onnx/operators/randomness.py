@@ -19,7 +19,7 @@ from tunebook._compiler.frontend.onnx.noise import (
     HASH_ROUNDS,
     fixed_key,
 )
-from tunebook._ir.statements import as_expr, scalar, store, when
+from tunebook._ir.statements import Variable, scalar, store, when
 
 
 def _mixed(x: Any) -> Any:
@@ -37,12 +37,13 @@ def _uniform(node: Node, shape: Sequence[Size], draw: int = 0) -> Tensor:
 
     def write(key: Any) -> None:
         # The label keeps two nodes' kernels from being equal, and so from being merged into one.
-        store(key, 0, fixed_key(graph.label, None, draw) ^ fixed)
+        drawn = Variable(fixed_key(graph.label, None, draw) ^ fixed, "uint32")
         # The system has no state that a fork would copy, as the C library's generator has.
-        address, size = tirx.address_of(key[as_expr(0)]), scalar(4, "uint64")
+        address, size = tirx.address_of(drawn.value), scalar(4, "uint64")
         T.evaluate(tirx.call_extern("int32", "getentropy", address, size))
         with when(tirx.Not(tirx.isnullptr(tirx.call_extern("handle", "getenv", FIXED_NOISE)))):
-            store(key, 0, fixed)
+            drawn.set(fixed)
+        store(key, 0, T.Bind(drawn.value))  # a GPU is handed the named value
 
     if seed is None:
         # Without an input of the model among its operands, the kernel would be run while compiling.

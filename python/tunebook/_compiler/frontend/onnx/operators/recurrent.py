@@ -1,31 +1,29 @@
 """RNN, GRU and LSTM.
 
-One matmul projects the inputs of all steps. One kernel then loops over the steps, so the code does
-not grow with their number. Each of its tasks takes a block of hidden units through all their gates.
+One matmul projects the inputs of all steps. One kernel then loops over the steps. It is written
+here as plain loop nests, which ``_kernels/recurrent`` or a GPU's back end makes fast.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from tvm import tirx
+import tvm
+from tvm import s_tir, tirx
+from tvm.script.ir_builder import tirx as T
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.checks import require_within
 from tunebook._compiler.frontend.builder.kernels import sequential
-from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed
+from tunebook._compiler.frontend.builder.sizes import RefusalError, Size
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, choose, converts
-from tunebook._compiler.passes.check_indices import SAFE_INDICES
-from tunebook._compiler.passes.vector_math import with_vector_math
-from tunebook._ir.statements import as_expr, loop, loops, scalar, scratch, store
-
-_LANES = 16
-# A step with fewer multiplications than this is not worth waking other threads for.
-_LEAST_PARALLEL_WORK = 2**16
-# With more recurrent weights than this, the directions run one after the other, so that one's
-# weights may stay in cache from step to step. With fewer they share each waking of the threads.
-_MOST_WEIGHTS_TOGETHER = 2**17
+from tunebook._compiler.passes.check_indices import with_safe_indices
+from tunebook._ir.analysis import find
+from tunebook._ir.lowering import HANDWRITTEN
+from tunebook._ir.statements import Expr, as_expr, loop, plain_nest, scalar, store
+from tunebook._kernels.kind import reserved
+from tunebook._kernels.recurrent import BLOCK, Recurrent
 
 #: Each activation as a function of x, alpha and beta, with the defaults of those that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
@@ -56,30 +54,17 @@ def _activations(node: Node, defaults: Sequence[str], directions: int) -> list[l
     return [chosen[role :: len(defaults)][:directions] for role in range(len(defaults))]
 
 
-@dataclass(frozen=True)
-class _Step:
-    """One step of as many directions as run together, and the first of those."""
+class _Unit(NamedTuple):
+    """One hidden unit of one sequence, in one step."""
 
-    number: Any
-    direction: Any
-
-
-@dataclass(frozen=True)
-class _Unit:
-    """One hidden unit of one sequence, in the step that is being written."""
-
-    direction: Any
-    row: Any
-    place: Any
-    #: The step's place in the sequence, and whether the sequence is long enough to have it.
-    time: Any
-    is_live: Any
-    #: The products of the recurrent weights with the state, by gate.
-    sums: Sequence[Any]
+    step: Expr
+    direction: Expr
+    row: Expr
+    place: Expr
 
     @property
-    def at(self) -> tuple[Any, Any, Any]:
-        return self.direction, self.row, self.place
+    def at(self) -> tuple[Expr, ...]:
+        return self[1:]
 
 
 class _Layer:
@@ -102,10 +87,8 @@ class _Layer:
             )
         self.directions, self.hidden = len(self._backwards), r.fixed(2, "the hidden size")
         node.only(hidden_size=self.hidden)
-        self.width = -(-self.hidden // _LANES) * _LANES
+        self.width = -(-self.hidden // BLOCK) * BLOCK
         self.state_shape = [self.directions, self.batch, self.width]
-        weights = self.directions * r.fixed(1, "the size of the gates") * self.hidden
-        self._together = self.directions if weights <= _MOST_WEIGHTS_TOGETHER else 1
 
     def by_gate(self, values: Tensor | None, gates: int) -> Tensor:
         """Return weights as directions x gates x padded units x anything else."""
@@ -124,8 +107,8 @@ class _Layer:
         return arrays.reshape(flat, [self.steps, self.batch, *bias.shape])
 
     def packed(self, r: Tensor) -> Tensor:
-        """Order the recurrent weights as a task reads them."""
-        shape = [self.directions, r.shape[1], self.width // _LANES, _LANES, self.hidden]
+        """Order the recurrent weights by direction, block of units, input, gate and unit."""
+        shape = [self.directions, r.shape[1], self.width // BLOCK, BLOCK, self.hidden]
         return arrays.transpose(arrays.reshape(r, shape), [0, 2, 4, 1, 3])
 
     def initial(self, state: Tensor | None) -> Tensor:
@@ -149,85 +132,78 @@ class _Layer:
             return applied(*first)
         return tirx.Select(unit.direction == 0, applied(*first), applied(*others[0]))
 
-    def phase(
-        self,
-        step: _Step,
-        weights: Tensor,
-        state: Callable[..., Any],
-        *finishes: Callable[..., None],
-    ) -> None:
-        """Multiply a state by recurrent weights, and give each unit to each of ``finishes``.
+    def gates(self, weights: Tensor, state: Callable[..., Expr]) -> Callable[[_Unit, int], Expr]:
+        """Multiply ``state(step, direction, row, unit)`` by recurrent weights. Return the sums."""
+        shape = [self.directions, self.batch, weights.shape[3], self.width]
+        sums = T.sblock_alloc_buffer([as_expr(size) for size in shape], self.dtype, layout=None)
+        with plain_nest("gates", shape, (self._step, self.steps), self.hidden) as (step, *at, k):
+            direction, row, gate, place = at
+            with T.init():
+                store(sums, tuple(at), 0)
+            weight = weights[direction, place // BLOCK, k, gate, place % BLOCK]
+            store(sums, tuple(at), sums[tuple(at)] + state(step, direction, row, k) * weight)
+        return lambda unit, gate: sums[unit.direction, unit.row, as_expr(gate), unit.place]
 
-        A finish also gets a buffer with a spare value for each unit, which the next one may read.
-        """
-        _, blocks, _, gates, _ = weights.shape
-        rows = next(
-            n for n in (4, 3, 2, 1) if n == 1 or (is_fixed(self.batch) and self.batch % n == 0)
-        )
-        work = self.graph.sizes.bounds(self.graph.sizes.product([self.batch, *weights.shape]))[1]
-        kind = "parallel" if work >= _LEAST_PARALLEL_WORK else "serial"
-        with loop(self._together * blocks, kind) as task, loop(self.batch // rows) as tile:
-            direction, block = step.direction + task // blocks, task % blocks
-            sums, spare = scratch([rows, gates, _LANES], self.dtype), scratch([_LANES], self.dtype)
-            tile_places = [(row, gate) for row in range(rows) for gate in range(gates)]
-            for place in tile_places:
-                with loop(_LANES, "vectorized") as lane:
-                    store(sums, (*place, lane), 0)
-            with loop(self.hidden) as k:
-                for row, gate in tile_places:
-                    with loop(_LANES, "vectorized") as lane:
-                        value = state(direction, tile * rows + row, k)
-                        product = value * weights[direction, block, k, gate, lane]
-                        store(
-                            sums,
-                            (row, gate, lane),
-                            sums[as_expr(row), as_expr(gate), lane] + product,
-                        )
-            with loop(rows) as offset:
-                row = tile * rows + offset
-                time, is_live = self._time(step.number, direction, row)
-                for finish in finishes:
-                    with loop(_LANES, "vectorized") as lane:
-                        own = [sums[offset, as_expr(gate), lane] for gate in range(gates)]
-                        unit = _Unit(direction, row, block * _LANES + lane, time, is_live, own)
-                        finish(unit, spare, lane)
+    @contextlib.contextmanager
+    def units(self, name: str) -> Iterator[_Unit]:
+        """Open a stage that stores one value for each unit."""
+        with plain_nest(name, self.state_shape, (self._step, self.steps)) as axes:
+            yield _Unit(*axes)
 
-    def _time(self, step: Any, direction: Any, row: Any) -> tuple[Any, Any]:
-        length = as_expr(self.steps)
-        if self._lengths:
-            length = tirx.max(tirx.min(self._lengths[row], length), as_expr(0))
-        is_live = step < length if self._lengths else tirx.const(True, "bool")
-        is_backwards = (
-            direction == 1 if self.directions == 2 else tirx.const(self._backwards[0], "bool")
+    def input(self, inputs: Tensor, unit: _Unit, gate: int) -> Expr:
+        """Return the input's share of a gate, from the result of ``projected``."""
+        return inputs[self._time(unit), unit.row, unit.direction, gate, unit.place]
+
+    def before(self, step: Expr, *at: Expr) -> Expr:
+        """Steps read and write the two halves of the hidden state in turn."""
+        return self._hidden[step % 2, *at]
+
+    def if_live(self, unit: _Unit, value: Expr, otherwise: Expr) -> Expr:
+        """Choose by whether the unit's sequence is long enough to have this step."""
+        return (
+            tirx.Select(unit.step < self._length(unit), value, otherwise)
+            if self._lengths
+            else value
         )
-        return tirx.Select(tirx.all(is_live, is_backwards), length - 1 - step, step), is_live
+
+    def publish(self, value: Callable[[_Unit], Expr]) -> None:
+        """End a step, with this hidden state."""
+        with self.units("hidden") as unit:
+            new = self.if_live(unit, value(unit), self.before(*unit))
+            store(self._hidden, ((unit.step + 1) % 2, *unit.at), new)
+        with self.units("output") as unit:
+            kept = self.if_live(unit, self.before(unit.step + 1, *unit.at), scalar(0, self.dtype))
+            store(self._outputs, (self._time(unit), *unit.at), kept)
+
+    def _length(self, unit: _Unit) -> Expr:
+        steps = as_expr(self.steps)
+        return tirx.max(tirx.min(self._lengths[unit.row], steps), 0) if self._lengths else steps
+
+    def _time(self, unit: _Unit) -> Expr:
+        """Return the step's place in the sequence."""
+        backwards = self.if_live(unit, self._length(unit) - 1 - unit.step, unit.step)
+        if self.directions == 2:
+            return tirx.Select(unit.direction == 1, backwards, unit.step)
+        return backwards if self._backwards[0] else unit.step
 
     def run(
         self, name: str, first: Tensor, others: Sequence[Tensor], write_step: Callable[..., None]
     ) -> list[Tensor]:
         """Loop over the steps. Return all their outputs, the last one, and the other states.
 
-        ``write_step`` takes the step, functions that read and set the hidden state, and the
-        buffers of the other states.
+        ``write_step`` takes the buffers of the other states, and ends with ``publish``.
         """
 
         def write(outputs: Any, hidden: Any, *states: Any) -> None:
-            with loops(self.state_shape) as at:
-                store(hidden, (0, *at), first[at])
-                for buffer, state in zip(states, others, strict=True):
-                    store(buffer, at, state[at])
-            with loop(self.directions // self._together) as direction, loop(self.steps) as step:
-                # Steps read and write the two halves of the hidden state in turn.
-                def before(*at: Any) -> Any:
-                    return hidden[step % 2, *at]
-
-                def publish(unit: _Unit, value: Any) -> None:
-                    after = ((step + 1) % 2, *unit.at)
-                    store(hidden, after, tirx.Select(unit.is_live, value, before(*unit.at)))
-                    kept = tirx.Select(unit.is_live, hidden[after], scalar(0, self.dtype))
-                    store(outputs, (unit.time, *unit.at), kept)
-
-                write_step(_Step(step, direction), before, publish, *states)
+            self._outputs, self._hidden = outputs, hidden
+            with T.sblock("root"):
+                for number, (buffer, state) in enumerate(
+                    zip([hidden, *states], [first, *others], strict=True)
+                ):
+                    with plain_nest(f"initial{number}", self.state_shape) as at:
+                        store(buffer, (*[0] * (buffer is hidden), *at), state[tuple(at)])
+                with loop(self.steps) as self._step:
+                    write_step(*states)
 
         shapes: list[Sequence[Size]] = [[self.steps, *self.state_shape], [2, *self.state_shape]]
         results = [(shape, self.dtype) for shape in (*shapes, *[self.state_shape] * len(others))]
@@ -242,20 +218,15 @@ class _Layer:
 
 
 def _finished(kernel: Any) -> Any:
-    return with_vector_math(kernel).with_attr(SAFE_INDICES, True)  # lengths are clamped
+    """Make an ordinary kernel of the statements. Its lengths are clamped, so it needs no checks."""
+    root = find(kernel.body, s_tir.SBlockRealize)[-1]
+    complete = tvm.get_global_func("script.Complete")(kernel.with_body(root), [], True)
+    return with_safe_indices(reserved(complete.without_attr(HANDWRITTEN), Recurrent.name))
 
 
 def _biases(layer: _Layer, bias: Tensor | None, gates: int) -> list[Tensor]:
     """Return the biases of the inputs' weights and of the recurrent ones."""
     return arrays.split(layer.by_gate(bias, 2 * gates), 1, [gates, gates])
-
-
-def _gates(inputs: Tensor, unit: _Unit, first: int = 0) -> list[Any]:
-    """Return each gate before its activation."""
-    return [
-        inputs[unit.time, unit.row, unit.direction, gate, unit.place] + total
-        for gate, total in enumerate(unit.sums, first)
-    ]
 
 
 @converts("RNN")
@@ -272,11 +243,9 @@ def rnn(
     own, recurrent = _biases(layer, bias, 1)
     inputs, weights = layer.projected(w, own + recurrent), layer.packed(layer.by_gate(r, 1))
 
-    def write_step(step: _Step, before: Any, publish: Any) -> None:
-        def finish(unit: _Unit, *_: Any) -> None:
-            publish(unit, layer.activate(0, unit, *_gates(inputs, unit)))
-
-        layer.phase(step, weights, before, finish)
+    def write_step() -> None:
+        sums = layer.gates(weights, layer.before)
+        layer.publish(lambda u: layer.activate(0, u, layer.input(inputs, u, 0) + sums(u, 0)))
 
     return tuple(layer.run("rnn", layer.initial(initial), [], write_step))
 
@@ -298,24 +267,21 @@ def lstm(
     inputs, weights = layer.projected(w, own + recurrent), layer.packed(layer.by_gate(r, 4))
     peep, is_coupled = peepholes and layer.by_gate(peepholes, 3), node.attribute("input_forget")
 
-    def write_step(step: _Step, before: Any, publish: Any, cell: Any) -> None:
-        def gate(unit: _Unit, number: int) -> Any:
-            """The gates are in the order input, output, forget."""
-            value = _gates(inputs, unit)[number]
-            if peep:
+    def write_step(cell: Any) -> None:
+        sums = layer.gates(weights, layer.before)
+
+        def gate(unit: _Unit, number: int) -> Expr:
+            """The gates are in the order input, output, forget, and then comes the candidate."""
+            value = layer.input(inputs, unit, number) + sums(unit, number)
+            if peep and number < 3:
                 value += peep[unit.direction, number, unit.place] * cell[unit.at]
-            return layer.activate(0, unit, value)
+            return layer.activate(int(number == 3), unit, value)
 
-        def update(unit: _Unit, *_: Any) -> None:
+        with layer.units("cell") as unit:
             kept = 1 - gate(unit, 0) if is_coupled else gate(unit, 2)
-            added = gate(unit, 0) * layer.activate(1, unit, _gates(inputs, unit)[3])
-            new = kept * cell[unit.at] + added
-            store(cell, unit.at, tirx.Select(unit.is_live, new, cell[unit.at]))
-
-        def finish(unit: _Unit, *_: Any) -> None:
-            publish(unit, gate(unit, 1) * layer.activate(2, unit, cell[unit.at], is_clipped=False))
-
-        layer.phase(step, weights, before, update, finish)
+            new = kept * cell[unit.at] + gate(unit, 0) * gate(unit, 3)
+            store(cell, unit.at, layer.if_live(unit, new, cell[unit.at]))
+        layer.publish(lambda u: gate(u, 1) * layer.activate(2, u, cell[u.at], is_clipped=False))
 
     return tuple(
         layer.run("lstm", layer.initial(initial), [layer.initial(initial_cell)], write_step)
@@ -338,41 +304,30 @@ def gru(
     own, recurrent = _biases(layer, bias, 3)
     by_gate, first = layer.by_gate(r, 3), layer.initial(initial)
 
-    def blend(unit: _Unit, before: Any, update: Any, candidate: Any) -> Any:
-        return update * before(*unit.at) + (1 - update) * layer.activate(1, unit, candidate)
+    # The candidate's recurrent bias is scaled by a late reset gate, so it cannot be added early.
+    early = arrays.pad(arrays.strided(recurrent, 1, 0, 2), [(0, 1), (0, 0)])
+    inputs = layer.projected(w, own + (early if linear_before_reset else recurrent))
+    parts = [by_gate] if linear_before_reset else arrays.split(by_gate, 1, [2, 1])
+    weights = [layer.packed(part) for part in parts]
 
-    if linear_before_reset:
-        # The candidate's recurrent bias is scaled by the reset gate, so it cannot be added early.
-        early = arrays.pad(arrays.strided(recurrent, 1, 0, 2), [(0, 1), (0, 0)])
-        inputs, weights = layer.projected(w, own + early), layer.packed(by_gate)
+    def write_step(update: Any, reset: Any) -> None:
+        sums = layer.gates(weights[0], layer.before)
+        for number, gate in enumerate((update, reset)):
+            with layer.units(f"gate{number}") as u:
+                value = layer.activate(0, u, layer.input(inputs, u, number) + sums(u, number))
+                is_early = gate is reset and not linear_before_reset
+                store(gate, u.at, value * layer.before(*u) if is_early else value)
+        if not linear_before_reset:
+            sums = layer.gates(weights[1], lambda _, *at: reset[at])
 
-        def one_phase(step: _Step, before: Any, publish: Any) -> None:
-            def reset(unit: _Unit, spare: Any, lane: Any) -> None:
-                store(spare, lane, layer.activate(0, unit, _gates(inputs, unit)[1]))
+        def blend(u: _Unit) -> Expr:
+            if linear_before_reset:
+                carried = reset[u.at] * (sums(u, 2) + recurrent[u.direction, 2, u.place])
+            else:
+                carried = sums(u, 0)
+            candidate = layer.activate(1, u, layer.input(inputs, u, 2) + carried)
+            return update[u.at] * layer.before(*u) + (1 - update[u.at]) * candidate
 
-            def finish(unit: _Unit, spare: Any, lane: Any) -> None:
-                carried = spare[lane] * (unit.sums[2] + recurrent[unit.direction, 2, unit.place])
-                candidate = inputs[unit.time, unit.row, unit.direction, 2, unit.place] + carried
-                update = layer.activate(0, unit, _gates(inputs, unit)[0])
-                publish(unit, blend(unit, before, update, candidate))
+        layer.publish(blend)
 
-            layer.phase(step, weights, before, reset, finish)
-
-        return tuple(layer.run("gru", first, [], one_phase))
-
-    inputs = layer.projected(w, own + recurrent)
-    for_gates, for_candidate = map(layer.packed, arrays.split(by_gate, 1, [2, 1]))
-
-    def two_phases(step: _Step, before: Any, publish: Any, update: Any, forgotten: Any) -> None:
-        def open_gates(unit: _Unit, *_: Any) -> None:
-            gates = [layer.activate(0, unit, value) for value in _gates(inputs, unit)]
-            store(update, unit.at, gates[0])
-            store(forgotten, unit.at, gates[1] * before(*unit.at))
-
-        def finish(unit: _Unit, *_: Any) -> None:
-            publish(unit, blend(unit, before, update[unit.at], *_gates(inputs, unit, 2)))
-
-        layer.phase(step, for_gates, before, open_gates)
-        layer.phase(step, for_candidate, lambda *at: forgotten[at], finish)
-
-    return tuple(layer.run("gru", first, [first, first], two_phases)[:2])
+    return tuple(layer.run("gru", first, [first, first], write_step)[:2])
