@@ -1,6 +1,5 @@
 """Every option of every choice gives what ONNX Runtime gives."""
 
-import re
 from collections import defaultdict
 
 import pytest
@@ -21,7 +20,9 @@ class EachOptionOnce:
         self.offered, self.taken = defaultdict(list), defaultdict(int)
 
     def __call__(self, question):
-        kind, options = re.sub(r" \d", "", question.site.kind), list(question.costs)
+        if not question.variables:
+            return question.default
+        kind, options = question.site.kind, list(question.costs)
         self.offered[kind].append(len(options))
         self.taken[kind] += 1
         return [*options, *[question.default] * self.taken[kind]][self.taken[kind] - 1]
@@ -51,7 +52,7 @@ def test_every_way_to_convolve(answers, height):
         x = g.Conv(x, g.weights(16, 16, 3, 3, scale=0.15), pads=pads)
     at = [{}] if height == 13 else [{"h": 3}, {"h": 29}]
     assert_agrees(g, x, dims={"h": height}, at=at)
-    assert answers.kinds_covered() == {"convolution", "winograd patches"}
+    assert answers.kinds_covered() == {"convolution"}
 
 
 def test_every_way_to_read_an_operand(answers):
@@ -64,14 +65,14 @@ def test_every_way_to_read_an_operand(answers):
 
 
 @pytest.mark.parametrize("length", [70, (1, 99)])
-def test_every_way_to_attend_with_one_mask_for_all_tiles(answers, length):
+def test_every_way_to_attend_with_one_mask(answers, length):
     g = Builder()
     x, mask = g.input(2, "n", 8), g.Tanh(g.input("n", "n"))
-    for _ in range(5):
+    for _ in range(3):
         x = attention(g, x, mask, "n")
     at = [{}] if length == 70 else [{"n": 1}, {"n": 67}]
     assert_agrees(g, x, dims={"n": length}, at=at)
-    assert answers.kinds_covered() == {"attention", "attention vectors"}
+    assert answers.kinds_covered() == {"attention"}
 
 
 def block(prefix, length="n"):

@@ -75,6 +75,10 @@ def make(mod: tvm.IRModule) -> ReferenceData:
             random_array(rng, [int(n) for n in param.shape], str(param.dtype), limit, low)
             for param in func.params
         ]
+        if _carries_state(func):
+            # With larger weights, each step would magnify the rounding of the one before.
+            scale = _longest_sum(func) ** -0.5
+            arguments = [a * a.dtype.type(scale) if a.dtype.kind == "f" else a for a in arguments]
         tensors = [tvm.runtime.tensor(argument) for argument in arguments]
         built(*tensors)
         expected = {place: tensors[place].numpy() for place in outputs}
@@ -83,24 +87,26 @@ def make(mod: tvm.IRModule) -> ReferenceData:
     return ReferenceData(arguments, expected, _tolerance(func))
 
 
+def _carries_state(func: Any) -> bool:
+    axes = (axis for block in find(func.body, tvm.s_tir.SBlock) for axis in block.iter_vars)
+    return any(axis.iter_type == tvm.tirx.IterVar.Opaque for axis in axes)
+
+
+def _longest_sum(func: Any) -> float:
+    def length(block: Any) -> int:
+        axes = (axis for axis in block.iter_vars if axis.iter_type == tvm.tirx.IterVar.CommReduce)
+        return math.prod(constant(axis.dom.extent) or 1 for axis in axes)
+
+    return max(map(length, find(func.body, tvm.s_tir.SBlock)), default=1)
+
+
 def _tolerance(func: Any) -> float:
     """Rounding errors wander, so a sum in another order differs by the root of its length."""
-    longest = max(
-        (
-            math.prod(
-                constant(axis.dom.extent) or 1
-                for axis in block.iter_vars
-                if axis.iter_type == tvm.tirx.IterVar.CommReduce
-            )
-            for block in find(func.body, tvm.s_tir.SBlock)
-        ),
-        default=1,
-    )
     dtypes = [str(store.buffer.dtype) for store in find(func.body, tvm.tirx.BufferStore)]
     epsilon = max((_EPSILON.get(d, 2**-3) for d in dtypes if "float" in d), default=2**-23)
     # Short floats get no margin to spare: with one, anything at all would pass.
     margin = 16 if epsilon < 2**-20 else 1
-    return min(0.25, margin * epsilon * (4 + math.sqrt(longest)))
+    return min(0.25, margin * epsilon * (4 + math.sqrt(_longest_sum(func))))
 
 
 def _interchanged(mod: tvm.IRModule) -> tvm.IRModule:
