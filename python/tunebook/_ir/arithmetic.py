@@ -50,6 +50,16 @@ def with_exact_arithmetic(func: tirx.PrimFunc, *, is_llvm: bool) -> tirx.PrimFun
     return func.with_body(tvm_ffi.structural_map(func.body, list(kinds.items())))
 
 
+def revealed(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Take the casts out again once TVM has done simplifying. C cannot cast a literal's bits."""
+
+    def reveal(call: Expr) -> Expr:
+        is_needless = call_name(call) == "reinterpret" and _dtype(call.args[0]) == _dtype(call)
+        return call.args[0] if is_needless else call
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, reveal)))
+
+
 def _dtype(expr: Expr) -> str:
     return str(getattr(expr.ty, "dtype", ""))
 
@@ -225,7 +235,8 @@ class _Rewriter:
         if bits < 32:
             return _hidden(kind(a, b))
         if not self._is_llvm:  # unsigned integers wrap in C
-            return _hidden(kind(*(_hidden(side, f"uint{bits}") for side in (a, b))), dtype)
+            unsigned = (_hidden(tirx.Cast(f"uint{bits}", _hidden(side))) for side in (a, b))
+            return _hidden(tirx.Cast(dtype, _hidden(kind(*unsigned))))
         # TVM tells LLVM that these never overflow, signed or not. At twice the width that is true,
         # and LLVM narrows the operation again.
         wide = (tirx.Cast(f"int{2 * bits}", _hidden(side, f"int{bits}")) for side in (a, b))

@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from tunebook._ir.arithmetic import with_exact_arithmetic
+from tunebook._ir.arithmetic import revealed, with_exact_arithmetic
 from tunebook._ir.extremes import start_at_infinity
 
 #: The attribute of a kernel whose loops and buffers were placed by hand.
@@ -35,7 +35,7 @@ def _on_stack(allocation: Any) -> Any:
 
 
 def _pipeline() -> tuple[Any, ...]:
-    lower, *finishes = tirx.get_tir_pipeline("default")
+    lower, finish_host, finish_device = tirx.get_tir_pipeline("default")
 
     def lower_exactly(mod: tvm.IRModule) -> tvm.IRModule:
         is_llvm = Target.current().kind.name == "llvm"
@@ -45,7 +45,7 @@ def _pipeline() -> tuple[Any, ...]:
         mod = lower(_each(mod, lambda func: with_exact_arithmetic(func, is_llvm=is_llvm)))
         return _each(mod, _with_small_buffers_on_stack) if is_llvm else mod
 
-    return lower_exactly, *finishes
+    return lower_exactly, finish_host, lambda: lambda mod: _each(finish_device()(mod), revealed)
 
 
 def _each(mod: tvm.IRModule, change: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> tvm.IRModule:

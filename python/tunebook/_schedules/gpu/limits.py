@@ -8,7 +8,7 @@ from tvm.s_tir import Schedule
 from tvm.target import Target
 
 from tunebook._errors import TunebookError
-from tunebook._ir.analysis import constant
+from tunebook._ir.analysis import constant, find
 
 # After these passes, thread extents and the sizes of shared buffers can be read off.
 _LOWERING = (
@@ -49,6 +49,13 @@ def _with_fixed_sizes(func: Any) -> Any:
     return func
 
 
+def _lowered(func: Any) -> Any:
+    mod = tvm.IRModule({"main": func})
+    for name in _LOWERING:
+        mod = getattr(tvm.s_tir.transform, name)()(mod)
+    return mod["main"]
+
+
 def verify(sch: Schedule, target: Target) -> None:
     """Raise unless every loop nest has threads, within the target's threads and shared memory."""
     most = Limits.of(target)
@@ -56,10 +63,12 @@ def verify(sch: Schedule, target: Target) -> None:
         "max_threads_per_block": most.threads,
         "max_shared_memory_per_block": most.shared_bytes,
     }
-    lowered = tvm.IRModule({"main": _with_fixed_sizes(sch.mod["main"])})
-    for name in _LOWERING:
-        lowered = getattr(tvm.s_tir.transform, name)()(lowered)
-    if not tvm.tirx.analysis.verify_memory(lowered["main"].with_attr("target", target)):
+    fixed = _with_fixed_sizes(func := sch.mod["main"])
+    for allocation in () if fixed.same_as(func) else find(_lowered(func), tvm.tirx.AllocBuffer):
+        if allocation.buffer.scope() != "global" and None in map(constant, allocation.buffer.shape):
+            raise TunebookError("a block would need memory of a size that varies")
+    lowered = _lowered(fixed)
+    if not tvm.tirx.analysis.verify_memory(lowered.with_attr("target", target)):
         raise TunebookError("a loop nest is bound to no thread")
-    if not tvm.s_tir.analysis.verify_gpu_code(lowered["main"], limits):
+    if not tvm.s_tir.analysis.verify_gpu_code(lowered, limits):
         raise TunebookError("it needs more threads or shared memory than a block may have")
