@@ -19,7 +19,7 @@ CUDA_MACHINE = 190  # in an ELF header
 
 def library(tmp_path, text):
     net, target = Net(x=[4, 16]), targets.resolve(text)
-    model = net.model(net.op("Softmax", net.op("MatMul", "x", net.weights(16, 8))))
+    model = net.model(net.op("Softmax", net.op("Relu", net.op("MatMul", "x", net.weights(16, 8)))))
     link.export(tunebook.compile(model, target=target), target, tmp_path / "model.so")
     return (tmp_path / "model.so").read_bytes()
 

@@ -8,14 +8,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx_support import Builder
 from tvm_support import Net, invoke, notes, stock_database
 
 import tunebook
+from tunebook._compiler.prepared import prepare_all
 from tunebook._dispatch.history import History
+from tunebook._dispatch.lookup import Dispatch
 from tunebook._records import choices
 from tunebook._records.notes import read_model_times
 from tunebook._records.sources import find_sources
 from tunebook._runtime import signature
+from tunebook._schedules.backends import own_sketches
 from tunebook._schedules.decode import Decoder
 from tunebook._tvm import targets
 
@@ -110,3 +114,36 @@ def test_choices_of_each_version_are_repeated(version, tmp_path):
     with_choices, without = (tunebook.prepare(model, TARGET, db=path) for path in (db, None))
     assert "winograd" in str(with_choices.get_global_vars())
     assert "winograd" not in str(without.get_global_vars())
+
+
+def tuned_net():
+    """The model of ``stored/0.2``. Its layers bring every kind of choice that the release made."""
+    g = Builder()
+    x = g.Conv(g.input(1, 3, 24, 24), g.weights(16, 3, 1, 1))
+    x = g.Relu(g.Conv(g.Concat(x, g.Tanh(x), axis=1), g.weights(16, 32, 1, 1)))
+    x = g.Conv(x, g.weights(16, 16, 3, 3, scale=0.1), pads=[1] * 4)
+    halves = g.random((64, 64), "float16").astype("float32") / 8
+    x = g.MatMul(g.Reshape(x, [2, 72, 64]), halves)
+    x = g.MatMul(g.Softmax(g.MatMul(x, g.Transpose(x, perm=[0, 2, 1]))), x)
+    ids = g.input(4, 32, dtype="uint8")
+    return g, [x, g.MatMulInteger(ids, g.weights(32, 16, dtype="int8"))]
+
+
+def test_a_model_that_release_0_2_tuned_keeps_its_records_and_its_choices(tmp_path):
+    """Which options won was made up. Two of them have since become knobs of a kernel."""
+    db, (g, outputs) = shutil.copytree(STORED / "0.2/database", tmp_path / "db"), tuned_net()
+    packed = db / "database_workload.json.xz"
+    packed.with_suffix("").write_bytes(lzma.decompress(packed.read_bytes()))
+    packed.unlink()
+    dispatch, target = Dispatch(db, (), True), targets.resolve(f"{TARGET} -mcpu=haswell")
+
+    prepared = prepare_all([g.model(outputs)], target, None, True, None, dispatch.choices(target))
+
+    kernels = {kernel.name: kernel.mod for kernel in prepared.kernels}
+    attention, winograd = (
+        own_sketches(kernels.pop(name), target)[0].guesses()[0]
+        for name in ("attention", "conv2d_winograd_whole")
+    )
+    assert (attention["vectors"], winograd["rows"] * winograd["tiles"]) == (1, 30)
+    assert len(kernels) == 7
+    assert all(dispatch.answer(mod, target).trial for mod in kernels.values())

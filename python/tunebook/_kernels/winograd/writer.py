@@ -38,8 +38,9 @@ def write(func: tirx.PrimFunc, point: Point, cpu: Cpu) -> None:
 
 class _Writer:
     def __init__(self, func: tirx.PrimFunc, point: Point, cpu: Cpu) -> None:
-        self.image, *_, self.result = formulas_of(func)
-        self.weights, self.padding = func.params[-2], settings_of(func)["padding"]
+        self.image, *between, self.result = formulas_of(func)
+        products = next(formula for formula in between if formula.stage.reduced)
+        self.weights, self.padding = products.loads[1].source, settings_of(func)["padding"]
         self.size, _, self.blocks, self.depth, self.lanes = map(int, self.weights.shape)
         self.rows, self.vectors, self.cpu = point["rows"], point["vectors"], cpu
         #: The side of a tile of the result, and the patches that a job takes.
