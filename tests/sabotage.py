@@ -10,7 +10,7 @@ from tvm_support import HOST, QUICK, notes
 from tunebook._measure.fleet import Fleet
 from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.measurer import Measurer
-from tunebook._tuning.run import Run
+from tunebook._tuning.run import run_tuning
 from tunebook._tuning.settings import Settings
 
 
@@ -37,7 +37,7 @@ class Sabotaging(Measurer):
         return building
 
     def race(self, job, deadline):
-        if self._hanging in job.libraries:
+        if self._hanging in job.entrants:
             job = replace(job, timing=replace(job.timing, run_timeout_s=1))
         return super().race(job, deadline)
 
@@ -53,5 +53,5 @@ def tune_with_faults(faults, db, tracker=None):
         fleet = tracker and Fleet(server, tracker)
         measurer = Sabotaging(server, QUICK, HOST, fleet, faults=faults)
         settings = Settings(db, trials=len(faults), tuner="random")
-        result = Run(["matmul:32x32x32"], settings, measurer, time.monotonic()).tune()
+        result = run_tuning(["matmul:32x32x32"], settings, measurer, time.monotonic())
     return result, measurer.reasons(notes(db))

@@ -26,7 +26,7 @@ from tunebook._measure.measurer import Measurer
 from tunebook._measure.threads import kernel_thread
 from tunebook._records.database import Trial
 from tunebook._schedules import backends
-from tunebook._tuning.run import Run
+from tunebook._tuning.run import run_tuning
 from tunebook._tuning.settings import Settings
 from tunebook._tvm import meta_schedule, targets
 
@@ -124,7 +124,7 @@ class LaterIsFaster(Measurer):
 
     def race(self, job, deadline):
         done = Future()
-        done.set_result(Outcome([[1 / (1 + int(Path(path).stem))] * 5 for path in job.libraries]))
+        done.set_result(Outcome([[1 / (1 + int(Path(path).stem))] * 5 for path in job.entrants]))
         return done
 
 
@@ -153,7 +153,7 @@ def tune_with(make_measurer, model, db, *, target=HOST, timing=QUICK, progress=N
     """Tune with the measurer that ``make_measurer(server, timing, target)`` returns."""
     with Forkserver() as server:
         measurer, settings = make_measurer(server, timing, target), Settings(db, **options)
-        return Run([model], settings, measurer, time.monotonic(), progress).tune()
+        return run_tuning([model], settings, measurer, time.monotonic(), progress)
 
 
 def cli(*arguments, env=None, status=0):

@@ -11,7 +11,7 @@ from tvm_support import HOST, QUICK, Pretending, done, notes, tvm_module
 from tunebook import TunebookError
 from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import LOST, Failure, Scheduled
-from tunebook._tuning.run import Run
+from tunebook._tuning.run import run_tuning
 from tunebook._tuning.settings import Settings
 from tunebook.search import Scheduler
 
@@ -33,7 +33,7 @@ def server():
 def tune(server, tmp_path):
     def run(kind=Pretending, model=SPEC, progress=None, **options):
         settings = Settings(tmp_path, **{"tuner": "random", **options})
-        return Run([model], settings, kind(server, QUICK, HOST), time.monotonic(), progress).tune()
+        return run_tuning([model], settings, kind(server, QUICK, HOST), time.monotonic(), progress)
 
     return run
 
@@ -118,7 +118,7 @@ def test_a_candidate_whose_device_is_lost_is_neither_stored_nor_tried_again(tune
             return super().build(job, deadline)
 
         def race(self, job, deadline):
-            is_lost = job.libraries[0] == built[1].library
+            is_lost = job.entrants[0] == built[1].library
             return done(Failure(LOST, "gone")) if is_lost else super().race(job, deadline)
 
     result = tune(LosingOne, trials=4)

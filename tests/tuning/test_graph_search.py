@@ -8,42 +8,46 @@ import onnx
 import pytest
 from borrowed_forkserver import BorrowedForkserver
 from onnx_support import Builder, assert_agrees
-from tvm_support import HOST, QUICK, invoke, stock_database
+from tvm_support import HOST, QUICK, done, invoke, stock_database
 
 import tunebook
-from tunebook._measure.cutout_jobs import weights_file
-from tunebook._measure.jobs import Failure
+from tunebook._compiler.prepared import prepare_all
+from tunebook._dispatch.graph_choices import GraphChoices
+from tunebook._dispatch.lookup import Dispatch
+from tunebook._kernels.choices import by_rule
+from tunebook._measure.cutouts import CutoutBuilder, cutout_of
+from tunebook._measure.jobs import Failure, value_of
 from tunebook._measure.measurer import Measurer
 from tunebook._records import choices
-from tunebook._records.database import Database
 from tunebook._tuning import graph_search
-from tunebook._tuning.graph_search import GraphSearch, winner
+from tunebook._tuning.graph_search import GraphSearch
+from tunebook._tuning.options import fastest_options
 from tunebook._tuning.settings import Settings
 
 pytestmark = pytest.mark.usefixtures("shared_forkserver")
+
+DRIFT = np.array([1, 1, 1.5, 1.5, 1.5, 1, 1, 1.4, 1, 1.2, 1])
 
 
 class ChallengersWin(Measurer):
     """Builds, checks and races for real, and then makes up the times."""
 
-    races = 0
+    races, ratios = 0, 0.5
 
-    def race_cutouts(self, job, deadline):
+    def race(self, job, deadline):
         self.races += 1
-        outcome = super().race_cutouts(job, deadline)
-        for place, samples in enumerate(outcome.value):
-            if not isinstance(samples, Failure):
-                assert all(0 < seconds < math.inf for seconds in samples)
-                outcome.value[place] = [0.5 if place else 1.0] * 9
-        return outcome
+        outcome = super().race(job, deadline).result()
+        if isinstance(outcome.value, Failure):
+            return done(outcome.value)
+        assert all(0 < seconds < math.inf for samples in outcome.value for seconds in samples)
+        return done([list(DRIFT * self.ratios), list(DRIFT)])
 
 
 class ChallengersAreWrong(ChallengersWin):
-    def race_cutouts(self, job, deadline):
-        with np.load(path := weights_file(job.libraries[1])) as stored:
-            weights = [1.01 * array for array in stored.values()]
-        np.savez(path, *weights)
-        return super().race_cutouts(job, deadline)
+    def race(self, job, deadline):
+        weights = job.entrants[0].weights
+        weights |= {number: 1.01 * array for number, array in weights.items()}
+        return super().race(job, deadline)
 
 
 def joined():
@@ -60,9 +64,11 @@ def search(forkserver, monkeypatch):
     def run(kind, model, db, target=HOST, **options):
         with BorrowedForkserver(forkserver) as server:
             measurer = kind(server, QUICK, target)
-            work = GraphSearch(Settings(db, **options), measurer, Database(db))
-            names = [kernel.name for kernel in work.prepare([model], math.inf).kernels]
-        return names, measurer.races, work.warnings
+            settings = Settings(db, **options)
+            stored = GraphChoices(target, db, settings.sources)
+            work = GraphSearch(settings, measurer, stored, Dispatch(None, settings.sources, True))
+            graphs = work.run([model], math.inf)
+        return [kernel.name for kernel in graphs.prepared.kernels], measurer.races, graphs.warnings
 
     return run
 
@@ -119,21 +125,38 @@ def test_a_range_is_raced_and_a_site_that_was_only_noted_is_raced_later(search, 
     scores = g.MatMul(x, g.Transpose(x, perm=[0, 2, 1]))
     model, dims = g.model(g.MatMul(g.Softmax(scores), x)), {"n": (1, 9)}
     assert search(ChallengersWin, model, tmp_path, dims=dims, only=["*"])[1] == 0
-    assert [(c.kind, c.seconds) for c in stored(tmp_path)] == [
-        ("attention", {}),
-        ("attention vectors", {}),
-    ]
+    assert [(c.kind, c.seconds) for c in stored(tmp_path)] == [("attention", {})]
     names, races, warnings = search(ChallengersWin, model, tmp_path, dims=dims)
-    # Once the steps are apart, there is no tile left to choose.
     assert (any("softmax" in name for name in names), races, warnings) == (True, 1, [])
 
 
-def test_only_a_clear_win_counts_however_the_machine_drifts():
-    drift = np.array([1, 1, 1.5, 1.5, 1.5, 1, 1, 1.4, 1, 1.2, 1])
+@pytest.mark.parametrize(
+    ("ratios", "wins"),
+    [(0.98, False), ([0.7] * 7 + [1.1] * 4, False), ([0.9] * 10 + [3], True)],
+    ids=["close", "erratic", "disturbed once"],
+)
+def test_only_a_clear_win_counts_however_the_machine_drifts(search, tmp_path, ratios, wins):
+    g, y = joined()
+    kind = type("MadeUp", (ChallengersWin,), {"ratios": ratios})
+    names, _, _ = search(kind, g.model(y), tmp_path, dims={"h": 6})
+    assert has_join(names) != wins
+    assert stored(tmp_path)[0].seconds["read through"] == pytest.approx(np.median(ratios))
 
-    def chosen(**ratios):
-        return winner({"old": list(drift)} | {k: list(drift * r) for k, r in ratios.items()})[0]
 
-    assert chosen(close=0.98) == "old"
-    assert chosen(erratic=[0.7] * 7 + [1.1] * 4) == "old"
-    assert chosen(good=0.93, disturbed_once=[0.9] * 10 + [3], slow=1.2) == "disturbed_once"
+def test_several_questions_are_searched_together_and_every_option_passes_the_check(forkserver):
+    """The fewest kernel calls win here, which takes a new option at both sites."""
+
+    class FewerCallsWin(Measurer):
+        def race(self, job, deadline):
+            value_of(super().race(job, deadline).result())
+            return done([list(DRIFT * len(entrant.calls)) for entrant in job.entrants])
+
+    g, y = joined()
+    y = g.Conv(g.Concat(y, g.Tanh(y), axis=1), g.weights(16, 64, 1, 1))
+    prepared = prepare_all([g.model(y)], HOST, None, True, {"h": 6}, keeps_questions=True)
+    cutout = cutout_of(prepared.models[0], prepared.asked[0], by_rule)
+    with BorrowedForkserver(forkserver) as server:
+        builder = CutoutBuilder(FewerCallsWin(server, QUICK, HOST), Dispatch(None, (), True), {})
+        best, seconds = fastest_options(cutout, builder, Settings("", tuner="droplet"), math.inf)
+
+    assert (best, len(seconds), builder.warnings) == (("read through",) * 2, 4, [])

@@ -16,9 +16,9 @@ import tunebook
 from tunebook._compiler.prepared import prepare_all
 from tunebook._dispatch.history import History
 from tunebook._measure.footprint import Footprint, footprints
-from tunebook._measure.jobs import Failure, InModel, Outcome, Rates, Subject
+from tunebook._measure.jobs import Failure, InModel, Outcome, Rates
 from tunebook._measure.measurer import Measurer
-from tunebook._measure.worker.cold import cold_arguments
+from tunebook._measure.worker.cold import Arena
 from tunebook._records.notes import read_model_times
 from tunebook._records.sources import find_sources
 from tunebook._tuning.graph_search import GraphSearch
@@ -57,7 +57,7 @@ def scripted(unit_s=1e-3, race=(1, 0.5), comparison=(1, 0.5)):
             return super().build(job, deadline)
 
         def race(self, job, deadline):
-            return done([[unit_s / (1 + int(Path(path).stem))] * 5 for path in job.libraries])
+            return done([[unit_s / (1 + int(Path(path).stem))] * 5 for path in job.entrants])
 
         def prepare_model(self, job, deadline):
             return done(None)
@@ -170,11 +170,10 @@ def test_a_graph_with_other_choices_is_timed_with_the_kernels_that_it_shares(tmp
     """Here the other graph is another model, with a kernel of its own."""
     net = Net(x=[4, WIDTH])
     other = net.model(net.op("Softmax", net.op("MatMul", "x", net.weights(WIDTH, WIDTH))))
-    prepare, races = GraphSearch.prepare, []
+    prepare, races = GraphSearch.run, []
 
     def with_other_graph(search, *arguments):
-        search.by_rule = prepare_all([other], HOST, None, True)
-        return prepare(search, *arguments)
+        return prepare(search, *arguments)._replace(by_rule=prepare_all([other], HOST, None, True))
 
     class Watching(Measurer):
         def race_in_model(self, job, expected_run_s):
@@ -182,7 +181,7 @@ def test_a_graph_with_other_choices_is_timed_with_the_kernels_that_it_shares(tmp
             return Outcome(races[-1])
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(GraphSearch, "prepare", with_other_graph)
+        patch.setattr(GraphSearch, "run", with_other_graph)
         (times,) = tune_with(Watching, model, tmp_path, trials=1).models
 
     _, tuned, untuned = races[-1].whole
@@ -235,15 +234,14 @@ def test_a_limit_is_that_of_arithmetic_or_of_memory_whichever_is_slower():
     assert Footprint(cold_bytes=20, warm_bytes=40, flops=500).limit_s(rates) == 5
 
 
-def test_cold_weights_come_round_only_after_the_working_set_and_the_rest_stays():
-    arrays = [np.zeros(3, "float32"), np.zeros((100, 101), "float32")]
-    subject = Subject("", "", True, "", cold_arguments=(1,), working_set=2**21)
-    arguments = cold_arguments(subject, arrays, ["input", "weights"])
+def test_cold_weights_come_round_only_after_the_working_set():
+    shape, working_set = (100, 101), 2**21
+    arena = Arena("float32", working_set)
 
-    calls = [arguments() for _ in range(100)]
+    parts = [np.from_dlpack(arena.take(shape)) for _ in range(100)]
 
-    places = [np.from_dlpack(weights).ctypes.data for _, weights in calls]
-    assert {(first, tuple(weights.shape)) for first, weights in calls} == {("input", (100, 101))}
+    places = [part.ctypes.data for part in parts]
+    assert {part.shape for part in parts} == {shape}
     assert all(place % 64 == 0 for place in places)
-    assert subject.working_set <= places.index(places[0], 1) * arrays[1].nbytes
-    assert min(np.diff(sorted(set(places)))) >= arrays[1].nbytes
+    assert working_set <= places.index(places[0], 1) * parts[0].nbytes
+    assert min(np.diff(sorted(set(places)))) >= parts[0].nbytes

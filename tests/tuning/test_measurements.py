@@ -37,7 +37,7 @@ class Devices:
             time.sleep(0.15 * slowness * job.is_challenge)
             noise = [1 + n / 1e4 for n in range(job.timing.repeat)]
             return Outcome(
-                [[slowness * self._true_s(path) * n for n in noise] for path in job.libraries]
+                [[slowness * self._true_s(path) * n for n in noise] for path in job.entrants]
             )
 
         return self._threads.submit(race)

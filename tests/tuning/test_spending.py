@@ -25,7 +25,7 @@ def flat(*seconds):
     class Flat(Pretending):
         def race(self, job, deadline):
             kernel = int(job.subject.reference.rpartition("/")[2].partition(".")[0])
-            return done([[seconds[kernel]] * 5 for _ in job.libraries])
+            return done([[seconds[kernel]] * 5 for _ in job.entrants])
 
     return Flat
 

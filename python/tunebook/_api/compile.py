@@ -1,6 +1,5 @@
 """Gives each kernel its best record, a borrowed schedule or a default, and builds the model."""
 
-import logging
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -14,7 +13,7 @@ from tunebook import _scratch
 from tunebook._api.check import GivenInputs, check_library
 from tunebook._check.verdict import Check
 from tunebook._compiler import link
-from tunebook._compiler.build import finished, substitute
+from tunebook._compiler.build import scheduled
 from tunebook._compiler.executable import build_model
 from tunebook._compiler.frontend.dimensions import Dims, Shapes
 from tunebook._compiler.frontend.model import Model, Origin
@@ -36,8 +35,6 @@ from tunebook._tvm.workloads import normalize
 _HEAVY_STEPS, _HEAVY_SHARE = 5 * 10**6, 0.003
 
 NOT_CHECKED = Check("skipped", reason="it was turned off")
-
-_progress = logging.getLogger("tunebook.progress")
 
 
 @dataclass(frozen=True)
@@ -204,26 +201,21 @@ def compile_model(source: ModelLike, request: Request) -> Compiled:
     prepared = prepare_all(
         [source], target, request.shapes, rewrite, request.dims, dispatch.choices(target)
     )
-    mod, choices = prepared.models[0].mod.clone(), []
-    samples = _samples(prepared.models[0]) if dispatch.logs else {}
-    for number, kernel in enumerate(prepared.kernels, 1):
-        _progress.info("scheduling kernel %d of %d", number, len(prepared.kernels))
+    model, choices = prepared.models[0], []
+    samples = _samples(model) if dispatch.logs else {}
+
+    def schedule(kernel: Kernel) -> Any:
         answer = dispatch.answer(kernel.mod, target)
         if isinstance(answer, str) and (own := samples.get(kernel.functions[0][0])):
             answer = answer_for_range(dispatch, kernel.mod, own, target)
         choice, func = _choose(kernel, answer, target)
         choices.append(choice)
-        if func is not None:
-            substitute(mod, kernel.functions[0], finished(func, prepared, kernel.name))
+        return func
+
+    mod = scheduled(model.mod, prepared.kernels, target, rewrite, schedule)
     executable = build_model(prepared, mod, {choice.name: choice.source for choice in choices})
     messages = _warnings(dispatch, choices, rewrite) + _slow_kernels(prepared.kernels, choices)
-    return Compiled(
-        executable,
-        choices,
-        messages,
-        prepared.models[0].origin,
-        defaults=prepared.models[0].defaults,
-    )
+    return Compiled(executable, choices, messages, model.origin, defaults=model.defaults)
 
 
 def _slow_kernels(kernels: list[Kernel], choices: list[Choice]) -> list[str]:

@@ -112,7 +112,7 @@ def tune_models(
         settings.tracker.require_listening()
     with Forkserver() as server:
         # Imported only now, so that this process and the workers' load TVM at the same time.
-        from tunebook._tuning.run import Run
+        from tunebook._tuning.run import run_tuning
 
         measurer = settings.measurer(server, settings.deadline(started))
-        return Run(models, settings, measurer, started, progress).tune()
+        return run_tuning(models, settings, measurer, started, progress)

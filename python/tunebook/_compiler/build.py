@@ -1,7 +1,7 @@
 """Puts scheduled kernels into their model, and builds it."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +12,9 @@ from tvm.target import Target
 from tunebook._compiler.codegen import generate
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.inputs import written_params
+from tunebook._compiler.kernels import Kernel
 from tunebook._compiler.pipeline import finish_kernel
 from tunebook._compiler.planning import with_modest_plan
-from tunebook._compiler.prepared import Prepared
 from tunebook._errors import TunebookError
 from tunebook._ir.lowering import HANDWRITTEN, is_handwritten
 from tunebook._schedules.backends import backend_of
@@ -76,8 +76,20 @@ def _with_root_block(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(s_tir.SBlockRealize([], True, root))
 
 
-def finished(func: tirx.PrimFunc, prepared: Prepared, name: str | None = None) -> tirx.PrimFunc:
-    return finish_kernel(func, prepared.target, prepared.rewrite, name)
+def scheduled(
+    mod: tvm.IRModule,
+    kernels: Sequence[Kernel],
+    target: Target,
+    rewrite: bool,
+    schedule: Callable[[Kernel], tirx.PrimFunc | None],
+) -> tvm.IRModule:
+    """Return a model with each kernel as ``schedule`` gives it. None leaves a kernel as it is."""
+    mod = mod.clone()
+    for number, kernel in enumerate(kernels, 1):
+        _progress.info("scheduling kernel %d of %d", number, len(kernels))
+        if (func := schedule(kernel)) is not None:
+            substitute(mod, kernel.functions[0], finish_kernel(func, target, rewrite, kernel.name))
+    return mod
 
 
 def substitute(mod: tvm.IRModule, names: list[str], func: tirx.PrimFunc) -> None:

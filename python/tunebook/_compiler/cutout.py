@@ -12,9 +12,9 @@ from tunebook._ir.flow import Flow, number_of, sizes_of
 from tunebook._ir.statements import as_expr
 
 _VIEWS = {"broadcast_to", "expand_dims", "permute_dims", "reshape", "squeeze"}
-#: What a kernel may read its input through.
+#: Operators before a kernel that it may read its input through.
 _BEFORE = {*_VIEWS, "concat", "image.resize2d", "nn.pad"}
-#: What may be fused after it. All are continuous, so that options which round differently agree.
+#: Operators that may fuse after it. All are continuous, so options that round differently agree.
 _AFTER = {
     *_VIEWS,
     *("add", "clip", "divide", "erf", "maximum", "minimum", "multiply", "subtract", "where"),
@@ -25,9 +25,9 @@ _BOUNDS = ("tir_var_lower_bound", "tir_var_upper_bound")
 
 
 def cut_out(mod: tvm.IRModule, variables: Sequence[Any]) -> tvm.IRModule | None:
-    """Return a model that makes these variables, with the work that could be fused with theirs.
+    """Return a model that computes these variables, and the operators that could fuse with them.
 
-    Return None if they lie in a branch, or have sizes that only the data tells.
+    Return None if they lie in a branch, or their sizes depend on the data.
     """
     blocks = (block.bindings for _, func in graphs(mod) for block in func.body.blocks)
     block = next((b for b in blocks if {*variables} <= {binding.var for binding in b}), None)
@@ -86,7 +86,7 @@ def _between(variables: Sequence[Any], reads: dict[Any, list[Any]]) -> set[Any]:
 
 
 def _with_epilogues(core: set[Any], reads: dict[Any, list[Any]], flow: Flow) -> set[Any]:
-    """Go on from each value until one is needed by something heavier."""
+    """Add the element-wise operators after ``core``, up to a value that a heavier one reads."""
 
     def follows(var: Any) -> bool:
         call = flow.value(var) if var in reads else None

@@ -39,11 +39,3 @@ def without_weights(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[Array]]:
     parameters = [*main.params, *lifter.parameters.values()]
     mod["main"] = relax.Function(parameters, main.body, main.ret_ty, main.is_pure, main.attrs)
     return mod, lifter.arrays
-
-
-def with_weights(mod: tvm.IRModule, weights: list[Array]) -> tvm.IRModule:
-    """Undo ``without_weights``."""
-    main, mod = mod["main"], mod.clone()
-    parameters = list(main.params)[len(main.params) - len(weights) :]
-    mod["main"] = main.bind_params(dict(zip(parameters, map(relax.const, weights), strict=True)))
-    return mod

@@ -159,7 +159,8 @@ def prepare(
     passes = _chosen(GRAPH_PASSES, target, rewrite)
     first = [entry.name for entry in passes].index(first_pass)
     for number, current in enumerate(passes[first:], first + 1):
-        _progress.info("pass %d of %d: %s", number, len(passes), current.name.replace("_", " "))
+        if not first:  # whoever continues a preparation reports its own progress
+            _progress.info("pass %d of %d: %s", number, len(passes), current.name.replace("_", " "))
         start = time.perf_counter()
         try:
             with target, answering(_noting(answers, asked, current.name, mod)):

@@ -1,4 +1,4 @@
-"""Answers the passes' questions from databases: a site's own choice, or the nearest site's."""
+"""The stored answers to the passes' questions: a site's own choice, or the nearest site's."""
 
 import logging
 import math
@@ -9,10 +9,11 @@ from pathlib import Path
 from tvm.target import Target
 
 from tunebook._dispatch.rule import Rule
-from tunebook._kernels.choices import Question, Site
+from tunebook._kernels.choices import Asked, Question, Site
 from tunebook._records import choices, files
 from tunebook._records.choices import StoredChoice
 from tunebook._records.sources import PathLike
+from tunebook._tvm import targets
 
 # A borrowed option must be expected to save this share of the default's time, and this much more
 # for each doubling of a size between the two sites.
@@ -31,20 +32,46 @@ class GraphChoices:
         sources: Iterable[PathLike] = (),
         borrows: bool = True,
     ) -> None:
-        self._borrows, rule = borrows, Rule(target)
-        #: Those of ``db``, which come first because its kernels were tuned for them.
-        self.own: dict[Site, StoredChoice] = {}
+        self._target, self._db, self._borrows, rule = target, db, borrows, Rule(target)
+        #: The choices in ``db``, which come first because its kernels were tuned for them.
+        self._own: dict[Site, StoredChoice] = {}
         self._others: dict[Site, StoredChoice] = {}
         self._measured: dict[tuple[str, str], dict[Site, StoredChoice]] = defaultdict(dict)
         own = [db / files.CHOICES_FILE] if db and (db / files.CHOICES_FILE).is_file() else []
-        for paths, table in ((own, self.own), (choices.files_at(sources), self._others)):
+        for paths, table in ((own, self._own), (choices.files_at(sources), self._others)):
             for choice in (choice for path in paths for choice in choices.read(path)):
                 has_our_threads = choice.target.get("num-cores") == rule.wanted.get("num-cores")
                 if has_our_threads and rule.device_rank(choice.target) == 0:
                     self._enter(choice, table)
 
-    def add(self, choice: StoredChoice) -> None:
-        self._enter(choice, self.own)
+    def store(self, question: Question, chosen: str, seconds: dict[str, float]) -> None:
+        """Add a measured choice to ``db``."""
+        times = ", ".join(f"{option}: {s * 1e3:.3f} ms" for option, s in seconds.items())
+        _log.debug("%s takes %r (%s)", question.site, chosen, times)
+        self._add([self._choice(question, chosen, seconds)])
+
+    def store_unmeasured(self, asked: Iterable[Asked]) -> None:
+        """Add the answers that ``db`` lacks, or a later donor could change the tuned kernels.
+
+        A question with no variables only reads an answer that an older release stored.
+        """
+        new = {
+            site: self.exact(site) or self._choice(each.question, each.answer, {})
+            for each in asked
+            if each.question.variables and (site := each.question.site) not in self._own
+        }
+        self._add(list(new.values()))
+
+    def _choice(self, question: Question, chosen: str, seconds: dict[str, float]) -> StoredChoice:
+        (kind, form, sizes), target = question.site, targets.as_json(self._target)
+        costs = {option: float(question.costs[option]) for option in seconds}
+        return StoredChoice(target, kind, form, [*sizes], chosen, question.default, seconds, costs)
+
+    def _add(self, new: list[StoredChoice]) -> None:
+        assert self._db is not None
+        choices.add(self._db, [choice.line() for choice in new])
+        for choice in new:
+            self._enter(choice, self._own)
 
     def _enter(self, choice: StoredChoice, table: dict[Site, StoredChoice]) -> None:
         """The first choice that was measured holds, so that a merge changes no model's kernels."""
@@ -55,7 +82,7 @@ class GraphChoices:
             self._measured[site.kind, site.form].setdefault(site, choice)
 
     def exact(self, site: Site) -> StoredChoice | None:
-        return self.own.get(site) or self._others.get(site)
+        return self._own.get(site) or self._others.get(site)
 
     def __call__(self, question: Question) -> str:
         if stored := self.exact(question.site):
@@ -71,10 +98,10 @@ class GraphChoices:
         doublings, nearest = min(near)
         donor = alike[nearest]
         option = donor.chosen
-        # A donor that kept its own default teaches nothing.
+        # A donor that kept the rule's default is no evidence against the rule.
         if option == donor.default or not {option, default} <= costs.keys() & donor.seconds.keys():
             return default
-        # What was measured there, corrected by what the rule expects of the change in sizes.
+        # The donor's times, scaled by the rule's estimate of the change in cost.
         here, there = (
             costs[name] * donor.seconds[name] / donor.costs[name] for name in (option, default)
         )

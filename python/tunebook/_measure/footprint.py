@@ -1,4 +1,4 @@
-"""The memory that each kernel goes through, how cold its model leaves it, and its limit."""
+"""The memory that each kernel touches, which of it is cold in its model, and its limit."""
 
 import math
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from tunebook._compiler.inputs import index_limit
 from tunebook._compiler.kernels import Kernel
 from tunebook._compiler.prepared import Prepared
 from tunebook._ir.analysis import item_bytes
-from tunebook._ir.calls import calls, graphs, op_name
+from tunebook._ir.calls import calls, graphs, op_name, values_of
 from tunebook._measure.jobs import Rates
 from tunebook._tvm.processor import cpu_of
 
 # Beyond this a working set has left every cache, and a larger one would only cost memory.
 _LARGEST_WORKING_SET = 128 * 2**20
-# A smaller argument is read too soon for its place to matter.
+# A smaller argument is read so fast that it does not matter whether it is in a cache.
 _SMALLEST_COLD = 8 * 2**10
 # Values of these types can be swapped for others. Wider integers may be sizes or indices.
 _SWAPPABLE = ("float16", "float32", "float64", "int8", "uint8", "int16")
@@ -31,7 +31,7 @@ class Footprint:
     cold_arguments: tuple[int, ...] = ()
     cold_bytes: int = 0
     warm_bytes: int = 0
-    #: The bytes that one run of its model goes through.
+    #: The bytes that one run of its model touches.
     working_set: int = 0
     #: Its arithmetic, in operations on 32-bit floats.
     flops: float = 0
@@ -42,15 +42,20 @@ class Footprint:
         return max(self.flops / rates.flops, memory_s)
 
 
-def footprints(prepared: Prepared) -> dict[str, Footprint]:
-    """Return the footprint of each tunable kernel, by its name."""
+def footprints(prepared: Prepared, model_bytes: int | None = None) -> dict[str, Footprint]:
+    """Return the footprint of each tunable kernel, by its name.
+
+    ``model_bytes`` says that the models are parts of a larger one, which reads that much in a run.
+    Their inputs have then just been computed, and are warm.
+    """
     kernels = [kernel for kernel in prepared.kernels if kernel.is_tunable]
     sizes = {kernel.name: _bytes(kernel) for kernel in kernels}
     weights: dict[str, set[int]] = {kernel.name: set() for kernel in kernels}
     working_sets = []
     for number, model in enumerate(prepared.models):
         names = {f: kernel.name for kernel in kernels for f in kernel.functions.get(number, ())}
-        inputs = {param for _, func in graphs(model.mod) for param in func.params}
+        params = {param for _, func in graphs(model.mod) for param in func.params}
+        inputs = params if model_bytes is None else set()
         read: dict[Any, int] = {}
         largest_rest = 0
         for call in calls(model.mod):
@@ -68,6 +73,7 @@ def footprints(prepared: Prepared) -> dict[str, Footprint]:
 
     def footprint(kernel: Kernel) -> Footprint:
         own, working_set = sizes[kernel.name], max(working_sets[n] for n in kernel.calls)
+        working_set = working_set if model_bytes is None else model_bytes
         dtypes = [str(param.dtype) for param in kernel.mod["main"].params]
         cold = [at for at in sorted(weights[kernel.name]) if own[at] >= _SMALLEST_COLD]
         cold = [at for at in cold if dtypes[at] in _SWAPPABLE]
@@ -83,11 +89,19 @@ def footprints(prepared: Prepared) -> dict[str, Footprint]:
     return {kernel.name: footprint(kernel) for kernel in kernels}
 
 
+def weight_bytes(mod: tvm.IRModule) -> int:
+    """Return the size of a model's weights, as far as it matters to the caches."""
+    tuples = (call.args[1] for call in calls(mod) if op_name(call) == "call_tir")
+    operands = {operand for own in tuples for operand in getattr(own, "fields", ())}
+    sizes = (values_of(x).nbytes for x in operands if isinstance(x, tvm.ir.GenericConst))
+    return min(sum(sizes), _LARGEST_WORKING_SET)
+
+
 def _bytes(kernel: Kernel) -> list[int]:
-    """Return the bytes that a call goes through in each argument."""
+    """Return the bytes that a call touches in each argument."""
     func = kernel.mod["main"]
     sizes = [math.prod(map(int, p.shape)) * item_bytes(p.dtype) for p in func.params]
     if index_limit(func) is None:
         return sizes
-    # It picks from a table, which must keep its values. Only what it writes is known.
+    # It gathers from a table, so how much it reads is unknown, and its inputs cannot be swapped.
     return [*[0] * (len(sizes) - 1), sizes[-1]]

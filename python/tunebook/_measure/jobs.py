@@ -1,7 +1,7 @@
 """What goes to the workers and what comes back. All of it is plain data."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tunebook._errors import TunebookError
 from tunebook._measure.tracker import Tracker
@@ -9,7 +9,7 @@ from tunebook._measure.tracker import Tracker
 if TYPE_CHECKING:
     from tunebook._kernels.sketch import Point, Sketch
 
-#: A job reports this just before it first calls its first library.
+#: A job reports this just before its first call of a kernel.
 FIRST_CALL = "first call"
 #: A build reports this as it starts the linker, which is a process of its own.
 LINKING = "linking"
@@ -19,7 +19,7 @@ SERVER_SURVIVES = "the server survives crashes"
 SURVIVOR_FUNCTION = "tunebook.serve.survives_crashes"
 #: The kind of failure when a remote device goes away. It is never stored.
 LOST = "device lost"
-#: What a worker that is asked to end may take, to leave a remote device in order.
+#: The seconds that a worker gets, once asked to end, to release a remote device.
 GRACE_S = 3.0
 
 
@@ -62,6 +62,10 @@ class SetupError(TunebookError):
     """A job failed as every other would, through no fault of its candidate. It ends the run."""
 
 
+class JobError(TunebookError):
+    """A job failed, or the deadline interrupted it."""
+
+
 @dataclass(frozen=True)
 class Allow:
     """A report that sets the time limit until the next one, for a step that is not the job's."""
@@ -71,9 +75,9 @@ class Allow:
 
 @dataclass(frozen=True)
 class Subject:
-    """A kernel to measure."""
+    """A kernel to measure, or a part of a graph."""
 
-    #: The kernel as a line of a database, and the target as JSON.
+    #: The kernel as a line of a database (empty for a part of a graph), and the target as JSON.
     workload: str
     target: str
     vector_math: bool
@@ -84,16 +88,42 @@ class Subject:
     working_set: int = 0
 
 
+class View(NamedTuple):
+    """A numbered buffer, as one call sees it. A reshape is another view of the same buffer."""
+
+    buffer: int
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Call(NamedTuple):
+    library: str
+    arguments: tuple[View, ...]
+    cold_arguments: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class KernelCalls:
+    """One way to compute a part of a graph. Every way has inputs and outputs of the same shapes."""
+
+    calls: tuple[Call, ...]
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    #: The array that each constant buffer holds.
+    weights: dict[int, Any]
+
+
 @dataclass(frozen=True)
 class MakeReference:
-    """Run the unscheduled kernel, and save its inputs and outputs as the reference data."""
+    """Run the unscheduled kernel, or else ``calls``, and save the inputs and the outputs."""
 
     subject: Subject
+    calls: KernelCalls | None = None
 
 
 @dataclass(frozen=True)
 class Build:
-    """Build a point of a sketch, or else replay a stored trace."""
+    """Build a point of a sketch, or a stored trace, or with neither the default schedule."""
 
     subject: Subject
     library: str
@@ -146,10 +176,10 @@ class Duplicate:
 
 @dataclass(frozen=True)
 class Race:
-    """Time libraries in alternation."""
+    """Time entrants in turns. Each is the library of one kernel, or a sequence of calls."""
 
     subject: Subject
-    libraries: tuple[str, ...]
+    entrants: tuple[str | KernelCalls, ...]
     timing: Timing
     #: Whether the first is a new candidate, whose outputs must be checked.
     is_challenge: bool
@@ -192,7 +222,7 @@ class RaceInModel:
 
 @dataclass(frozen=True)
 class Rates:
-    """The most that this machine does in a second, on all the threads that kernels run on."""
+    """This machine's peak rates per second, on all the threads that kernels run on."""
 
     flops: float
     #: Bytes read from a model's working set, and from each core's own cache.
@@ -212,7 +242,7 @@ class InModel:
     calls: dict[str, int]
     #: Samples of a whole run, for each place among the libraries, and then of the other graph.
     whole: list[list[float]]
-    #: What one turn took, with all that it costs to time each call.
+    #: The seconds of one turn, including the overhead of timing each call.
     turn_s: float
     rates: Rates | None
 
@@ -252,3 +282,10 @@ class Outcome:
     @property
     def check_s(self) -> float:
         return sum(report.seconds for report in self.reports if isinstance(report, Checked))
+
+
+def value_of(outcome: Outcome | None) -> Any:
+    """Return what a job gave, or raise ``JobError`` with the reason that it gave nothing."""
+    if outcome is None or isinstance(outcome.value, Failure):
+        raise JobError(str(outcome.value) if outcome else "the time ran out")
+    return outcome.value

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 from typing import Any
 
@@ -10,7 +9,6 @@ from tunebook._compiler import link
 from tunebook._compiler.prepared import Prepared
 from tunebook._measure import saved_model
 from tunebook._measure.cluster import Cluster
-from tunebook._measure.cutout_jobs import BuildCutout, RaceCutouts
 from tunebook._measure.fleet import Fleet
 from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import (
@@ -31,13 +29,10 @@ from tunebook._tvm import machine, targets
 
 # The unscheduled kernel and the model are no candidates, so the user's limits do not apply to them.
 _REFERENCE_TIMEOUT_S, _MODEL_TIMEOUT_S = 600.0, 1800.0
-# A builder has its next job waiting. Where builds go in batches, it needs more, or it would often
-# sit idle at a batch's end.
+# Each builder has one job queued. With batches it needs more, or it would idle at a batch's end.
 _BUILDS_PER_WORKER, _BUILDS_IN_A_BATCH = 2, 3
-# A part that is cut out of a graph may take as long to build as this many kernels.
-_CUTOUT_BUILDS = 8
-# One run of a model may take the user's limit for a kernel, this long more, and so many times what
-# is expected of it. Its untuned kernels are not in that estimate.
+# The timeout for one run of a model is the user's for a kernel, plus these seconds, plus this many
+# times the expected time, which leaves out the kernels that are not tuned.
 _MODEL_RUN_S, _MODEL_SLOWDOWN = 60.0, 20
 
 
@@ -71,6 +66,11 @@ class Measurer:
     @property
     def is_remote(self) -> bool:
         return self._fleet is not None
+
+    @property
+    def times_on_host(self) -> bool:
+        """Only on this machine's CPU can a model's calls be caught, and its caches be kept cold."""
+        return not self.is_remote and backend_of(self.target).runs_on_host
 
     @property
     def builds_in_batches(self) -> bool:
@@ -135,16 +135,6 @@ class Measurer:
                 return self._running.do(job, job.timing.run_timeout_s, deadline)
 
         return self._running.waiters.submit(in_turn)
-
-    def build_cutouts(self, jobs: Sequence[BuildCutout], deadline: float) -> list[Outcome | None]:
-        outcomes = self._building.run(jobs, _CUTOUT_BUILDS * self.timing.build_timeout_s, deadline)
-        self._server.require_room(*outcomes)
-        return outcomes
-
-    def race_cutouts(self, job: RaceCutouts, deadline: float) -> Outcome | None:
-        """Race on this machine, and wait for the outcome."""
-        with timing_turn(deadline):
-            return self._running.submit(job, 4 * self.timing.run_timeout_s, deadline).result()
 
     def save_model(self, prepared: Prepared, number: int) -> str:
         """Write a model for ``race_in_model``, and return its path."""

@@ -25,8 +25,7 @@ class SavedModel:
 
     mod: tvm.IRModule
     signature: Signature
-    #: Each kernel, with the names of the model's functions that it is.
-    kernels: list[tuple[Kernel, list[str]]]
+    kernels: list[Kernel]
     rewrite: bool
     weight_count: int
 
@@ -44,7 +43,8 @@ def with_names_of(prepared: Prepared, known: Sequence[Kernel]) -> Prepared:
 def save(prepared: Prepared, number: int, path: str) -> None:
     model = prepared.models[number]
     mod, weights = without_weights(model.mod)
-    kernels = [(k, k.functions[number]) for k in prepared.kernels if k.functions.get(number)]
+    own = (kernel for kernel in prepared.kernels if number in kernel.functions)
+    kernels = [replace(kernel, functions={0: kernel.functions[number]}) for kernel in own]
     signature = signature_of(model, prepared.target)
     with Path(path).open("wb") as file:
         pickle.dump(SavedModel(mod, signature, kernels, prepared.rewrite, len(weights)), file)

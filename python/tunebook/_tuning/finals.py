@@ -1,6 +1,6 @@
 """Settles each kernel's winner, and makes the stored times agree with that choice.
 
-Search picks by many short measurements, and the luckiest of those is not the best. So the finalists
+The search takes many short measurements, so its best may only be the luckiest. So the finalists
 and the default are timed against one another at the end, inside their model if they have one, and
 the default wins unless it is clearly beaten. A whole model is then compared with its defaults on
 fresh samples, and whatever proves slower there is taken back.
@@ -23,7 +23,7 @@ from tunebook._tuning.model_races import Comparison, ModelRaces
 from tunebook._tuning.task import Task
 from tunebook._units import counted
 
-# The samples of each finalist, the fewest that can decide a race, and the most races of a kernel.
+# The samples per finalist, the fewest samples that decide a race, and the most races per kernel.
 _SAMPLES, _FEWEST_SAMPLES, _HEATS = 15, 4, 4
 # For the transfers and round trips of one race on a remote device.
 _REMOTE_S = 1.0
@@ -77,7 +77,7 @@ class Finals:
             self._warn_of_foreign_leader(task)
 
     def _built(self, entrants: _Entrants, deadline: float) -> _Entrants:
-        """Build the entrants that have no library, and leave out those that then still lack one."""
+        """Build the entrants that have no library, and drop any whose build fails."""
         unbuilt = ((task, c) for task, own in entrants.items() for c in own if not c.library)
         self._loop.run_all([Request(task, stored, deadline) for task, stored in unbuilt])
         return {task: [c for c in own if c.library] for task, own in entrants.items()}

@@ -17,11 +17,11 @@ from tunebook.search._significance import clearly_beats, is_faster, paired_ratio
 FINALISTS = 4
 # A finalist's time is within this factor of the best, and within this one of the default.
 _CLOSE, _NEAR_DEFAULT = 1.15, 1.03
-# Libraries that are kept for the finals: this many of a kernel's best, within this factor.
+# The libraries of this many of the fastest are kept for the finals, if within this factor.
 _KEPT, _CONTENDING = 8, 1.25
 # A new best counts as a gain if its time is below this share of the last one's.
 _GAIN = 0.99
-# A record that is set behind the winner is stored with at least this many times its time.
+# A loser's stored time is scaled to at least this many times the winner's.
 _BEHIND = 1.01
 # For the search, a sample counts as at most this many times the fastest of its race.
 _DISTURBED = 1.1
@@ -52,7 +52,7 @@ class Candidate:
         self.made = made
         #: The times that its record should have when the run ends.
         self.times = list(record.run_secs)
-        #: How those were taken, and what they have been multiplied by.
+        #: How ``times`` were measured, and the factor that they have been scaled by.
         self.timing, self.scaled_by = self.notes.record_timing, self.notes.scaled_by
         #: Its samples with the machine's drift taken out. They only guide the search.
         self.steady_samples = list(trial_samples(record))
@@ -79,7 +79,7 @@ class Candidate:
             self.times, self.timing, self.scaled_by = list(times), timing, None
 
     def retime_if_lower(self, times: Sequence[float], timing: str) -> None:
-        """Keep the best one's fastest times, so that drift cannot hand its place to another."""
+        """Store only faster times for the best, so that drift cannot rank another above it."""
         if len(times) > 1 and fmean(times) < fmean(self.times):
             self.retime(times, timing)
 
@@ -151,7 +151,7 @@ class Leaderboard:
             self.default = None
 
     def adopt_default(self, program: str) -> Candidate | None:
-        """Take for the default a program that has been tried under another name."""
+        """Make a candidate the default, since the default's point builds the same program."""
         self._rank([one for one in self._others if one.notes and one.notes.program == program])
         self.default = next((c for c in self.candidates if c.notes.program == program), None)
         return self.default
@@ -162,7 +162,7 @@ class Leaderboard:
         self._others = [other for other in self._others if other.line not in lines]
 
     def _compares(self, candidate: Candidate) -> bool:
-        """Tell whether its cost was taken in the way that this run takes them."""
+        """Tell whether a candidate's cost was measured in the same way as this run's."""
         is_alike = candidate.is_ours and candidate.notes.trial_timing == self.timing
         return is_alike or candidate.was_timed_in_this_run
 
@@ -210,7 +210,7 @@ class Leaderboard:
         self._built.remove(candidate)
 
     def finalists(self) -> list[Candidate]:
-        """Return the best, the default, the last winner, and those that are close to the best."""
+        """Return the best, the default, the last winner, and the candidates close to the best."""
         assert self.best is not None
         built = sorted(self._built, key=lambda candidate: candidate.cost)
         limit = _CLOSE * self.best.cost
@@ -222,7 +222,7 @@ class Leaderboard:
         return list(dict.fromkeys(wanted))[:FINALISTS]
 
     def undercutting(self) -> list[Candidate]:
-        """Return the best, and the records of ours that have not raced it and are stored lower."""
+        """Return the best, and our records with lower stored times that have not raced it."""
         assert self.best is not None
         lower = [other for other in self._below(self.best) if other not in self._final_s]
         return [self.best, *sorted(lower, key=lambda other: fmean(other.times))[: 2 * FINALISTS]]
@@ -234,7 +234,7 @@ class Leaderboard:
     def settle(
         self, rivals: Sequence[Candidate], samples: Sequence[list[float]], timing: str | None = None
     ) -> None:
-        """Take in a race of the finals. Its winner becomes the best; the others keep its times.
+        """Take in a race of the finals. The winner becomes the best, and the losers get new times.
 
         The default wins unless another clearly beats it.
         """
@@ -260,13 +260,13 @@ class Leaderboard:
         self.best = self.default or self.best
 
     def keep_what_is_proven(self) -> bool:
-        """Drop a best that has had no finals, and return whether it was a new one."""
+        """Go back to the last winner or the default, and return whether that changed the best."""
         best, proven = self.best, self.proven if self.proven in self.candidates else None
         self.best = proven or self.default or best
         return self.best is not best
 
     def report(self, best_s: float, default_s: float) -> None:
-        """Take the last word on what the best and the default take."""
+        """Record the final times of the best and the default schedules."""
         for candidate, seconds in ((self.default, default_s), (self.best, best_s)):
             if candidate:
                 self._final_s[candidate] = seconds
@@ -280,16 +280,16 @@ class Leaderboard:
         return self._final_s.get(candidate, self.slowdown * candidate.cost)
 
     def set_losers_behind(self) -> None:
-        """Scale the records that a reader of the lowest mean would still prefer to the winner.
+        """Raise the stored times that are still below the winner's, since readers take the lowest.
 
-        They were timed while the machine was fast, or with warm caches, or won too narrowly.
+        They were timed while the machine was fast, or with warm caches, or won by too little.
         """
         if (winner := self.winner) is None:
             return
         winner_s = fmean(winner.times)
         self._rank([other for other in self._others if fmean(other.run_secs) <= winner_s])
         losers = self._below(winner)
-        # Each keeps its distance from the winner or, if the two do not compare, from its own kind.
+        # A loser keeps its ratio to the winner or, if timed in another way, to the best so timed.
         lowest = min((loser.cost for loser in losers if not self._compares(loser)), default=0)
         for loser in losers:
             distance = loser.cost / (winner.cost if self._compares(loser) else lowest)

@@ -26,7 +26,7 @@ from tunebook._tuning.leaderboard import Candidate, RaceResult
 from tunebook._tuning.sketch_search import Proposal
 from tunebook._tuning.task import Task
 
-# Behind a slow build, this many times the usual candidates may be under way.
+# While a slow build holds up the queue, this many times the usual number may be under way.
 _AHEAD = 6
 
 
@@ -38,7 +38,7 @@ class Request:
     schedule: Proposal | Candidate
     #: On the monotonic clock.
     deadline: float
-    #: What the asker knows of the trial, to be stored with it.
+    #: The caller's notes on the trial, to be stored with it.
     notes: TrialNotes = field(default_factory=TrialNotes)
     #: How long after the deadline it may still be timed, if it was built by then.
     grace_s: float = 0.0
@@ -57,12 +57,12 @@ class Measurement:
     library: str
     #: Why its kernel has no reference data, without which nothing is timed.
     reference_failure: Failure | None = None
-    #: Whether the job that makes that data has ended, and whether it ended without any.
+    #: Whether the job that makes the reference data has ended, and whether it gave no data.
     knows_reference: bool = False
     is_abandoned: bool = False
     built: Outcome | None = None
     timed: Outcome | None = None
-    #: The best candidate of the time, which it was timed beside.
+    #: The candidate that was the best when its race began.
     rival: Candidate | None = None
 
     @property
@@ -102,12 +102,12 @@ class Measurement:
 
 
 class Measurements:
-    """Those that are under way. Each is being built, waiting for a device, or racing."""
+    """The measurements under way. Each is being built, waiting for a device, or racing."""
 
     def __init__(self, measurer: Measurer) -> None:
         self._measurer = measurer
         self._building: dict[Future[Outcome | None], Measurement] = {}
-        #: Those that have not begun to race, the oldest first. Some are still being built.
+        #: Measurements that have not begun to race, the oldest first. Some are still being built.
         self._waiting: list[Measurement] = []
         self._racing: dict[Future[Outcome | None], Measurement] = {}
         #: The job that makes each task's reference data.
@@ -150,7 +150,7 @@ class Measurements:
             self._building[self._measurer.build(job, request.deadline)] = measurement
 
     def finished(self, *, waits: bool) -> Iterator[Measurement]:
-        """Yield those that have ended, first waiting for one if asked.
+        """Yield the measurements that have ended, first waiting for one if asked.
 
         The caller takes in each before the next race starts, so that it is against the newest best.
         No race on this machine is left running, since the caller's own work would disturb it.
@@ -190,7 +190,7 @@ class Measurements:
                 yield from _handed_over(ready)
 
     def _next_up(self) -> Iterator[Measurement]:
-        """Yield those that can go on now: to a race, or to the caller if they need none."""
+        """Yield the measurements that are ready to race, or that need no race."""
         building = set(self._building.values())
         if len(self._racing) < self._measurer.slots:
             for one in self._waiting if self._measurer.is_remote else self._waiting[:1]:

@@ -16,32 +16,34 @@ from statistics import median
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.pipeline import has_main
 from tunebook._compiler.prepared import Prepared
-from tunebook._measure.jobs import Failure, InModel, Outcome, PrepareModel, RaceInModel, Rates
+from tunebook._measure.jobs import (
+    InModel,
+    JobError,
+    Outcome,
+    PrepareModel,
+    RaceInModel,
+    Rates,
+    value_of,
+)
 from tunebook._measure.measurer import Measurer
 from tunebook._measure.saved_model import with_names_of
 from tunebook._records.files import CHOICES_FILE
 from tunebook._records.notes import KernelInModel, ModelTimes
-from tunebook._schedules.backends import backend_of
 from tunebook._tuning.leaderboard import FINALISTS, Candidate
 from tunebook._tuning.task import Task
 from tunebook.search._significance import clearly_beats, paired_ratio
 
-# The samples of a profile. A finalist gets as many as this share of the time limit allows.
+# The samples in a profile, and the share of the time limit that sets a finalist's samples.
 _PROFILE_SAMPLES, _SHARE = 3, 0.05
 _FEWEST_SAMPLES, _USUAL_SAMPLES, _MOST_SAMPLES = 6, 15, 100
-# For each sample, the race takes a run of every finalist, and the comparisons about as many.
+# Runs of the model per sample: one for each finalist, and about five for the comparisons.
 _RUNS_A_SAMPLE = FINALISTS + 5
-# Fewer pairs of runs than this say nothing of a model.
+# A comparison needs at least this many pairs of runs.
 _FEWEST_PAIRS = 3
 
 _NOT_COMPARED = "the model was not compared with its default"
 
 Entrants = Mapping[Task, Sequence[Candidate]]
-
-
-def times_on_host(measurer: Measurer) -> bool:
-    """Only on this machine's CPU can a model's calls be caught, and its caches be kept cold."""
-    return not measurer.is_remote and backend_of(measurer.target).runs_on_host
 
 
 @dataclass(frozen=True)
@@ -90,10 +92,10 @@ class ModelRaces:
         self._untuned_graphs: dict[int, tuple[PrepareModel, Future[Outcome | None]]] = {}
         self._limit_s, self._deadline = limit_s, math.inf
         self.warnings: list[str] = []
-        models = enumerate(prepared.models) if times_on_host(measurer) else ()
+        models = enumerate(prepared.models) if measurer.times_on_host else ()
         #: By their places among the prepared models.
         self.numbers = [n for n, model in models if has_main(model.mod) and self.tasks_of(n)]
-        #: The tasks of those models, which stay here if one is dropped.
+        #: The tasks of these models, including any model that is dropped later.
         self.tasks = {task for number in self.numbers for task in self.tasks_of(number)}
         self._built: dict[int, tuple[str, Future[Outcome | None]]] = {}
         self._turn_s: dict[int, float] = {}
@@ -102,7 +104,7 @@ class ModelRaces:
         return [task for task in self._tasks if number in task.kernel.functions]
 
     def begin(self, deadline: float) -> None:
-        """Have the models built, beside the first candidates. ``deadline`` is that of the run."""
+        """Start building the models in the background. The run ends at ``deadline``."""
         self._deadline = deadline
         # The kernels that we tune are left out of a model, and cost little.
         building_s = 1.0 + 0.2 * len(self._prepared.kernels) - 0.18 * len(self._tasks)
@@ -115,7 +117,7 @@ class ModelRaces:
             self._built[number] = path, self._measurer.prepare_model(job, deadline)
 
     def begin_untuned_graphs(self) -> None:
-        """Have the graphs built that a user would get with no database, to compare with."""
+        """Start building the graphs that a user would get with no database, to compare with."""
         by_rule, self._by_rule = self._by_rule, None
         if by_rule is None:
             return
@@ -143,12 +145,12 @@ class ModelRaces:
         return sum(map(self._run_s, self.numbers))
 
     def _run_s(self, number: int) -> float:
-        """Estimate one run of a model, with what it costs to catch each call."""
+        """Estimate one run of a model, including the overhead of timing each call."""
         bests = ((t.kernel.calls[number], t.leaderboard.best) for t in self.tasks_of(number))
         return self._turn_s.get(number) or sum(n * (b.cost + 1e-4) for n, b in bests if b)
 
     def profile(self, deadline: float) -> None:
-        """Tell each task what its best takes inside the model, and the least that it could take."""
+        """Give each task its best schedule's time inside the model, and its limit."""
         for number in list(self.numbers):
             left_s = None if deadline == math.inf else deadline - time.monotonic()
             if wait([self._built[number][1]], left_s).not_done:
@@ -248,20 +250,19 @@ class ModelRaces:
         if not entrants:
             return None
         path, building = self._built[number]
-        outcome = building.result()
-        if outcome and not isinstance(outcome.value, Failure):
-            libraries = {t.name: tuple(str(c.library) for c in own) for t, own in entrants.items()}
-            working_set = max(1, *(t.footprint.working_set for t in entrants)) * finds_limits
+        libraries = {t.name: tuple(str(c.library) for c in own) for t, own in entrants.items()}
+        working_set = max(1, *(t.footprint.working_set for t in entrants)) * finds_limits
+        grace_s = self._deadline - deadline if deadline < self._deadline else 0
+        try:
+            value_of(building.result())
             other = self._untuned_graph(number) if times_whole else None
-            grace_s = self._deadline - deadline if deadline < self._deadline else 0
             job = RaceInModel(
                 path, libraries, samples, deadline, times_whole, working_set, other, grace_s
             )
-            outcome = self._measurer.race_in_model(job, self._run_s(number))
-        if outcome is None or isinstance(outcome.value, Failure):
-            self._leave(number, str(outcome.value) if outcome else "the time ran out")
+            found: InModel = value_of(self._measurer.race_in_model(job, self._run_s(number)))
+        except JobError as error:
+            self._leave(number, str(error))
             return None
-        found: InModel = outcome.value
         if found.rates:
             _set_limits(list(entrants), found, found.rates)
         return found
@@ -270,11 +271,14 @@ class ModelRaces:
         if number not in self._untuned_graphs:
             return None
         job, building = self._untuned_graphs[number]
-        if (outcome := building.result()) and not isinstance(outcome.value, Failure):
-            return job
-        cause = outcome.value if outcome else "the time ran out"
-        self.warnings.append(f"the model's gain leaves out that of its graph's choices: {cause}")
-        return None
+        try:
+            value_of(building.result())
+        except JobError as error:
+            self.warnings.append(
+                f"the model's gain leaves out that of its graph's choices: {error}"
+            )
+            return None
+        return job
 
     def _leave(self, number: int, cause: str) -> None:
         self.numbers.remove(number)
@@ -282,7 +286,7 @@ class ModelRaces:
 
 
 def _set_limits(tasks: list[Task], found: InModel, rates: Rates) -> None:
-    """A probe may be disturbed, so whatever a kernel has reached counts as reachable too."""
+    """Set each task's limit. A probe may be disturbed, so a kernel's higher rate counts too."""
     times = {t: median(own) for t in tasks if (own := found.samples[t.name][-1])}
     reached = (task.footprint.flops / seconds for task, seconds in times.items())
     rates = replace(rates, flops=max([rates.flops, *reached]))

@@ -7,20 +7,22 @@ from typing import Any
 
 from tunebook._compiler.kernels import Kernel, select
 from tunebook._compiler.pipeline import is_graph
-from tunebook._compiler.prepared import Prepared, at_sample_sizes
+from tunebook._compiler.prepared import Prepared
 from tunebook._dispatch.donors import Donors
+from tunebook._dispatch.graph_choices import GraphChoices
 from tunebook._dispatch.history import History
+from tunebook._dispatch.lookup import Dispatch
 from tunebook._errors import TunebookError
 from tunebook._measure.footprint import footprints
 from tunebook._measure.measurer import Measurer
 from tunebook._records.notes import TrialNotes
 from tunebook._records.sources import damage
 from tunebook._tuning.finals import Finals
-from tunebook._tuning.graph_search import GraphSearch
+from tunebook._tuning.graph_search import Graphs, GraphSearch
 from tunebook._tuning.leaderboard import Candidate
 from tunebook._tuning.loop import Loop
 from tunebook._tuning.measurements import Request
-from tunebook._tuning.model_races import ModelRaces, times_on_host
+from tunebook._tuning.model_races import ModelRaces
 from tunebook._tuning.results import NOT_REACHED, KernelResult, TuneResult
 from tunebook._tuning.settings import Settings
 from tunebook._tuning.task import Task, why_untunable
@@ -31,7 +33,7 @@ from tunebook._tuning.warm_start import WarmStart
 _REWRITING = 2
 # The share of the time limit that may go unused.
 _SPARE = 0.05
-# Choosing more candidates than this in one go would leave finished devices waiting.
+# Choosing more candidates than this at once would leave idle devices waiting.
 _AT_ONCE = 4
 # When the search ends, candidates that are built by then have this long to be timed.
 _GRACE_S = 2.0
@@ -41,41 +43,57 @@ _TRIALS_ARE_USED = "the trials that were asked for are used up"
 _CALLER_STOPPED = "the progress callback ended the search"
 
 
-class Run:
-    """Tunes models with the measurer that it is handed. Its time counts from ``started``."""
+def run_tuning(
+    models: list[Any],
+    settings: Settings,
+    measurer: Measurer,
+    started: float,
+    progress: Callable[[TuneResult], None] | None = None,
+) -> TuneResult:
+    """Settle the choices about the graphs, then tune the kernels. Time counts from ``started``."""
+    opened = time.monotonic()
+    history = History(settings.db, must_exist=False)
+    deadline = settings.deadline(started) - _REWRITING * (time.monotonic() - opened)
+    history.database.check_writable()
+    record_file = history.database.record_file
+    own = [record_file] if len(history.database) else []
+    dispatch = Dispatch(None, [*own, *settings.sources], borrows=True)
+    stored = GraphChoices(measurer.target, record_file.parent, settings.sources)
+    graphs = GraphSearch(settings, measurer, stored, dispatch).run(models, deadline)
+    donors = dispatch.donors()
+    return _Run(graphs, history, donors, settings, measurer, started, deadline, progress).tune()
+
+
+class _Run:
+    """Tunes the kernels of prepared models."""
 
     def __init__(
         self,
-        models: list[Any],
+        graphs: Graphs,
+        history: History,
+        donors: Donors,
         settings: Settings,
         measurer: Measurer,
         started: float,
-        progress: Callable[[TuneResult], None] | None = None,
+        deadline: float,
+        progress: Callable[[TuneResult], None] | None,
     ) -> None:
         self._settings, self._measurer = settings, measurer
-        self._started, self._progress = started, progress
-        opened = time.monotonic()
-        history = History(settings.db, must_exist=False)
-        self._deadline = settings.deadline(started) - _REWRITING * (time.monotonic() - opened)
+        self._started, self._deadline, self._progress = started, deadline, progress
         self._database = database = history.database
-        database.check_writable()
-        own = [database.record_file] if len(database) else []
-        donors = Donors([*own, *settings.sources])
-
-        graph_search = GraphSearch(settings, measurer, database)
-        prepared = at_sample_sizes(graph_search.prepare(models, self._deadline), settings.sizes)
+        prepared = graphs.prepared
         kernels = select(prepared.kernels, settings.only, settings.skip)
         self._untunable = [kernel for kernel in kernels if not kernel.is_tunable]
         kernels = [kernel for kernel in kernels if kernel.is_tunable]
         if not kernels:
             raise TunebookError(_nothing_to_tune(self._untunable))
-        self._warnings = damage(*donors.loaded.bad_lines()) + graph_search.warnings
+        self._warnings = damage(*donors.loaded.bad_lines()) + graphs.warnings
         if _may_be_stocks(history, prepared, kernels):
             self._warnings.append(
                 "no record in the database fits; if stock TVM tuned this model, use --no-rewrite"
             )
 
-        sizes = footprints(prepared) if times_on_host(measurer) else {}
+        sizes = footprints(prepared) if measurer.times_on_host else {}
         self._tasks = [
             Task(kernel, prepared, history, settings, measurer, sizes.get(kernel.name))
             for kernel in kernels
@@ -87,8 +105,7 @@ class Run:
                 f"the rank model does not cover {', '.join(names)}; auto tunes them instead"
             )
         self._loop = Loop(measurer, database)
-        by_rule = graph_search.by_rule and at_sample_sizes(graph_search.by_rule, settings.sizes)
-        self._models = ModelRaces(prepared, self._tasks, measurer, settings.limit_s, by_rule)
+        self._models = ModelRaces(prepared, self._tasks, measurer, settings.limit_s, graphs.by_rule)
         self._finals = Finals(self._tasks, measurer, self._loop, self._models)
         warm_start = WarmStart(self._tasks, donors, measurer.target, str(database.record_file))
         self._scheduler = TaskScheduler(
@@ -123,7 +140,7 @@ class Run:
         return self._result()
 
     def _begin(self) -> None:
-        """Time what the database holds and the defaults, and weigh the kernels by a profile."""
+        """Time the stored leaders and the defaults, and weigh the kernels by a profile."""
         self._most_finals_s = (self._deadline - time.monotonic()) / 3
         if not self._reached_limit(self._end_of_search()):
             self._models.begin(self._deadline)

@@ -13,6 +13,7 @@ from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import Timing
 from tunebook._measure.tracker import Tracker
 from tunebook.search._ranking import RoundOptions
+from tunebook.search._space import Knobs
 
 if TYPE_CHECKING:
     from tunebook._measure.measurer import Measurer
@@ -89,6 +90,18 @@ class Settings:
     def is_guided(self) -> bool:
         """Whether the tuner starts from good guesses, or looks at the space with no bias."""
         return self.tuner not in ("random", "grid")
+
+    @property
+    def method(self) -> str:
+        """The tuner of one space. Whatever ``round`` does not rank is left to auto."""
+        return "auto" if self.tuner == "round" else self.tuner
+
+    def create_tuner(self, knobs: Knobs, seed: int, **options: Any) -> search.Tuner:
+        if self.method in ("auto", "droplet"):
+            options["pvalue"] = self.pvalue
+        if self.method == self.tuner:
+            options |= self.tuner_options
+        return search.create(self.method, knobs, seed=seed, **options)
 
     def deadline(self, started: float) -> float:
         """Return when measuring must end, on the monotonic clock."""

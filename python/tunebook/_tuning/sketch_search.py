@@ -19,7 +19,7 @@ from tunebook._tuning.settings import Settings
 from tunebook.search._ranking import RankedSpace, Ranking, RoundOptions
 from tunebook.search._space import Space
 
-# A sketch is taken for used up after this many points in a row that were programs already tried.
+# A sketch is exhausted after this many points in a row that repeat earlier programs.
 _MOST_REPEATS = 40
 # Trials without a gain that double a sketch's handicap.
 _PATIENCE = 12
@@ -27,9 +27,9 @@ _PATIENCE = 12
 _GUESSING, _UNTRIED = 0.5, 4.0
 # Droplet treats another tool's best record as the leader for this many trials without a gain.
 _POLISHING = 32
-# A tuner's work grows with its results. Of earlier ones, it learns from so many best and newest.
+# A tuner slows down as results pile up, so it learns only from the best and newest earlier ones.
 _BEST_EARLIER, _NEWEST_EARLIER = 512, 512
-# Times of another kind are only a prior, made of so many of the best.
+# Earlier trials that were timed in another way only form a prior, from this many of the best.
 _BEST_UNLIKE = 128
 
 
@@ -70,15 +70,9 @@ class _SketchTuner:
         self._programs: set[Hashable] = set()
         #: Guesses that have not been handed out.
         self.guesses = list(filter(self.is_new, sketch.guesses())) if settings.is_guided else []
-        # A rank model works across sketches, and leaves the kernels that it does not cover to auto.
-        self.method = "auto" if settings.tuner == "round" else settings.tuner
-        options: dict[str, Any] = {"start": self.guesses, "horizon": horizon}
-        if self.method in ("auto", "droplet"):
-            options["pvalue"] = settings.pvalue
-        if self.method == settings.tuner:
-            options |= settings.tuner_options
-        self.tuner = search.create(
-            self.method, sketch.knobs, seed=seed, allowed=self._is_allowed, **options
+        self._method = settings.method
+        self.tuner = settings.create_tuner(
+            sketch.knobs, seed, allowed=self._is_allowed, start=self.guesses, horizon=horizon
         )
         self.best = math.inf
         self.since_gain = self.repeats = self.pending = 0
@@ -97,7 +91,7 @@ class _SketchTuner:
         return _values(self.sketch.settled(point), self.sketch)
 
     def handicap(self, leader: float) -> float:
-        """The lowest goes first: one whose best is near the leader's, and that gained lately."""
+        """The lowest handicap goes next: that of a sketch near the leader, with a recent gain."""
         if self.is_polishing and self.since_gain < _POLISHING:
             return 0
         behind = _UNTRIED if self.best == math.inf else (self.best / leader) ** 4
@@ -110,7 +104,7 @@ class _SketchTuner:
             return None
         is_guess = points[0] in self.guesses
         self.guesses = self.guesses[self.guesses.index(points[0]) + 1 :] if is_guess else []
-        return self.proposal(points[0], "guess" if is_guess else self.method)
+        return self.proposal(points[0], "guess" if is_guess else self._method)
 
     def proposal(self, point: Point, origin: str, notes: TrialNotes | None = None) -> Proposal:
         self.pending += 1
@@ -228,7 +222,7 @@ class SketchSearch:
     def tell(
         self, proposal: Proposal, samples: Sequence[float], *, is_repeat: bool = False
     ) -> None:
-        """Take in a result. One for a proposal from elsewhere, as in a replay, is passed over."""
+        """Take in a result, unless the proposal came from elsewhere, as in a replay."""
         if proposal in self._handed_out:
             self._handed_out.remove(proposal)
             tuner = self._tuner(proposal.sketch)
@@ -263,7 +257,7 @@ class SketchSearch:
                 self._tuners[notes.sketch].tell(Tried(notes.point, samples))
 
     def polish(self, trace: Any, samples: Sequence[float]) -> None:
-        """Search on from a record that we did not make, now that it has been timed here."""
+        """Search around another tool's record, now that it has been timed here."""
         sketch = backends.Traced(trace)
         tuner = self._tuner(sketch)
         tuner.tell(Tried(sketch.guesses()[0], samples))
@@ -337,7 +331,7 @@ class SketchSearch:
 
 
 def _values(point: Point, sketch: Sketch) -> Hashable:
-    """Name a point, alike whether its tilings are tuples or the lists that JSON makes of them."""
+    """Return a key for a point, the same whether its tilings are tuples or lists from JSON."""
     values = map(point.get, sketch.knobs)
     return tuple([tuple(value) if isinstance(value, list) else value for value in values])
 

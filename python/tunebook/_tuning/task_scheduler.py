@@ -11,13 +11,14 @@ from tunebook.search._scheduler import Pick, is_retired, stake
 
 # Short rounds let the scheduler react within a run of a minute or two.
 _ROUND_TRIALS, _PUBLISHED_ROUND_TRIALS = 6, 64
-# Once retired kernels hold this share of the time, a run that must go on is better spent on them.
+# Retired kernels are tuned again once they take this share of the model's time.
 _MOSTLY_RETIRED = 0.9
-# Under the default rule, a pick waits while it promises less than this share of the best pick.
+# Under the default rule, a pick is skipped if its score is below this share of the best score.
 _RIVALLING = 0.5
-# The kernels with the least at stake are dropped, while that is this share of the time in all.
+# The kernels with the least to gain are dropped, up to this share of the model's time in total.
 _NEGLIGIBLE = 0.005
-# A kernel is finished after trials with no gain: so many for each percent at stake, within bounds.
+# A kernel is finished after this many trials with no gain for each percent that it could save of
+# the model's time, within these bounds.
 _FRUITLESS_A_PERCENT, _FEWEST_FRUITLESS, _MOST_FRUITLESS = 50, 32, 400
 
 NOTHING_MORE = "each kernel has stopped gaining, or has next to nothing to gain"
@@ -51,7 +52,7 @@ class TaskScheduler:
         self._is_selective = rule.rule == "default" and rule.round_trials is None
         #: Counts from 1, and goes on from the database's last round.
         self.round = max(task.tally.last_round for task in tasks)
-        #: Counts rounds too, but one that leaves picks out only in part.
+        #: Like ``round``, but a round that skips some of the rule's picks counts as a fraction.
         self._elapsed = float(self.round)
         self._picked_at = {task: float(task.tally.last_round) for task in tasks}
         self._has_begun = False
@@ -119,7 +120,7 @@ class TaskScheduler:
         return [self._tasks[pick.name] for pick in taken], len(taken) / (len(picks) or 1)
 
     def _rivals(self, pick: Pick, picks: list[Pick]) -> bool:
-        """Tell whether a pick promises nearly as much as any other in one of its models."""
+        """Tell whether a pick's score is near the best score in one of its models."""
 
         def best_in(number: int) -> float:
             return max(p.score for p in picks if number in self._tasks[p.name].kernel.calls)

@@ -1,8 +1,8 @@
 """Starts a kernel's search from what is known: logged donors, and its siblings in this run.
 
-What another kernel has to teach is how its best differs from its own default. So those changes are
-made to this kernel's default, which already suits its sizes. All the trials of kernels like it
-become a prior for its tuner.
+The knobs in which another kernel's best differs from its default are changed in this kernel's
+default, which already suits its sizes. All the trials of similar kernels become a prior for its
+tuner.
 """
 
 import itertools
@@ -17,10 +17,10 @@ from tunebook._schedules.backends import Point, Sketch
 from tunebook._tuning.leaderboard import Candidate
 from tunebook._tuning.task import Task
 
-# Candidates to take: whole points of MetaSchedule donors, their changes, translations from Ansor
-# and AutoTVM, and from siblings in a round.
+# How many candidates come from: whole points of MetaSchedule donors, their changes to the default,
+# Ansor and AutoTVM records, and siblings (in each round).
 _DONORS, _CHANGES, _TRANSLATIONS, _SIBLINGS = 2, 3, 8, 2
-# What the tuner's model learns from: this many records each, of this many workloads.
+# The prior has up to this many records from each of this many workloads.
 _RECORDS, _WORKLOADS = 48, 4
 # A sibling with fewer successes has too little to tell a tuner.
 _FEWEST_TRIALS = 6

@@ -12,14 +12,14 @@ from tunebook.search._gaussian import GaussianProcess
 from tunebook.search._pool import Array, Encoder, Pool
 from tunebook.search._space import Indices, Knobs, Point
 
-# The share of the horizon that the model leads. A run that goes beyond the horizon repeats both.
+# The model picks this share of the horizon's trials, and Droplet the rest. Longer runs alternate.
 _EXPLORING = 0.85
 # The model's cost grows with the cube of its points, so it sees the best and a sample of the rest.
 _BEST, _OTHERS = 64, 64
 _LEADERS, _NEAREST = 4, 24
 # With no good start given, aim this many standard deviations above the best, and so look further.
 _MARGIN = 0.75
-# The fewest results of other workloads to learn from, and how many of its own they count for.
+# The fewest results of other workloads that make a prior, and its weight in results of this one.
 _FEWEST_PRIOR, _FAITH = 8, 3
 
 

@@ -14,7 +14,7 @@ from tunebook.search._tuner import Tuner
 
 # The opening has up to this many points for each knob, and this share of the trials.
 _OPENING_PER_KNOB, _OPENING_SHARE = 6, 0.25
-# A point of the opening is the most unusual of so many allowed ones, from at most so many draws.
+# A point of the opening is the most unusual of 12 allowed points, found in at most 200 draws.
 _CHOICES, _DRAWS = 12, 200
 # Restarts draw on the best quarter of the results, or on at least this many.
 _FEWEST_PARENTS = 8

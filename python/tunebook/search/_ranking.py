@@ -21,7 +21,7 @@ TOP, CANDIDATES, MOST_GROUPS = 32, 5000, 20
 
 # Random draws are mostly far from the best, so the best-scored have their neighbours scored too.
 _CLIMBS, _CLIMBERS, _NEIGHBOURS = 3, 6, 64
-# Many draws are repeats or not allowed. This many are made, at most, for each point to score.
+# Many draws are repeats or not allowed, so up to this many are made for each point to score.
 _DRAWS = 4
 
 

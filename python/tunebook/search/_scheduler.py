@@ -16,7 +16,7 @@ RULES = ("default", "published", "round-robin")
 _BUDGET, _ROUND_TRIALS, _RESERVE, _FAILED = 20_000, 64, 128, 1e10
 # A round gained if it took this much off the best time.
 _GAIN = 0.01
-# The share of its stake that a task is hoped to gain in a round, while it is still gaining.
+# The share of its stake that a task is expected to gain in a round, while it is still gaining.
 _HOPE = 0.1
 # A limit is an estimate, so this share of a task's time always counts as open to gains.
 _LEAST_ROOM = 0.05

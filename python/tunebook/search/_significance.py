@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from statistics import correlation, fmean, median
 
-# A clear win is by this much, and in so many turns that luck would give it one time in ten.
+# A clear win has a ratio of times of at most 0.99, and a p-value in the sign test of at most 0.1.
 _CLEAR, _LUCK = 0.99, 0.1
 
 
@@ -40,7 +40,7 @@ def paired_ratio(a: Sequence[float], b: Sequence[float]) -> float:
 
 
 def clearly_beats(challenger: Sequence[float], incumbent: Sequence[float]) -> bool:
-    """Apply the sign test to samples that were taken in turns. No disturbance can sway it much."""
+    """Apply the sign test, which outliers hardly affect, to samples that were taken in turns."""
     wins = [x < y for x, y in zip(challenger, incumbent, strict=False)]
     as_good = sum(math.comb(len(wins), count) for count in range(sum(wins), len(wins) + 1))
     return as_good / 2 ** len(wins) <= _LUCK and paired_ratio(challenger, incumbent) <= _CLEAR

@@ -22,6 +22,7 @@ from tunebook._measure.jobs import (
 from tunebook._measure.worker.devices import Report
 from tunebook._measure.worker.failures import failure_of
 from tunebook._records.notes import trace_digest, trace_text
+from tunebook._schedules.backends import default_schedule
 from tunebook._tvm import meta_schedule, targets
 from tunebook._tvm.messages import reason
 from tunebook._tvm.upgrade import upgrade_trace
@@ -47,10 +48,12 @@ def build(job: Build, report: Report) -> Duplicate | Failure | None:
         meta_schedule.load_intrinsics(target)
         report(None)
     try:
-        if job.sketch is None or job.point is None:
+        if job.sketch is not None and job.point is not None:
+            sch = job.sketch.apply(mod, target, job.point)
+        elif job.trace is not None:
             sch = meta_schedule.replay(job.trace, mod, target)
         else:
-            sch = job.sketch.apply(mod, target, job.point)
+            sch = default_schedule(mod, target)
     except Exception as error:
         return failure_of(error, "invalid")
     trace, program = meta_schedule.trace_json(sch.trace), f"{tvm_ffi.structural_hash(sch.mod):x}"

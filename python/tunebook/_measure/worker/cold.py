@@ -5,14 +5,14 @@ its weights from the next part of an *arena* of that size. Their values do not a
 """
 
 import functools
+import math
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tvm
 
-from tunebook._measure.jobs import Subject
 from tunebook._runtime.arguments import Array
 from tunebook._runtime.inputs import random_array
 
@@ -32,33 +32,17 @@ class Arena:
         self._next = 0
 
     def rewind(self) -> None:
-        """Undo what builders have done to the caches, by reading all of it as a run would."""
+        """Read the whole arena, as a run would, since builders have replaced it in the caches."""
         if self.values.nbytes <= _CACHED_BYTES:
             self.values.view(np.uint8)[::_LINE_BYTES].max()
             self._next = 0
 
-    def take(self, like: Array) -> Any:
-        """Return the part that was used longest ago, as a tensor of this shape."""
-        start = self._next if self._next + like.size <= self.values.size else 0
-        line = _LINE_BYTES // self.values.itemsize
-        self._next = start + -(-like.size // line) * line
-        return tvm.runtime.from_dlpack(self.values[start : start + like.size].reshape(like.shape))
+    def take(self, shape: Sequence[int]) -> Any:
+        """Return the least recently used part, as a tensor of this shape."""
+        size, line = math.prod(shape), _LINE_BYTES // self.values.itemsize
+        start = self._next if self._next + size <= self.values.size else 0
+        self._next = start + -(-size // line) * line
+        return tvm.runtime.from_dlpack(self.values[start : start + size].reshape(tuple(shape)))
 
 
 arena_of = functools.lru_cache(maxsize=4)(Arena)
-
-
-def cold_arguments(
-    subject: Subject, arrays: Sequence[Array], tensors: Sequence[Any]
-) -> Callable[[], list[Any]]:
-    """Return a function that gives the arguments of the next call."""
-    arenas = {
-        place: arena_of(str(arrays[place].dtype), subject.working_set)
-        for place in subject.cold_arguments
-    }
-    for arena in set(arenas.values()):
-        arena.rewind()
-    return lambda: [
-        arenas[place].take(arrays[place]) if place in arenas else tensor
-        for place, tensor in enumerate(tensors)
-    ]

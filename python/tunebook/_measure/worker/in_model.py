@@ -15,8 +15,8 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from tunebook._compiler.build import build, substitute
-from tunebook._compiler.pipeline import finish_kernel
+from tunebook._compiler.build import build, scheduled
+from tunebook._compiler.kernels import Kernel
 from tunebook._measure import saved_model
 from tunebook._measure.jobs import Allow, InModel, PrepareModel, RaceInModel
 from tunebook._measure.worker.devices import Report
@@ -43,17 +43,17 @@ class _HollowModel:
 
     def __init__(self, path: str, tuned: frozenset[str], threads: int) -> None:
         saved, weights = saved_model.load(path)
-        target, mod = targets.resolve(saved.signature.target), saved.mod
+        target = targets.resolve(saved.signature.target)
         self.inputs = [*map(tvm.runtime.tensor, random_inputs(saved.signature)), *weights]
         #: The name of the kernel that each function is.
-        self._kernel_of: dict[str, str] = {}
-        for kernel, names in saved.kernels:
-            self._kernel_of |= dict.fromkeys(names, kernel.name)
+        self._kernel_of = {name: k.name for k in saved.kernels for name in k.functions[0]}
+
+        def schedule(kernel: Kernel) -> Any:
             if kernel.name in tuned:
-                substitute(mod, names, kernel.mod["main"].with_body(tirx.Evaluate(0)))
-            else:
-                func = default_schedule(kernel.mod, target).mod["main"]
-                substitute(mod, names, finish_kernel(func, target, saved.rewrite))
+                return kernel.mod["main"].with_body(tirx.Evaluate(0))
+            return default_schedule(kernel.mod, target).mod["main"]
+
+        mod = scheduled(saved.mod, saved.kernels, target, saved.rewrite, schedule)
         self._left_out = {name for name, kernel in self._kernel_of.items() if kernel in tuned}
         self._executable = build(mod, target, self._left_out)
         self.probes = Probes(target, threads)

@@ -1,6 +1,7 @@
-"""Measures the most arithmetic and reading that this machine does, which limit every kernel."""
+"""Measures this machine's peak arithmetic and memory bandwidth, which limit every kernel."""
 
 import functools
+import math
 import time
 from collections.abc import Callable
 from statistics import median
@@ -16,9 +17,9 @@ from tunebook._measure.jobs import Rates
 from tunebook._measure.worker.cold import Arena
 from tunebook._tvm.processor import cpu_of
 
-# A tile of so many rows and two vectors keeps every multiplier busy, and fits sixteen registers.
+# A tile of six rows by two vectors keeps every multiplier busy, and fits sixteen registers.
 _ROWS, _DEPTH, _TILES = 6, 160, 256
-# Each thread reads so many vectors at a step, and its own cache so many times over.
+# The vectors that a thread reads in each step, and its passes over its own cache.
 _VECTORS, _PASSES = 8, 16
 
 
@@ -37,7 +38,7 @@ class Probes:
         self._reader = functools.cache(self._make_reader)
 
     def flops(self) -> float:
-        """Return the rate of the moment. It takes a millisecond, and disturbs few caches."""
+        """Return the current rate. Measuring takes a millisecond, and evicts little."""
         return self._flops / min(self._multiply() for _ in range(4))
 
     def rates(self, flops: list[float], working_set: int) -> Rates:
@@ -54,12 +55,11 @@ class Probes:
             (self._threads, _VECTORS, lanes),
             lambda thread, i, j: te.sum(data[thread, step % rows, i, j], step),
         )
-        like = np.empty(shape, "float32")
-        read = self._timer([data], [Arena("float32", size).take(like)], sums)
-        return lambda: passes * like.nbytes / read()
+        read = self._timer([data], [Arena("float32", size).take(shape)], sums)
+        return lambda: passes * 4 * math.prod(shape) / read()
 
     def _timer(self, operands: list[Any], tensors: list[Any], sums: Any) -> Callable[[], float]:
-        """Build sums of the shape jobs x rows x columns, with each job's in registers."""
+        """Time a reduction to jobs x rows x columns, with each job's accumulators in registers."""
         sch = tvm.s_tir.Schedule(te.create_prim_func([*operands, sums]))
         (block,) = sch.get_child_blocks(sch.get_sblock("root"))
         jobs, rows, columns, steps = sch.get_loops(block)

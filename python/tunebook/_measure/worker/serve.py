@@ -9,7 +9,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from tunebook._measure.cutout_jobs import BuildCutout, RaceCutouts
 from tunebook._measure.jobs import (
     Build,
     CountThreads,
@@ -48,7 +47,7 @@ def serve(connection: Connection) -> None:
         except SetupError as error:
             value = error
         except Exception as error:  # whatever it was, it is this job's result
-            is_run = isinstance(job, Race | RaceInModel | RaceCutouts | CountThreads | RunModel)
+            is_run = isinstance(job, Race | RaceInModel | CountThreads | RunModel)
             kind = "run" if is_run else "upgrade" if isinstance(job, Upgrade) else "build"
             value = failure_of(error, kind)
         connection.send((True, value))
@@ -62,6 +61,8 @@ def _do(job: Any, threads: int, report: Report) -> Any:
             return build(job, report)
         case PackedBuild():
             return build(replace(pickle.loads(job.content), library=job.library), report)
+        case MakeReference() if job.calls:
+            return timer.reference_of(job.calls, job.subject).save(job.subject.reference)
         case MakeReference():
             return reference.make(workload_module(job.subject.workload)).save(job.subject.reference)
         case Upgrade():
@@ -78,14 +79,6 @@ def _do(job: Any, threads: int, report: Report) -> Any:
             from tunebook._measure.worker import in_model  # likewise
 
             return in_model.race(job, threads, report)
-        case BuildCutout():
-            from tunebook._measure.worker import cutouts  # likewise
-
-            return cutouts.build_cutout(job)
-        case RaceCutouts():
-            from tunebook._measure.worker import cutouts
-
-            return cutouts.race_cutouts(job, threads, report)
         case CountThreads():
             with devices.borrowed(job.tracker, 0, report) as session:
                 return devices.set_threads(session, None)
