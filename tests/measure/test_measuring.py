@@ -27,7 +27,7 @@ def test_each_fault_is_recorded_against_its_own_candidate_and_the_run_goes_on(tm
     others = set(psutil.Process().children(recursive=True))  # such as multiprocessing's tracker
     result, reasons = tune_with_faults(Faulty.FAULTS, tmp_path)
 
-    assert reasons.pop("writes nothing").startswith("wrong output: 1024 of 1024 values")
+    assert reasons.pop("writes nothing").startswith("wrong output: argument 2 is off by")
     assert reasons == {
         "none": None,
         "raises": "invalid: no such loop",
