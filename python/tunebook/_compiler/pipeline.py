@@ -33,6 +33,7 @@ from tunebook._compiler.passes.lower_take import lower_take
 from tunebook._compiler.passes.merge_kernels import merge_kernels
 from tunebook._compiler.passes.merge_projections import merge_projections
 from tunebook._compiler.passes.narrow_indices import narrow_indices
+from tunebook._compiler.passes.narrow_layers import narrow_layers
 from tunebook._compiler.passes.order_bindings import order_bindings
 from tunebook._compiler.passes.pack_blocks import pack_blocks
 from tunebook._compiler.passes.pack_integers import pack_integers
@@ -107,6 +108,7 @@ GRAPH_PASSES = (
     Pass("merge_projections", (merge_projections, *_TIDY)),
     *_carving(early=True),
     Pass("channels_last", (channels_last, *_TIDY, *_FOLD)),
+    Pass("narrow_layers", (narrow_layers, *_TIDY)),
     *_carving(early=False),
     Pass("pack_integers", (pack_integers, *_TIDY)),
     Pass("pack_weights", (pack_weights, *_TIDY)),

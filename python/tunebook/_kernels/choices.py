@@ -39,6 +39,10 @@ class Question:
     #: The variables of the pass's graph that the answer changes the making of. Measuring takes
     #: these, what lies between them, the copies before them and the element-wise work after them.
     variables: Sequence[Any]
+    #: A layer's number format changes its values, so that is chosen for each layer and not for each
+    #: site. Such a question has the layer's name and its multiply-adds.
+    layer: str = ""
+    work: float = 0
 
 
 #: Returns one of a question's options.
@@ -62,10 +66,12 @@ def by_rule(question: Question) -> str:
 
 
 def ask(site: Site, costs: Mapping[str, float], default: str, variables: Sequence[Any]) -> str:
+    return default if len(costs) == 1 else answer(Question(site, costs, default, variables))
+
+
+def answer(question: Question) -> str:
     """Return the option to take. Only the first step of a ``Pass`` may ask."""
-    if len(costs) == 1:
-        return default
-    return _answers.get(by_rule)(Question(site, costs, default, variables))
+    return _answers.get(by_rule)(question)
 
 
 def stored_number(site: Site, name: str) -> dict[str, int]:

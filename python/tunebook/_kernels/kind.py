@@ -18,6 +18,7 @@ from tvm.target import Target
 
 from tunebook._ir.analysis import Stage, constant
 from tunebook._ir.kernel_calls import ALONE
+from tunebook._kernels.layers import Layer, Surroundings
 from tunebook._kernels.sketch import Point, Sketch, fuse
 from tunebook._tvm.processor import Cpu
 
@@ -38,6 +39,11 @@ class Kind(Sketch):
     def carve(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         """Cut this kind's kernels out of a graph, where TVM's fusion would not make them."""
         return mod
+
+    @staticmethod
+    def layer(around: Surroundings, var: Any, call: Any) -> Layer | None:
+        """Return the layer that a call of the graph is, if this kind can run it in fewer bits."""
+        return None
 
     @classmethod
     def match(cls, func: tirx.PrimFunc, stages: list[Stage], cpu: Cpu) -> Sequence[Self]:

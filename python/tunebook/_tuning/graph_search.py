@@ -67,7 +67,7 @@ class GraphSearch:
                 _progress.info("preparing the model with the measured choices")
                 prepared = prepare_again(prepared, self._stored)
         asked = [asked for own in prepared.asked for asked in own]
-        self._stored.store_unmeasured(asked)
+        self._stored.store_unmeasured([each for each in asked if not each.question.layer])
         differs = any(each.answer != each.question.default for each in asked)
         unmeasured = self._at_sample_sizes(prepare_again(first, by_rule)) if differs else None
         return Graphs(self._at_sample_sizes(prepared), unmeasured, self._builder.warnings)
@@ -104,7 +104,11 @@ def _heavy_sites(prepared: Prepared) -> list[tuple[int, Asked]]:
         work = defaultdict[Site, float](float)
         for asked in own:
             # A question with no variables only reads an answer that an older release stored.
-            if (question := asked.question).variables and len(promising(question)) > 1:
+            if (
+                (question := asked.question).variables
+                and not question.layer
+                and len(promising(question)) > 1
+            ):
                 work[question.site] += question.costs[question.default]
                 first.setdefault(question.site, (number, asked))
         if heavy := [site for site in work if work[site] >= _LEAST_WORK]:

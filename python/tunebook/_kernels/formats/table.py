@@ -65,6 +65,10 @@ def _word_pairs(sums: Expr, data: Expr, weights: Expr) -> Expr:
     return sums + tirx.call_llvm_pure_intrin(str(sums.ty.dtype), name, data, words)
 
 
+def _word_dot(sums: Expr, data: Expr, weights: Expr) -> Expr:
+    return _intrinsic("llvm.x86.avx512.vpdpwssd.{}")(sums, data, weights.astype(str(data.ty.dtype)))
+
+
 def _byte_pairs(sums: Expr, data: Expr, weights: Expr) -> Expr:
     name = {16: "llvm.x86.avx512.pmaddubs.w.512", 8: "llvm.x86.avx2.pmadd.ub.sw"}[_lanes(sums)]
     pairs = tirx.call_llvm_pure_intrin(f"int16x{2 * _lanes(sums)}", name, data, weights)
@@ -88,7 +92,17 @@ INT8 = (
     Format("int8", "int16", "int8", 2, _word_pairs, 2, _X86, spare_registers=1),
     Format("int8", "int16", "int8", rate=2),
 )
-FORMATS = (FLOAT32, FLOAT16_WEIGHTS, BFLOAT16_WEIGHTS, BLOCK_WEIGHTS, *INT8)
+#: Those for data of 16 bits, with weights of 16 or of 8.
+INT16 = tuple(
+    format
+    for name, weights in (("int16", "int16"), ("int8 weights", "int8"))
+    for format in (
+        Format(name, "int16", weights, 2, _word_dot, 2, _VNNI),
+        Format(name, "int16", weights, 2, _word_pairs, 2, _X86, spare_registers=1),
+        Format(name, "int16", weights),
+    )
+)
+FORMATS = (FLOAT32, FLOAT16_WEIGHTS, BFLOAT16_WEIGHTS, BLOCK_WEIGHTS, *INT8, *INT16)
 
 
 def format_of(stage: Stage, cpu: Cpu) -> Format:
