@@ -12,6 +12,8 @@ from tunebook._ir.analysis import constant, find
 from tunebook._ir.calls import array_of, graphs, op_name
 from tunebook._ir.statements import as_expr, substituted
 
+_SIZE_FROM_DATA = 256
+
 
 class Flow:
     """Only dataflow variables are followed, so a pattern never reaches into another block."""
@@ -84,6 +86,14 @@ def likely_shape(mod: tvm.IRModule, tensor: Any) -> list[int] | None:
     """Return a tensor's sizes when those of the inputs are in the middle of their ranges."""
     shape = shape_at(tensor, {name: likely_size(*ends) for name, ends in bounds_of(mod).items()})
     return shape and [max(size, 1) for size in shape]
+
+
+def guessed_shape(mod: tvm.IRModule, tensor: Any) -> list[int]:
+    """As ``likely_shape``, with a guess for each size that depends on the data."""
+    sizes = [as_expr(size) for size in sizes_of(tensor) or ()]
+    dims = {str(var.name): _SIZE_FROM_DATA for var in find(sizes, tvm.ir.Var)}
+    dims |= {name: likely_size(*ends) for name, ends in bounds_of(mod).items()}
+    return [max(size_at(size, dims) or 1, 1) for size in sizes]
 
 
 def shape_at(tensor: Any, dims: Mapping[str, int]) -> list[int] | None:

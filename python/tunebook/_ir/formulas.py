@@ -22,6 +22,10 @@ class Formula:
     block: Any
 
     @property
+    def name(self) -> str:
+        return str(self.block.name_hint)
+
+    @property
     def buffer(self) -> Any:
         return self.block.body.buffer
 

@@ -126,11 +126,16 @@ def prefetch(load: Expr) -> None:
     T.evaluate(tirx.call_intrin("void", "tirx.prefetch", *arguments))
 
 
-def scratch(shape: Sequence[int], dtype: str) -> Any:
-    """Return a thread's own buffer. If its indices are constant, LLVM keeps it in registers."""
+def scratch(shape: Sequence[Any], dtype: str, *, is_shared: bool = False) -> Any:
+    """Return a thread's own buffer. If its indices are constant, LLVM keeps it in registers.
+
+    One that ``is_shared`` may also be used by the parallel loops that follow.
+    """
     sizes = [as_expr(size) for size in shape]
     is_small = math.prod(getattr(size, "value", math.inf) for size in sizes) <= _MOST_LOCAL
-    return T.alloc_buffer(sizes, dtype, scope="local" if is_small else "global", layout=None)
+    return T.alloc_buffer(
+        sizes, dtype, scope="local" if is_small and not is_shared else "global", layout=None
+    )
 
 
 def transpose(lanes: int, load: Callable[[Expr, Expr], Expr], put: Callable[..., None]) -> None:

@@ -4,27 +4,30 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from tunebook._ir.analysis import Stage, find
+from tunebook._ir.analysis import Stage, describe, find, heaviest_reduction
 from tunebook._ir.extremes import start_at_infinity
 from tunebook._ir.lowering import HANDWRITTEN
 from tunebook._ir.statements import writing
 from tunebook._kernels.attention.attention import Attention
 from tunebook._kernels.dense.panels import Panels
+from tunebook._kernels.formats.table import FLOAT32, format_of
 from tunebook._kernels.kind import POINT, Kind, settings_of
 from tunebook._kernels.recurrent import Recurrent
+from tunebook._kernels.rounding.rounding import Rounding
 from tunebook._kernels.rows.lines import Lines
 from tunebook._kernels.rows.rows import Rows
 from tunebook._kernels.sketch import Sketch
 from tunebook._kernels.tiles.tiles import Tiles
 from tunebook._kernels.transpose import Transpose
 from tunebook._kernels.winograd.winograd import Winograd
-from tunebook._tvm.processor import cpu_of
+from tunebook._tvm.processor import Cpu, cpu_of
 
 #: Where several match a kernel, the first gives its default, unless a later one ``leads``.
 KINDS: tuple[type[Kind], ...] = (
     Attention,
     Winograd,
     Recurrent,
+    Rounding,
     Transpose,
     Tiles,
     Panels,
@@ -39,6 +42,14 @@ def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> l
     if name := settings_of(func).get("kind"):
         return [*_BY_NAME[name].match(func, stages or [], cpu)] if name in _BY_NAME else []
     return [sketch for kind in KINDS if stages for sketch in kind.match(func, stages, cpu)]
+
+
+def format_name(func: tirx.PrimFunc, cpu: Cpu) -> str:
+    """Return the number format of an unscheduled kernel's heaviest arithmetic."""
+    anchor = heaviest_reduction(describe(func) or [])
+    return str(
+        settings_of(func).get("format") or (format_of(anchor, cpu) if anchor else FLOAT32).name
+    )
 
 
 def write_loops(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:

@@ -1,12 +1,12 @@
 """Lets a kernel read through the slices, joins, pads and enlargements that made its input."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tvm
-from tvm import tirx
+from tvm import te, tirx
 
 from tunebook._ir.analysis import constant
 from tunebook._ir.calls import op_name, shape_of
@@ -21,6 +21,38 @@ class Operand:
     sources: list[Any]
     #: Takes something that can be indexed for each source, and an index. Returns that element.
     element: Callable[[Mapping[Any, Any], list[Expr]], Expr]
+
+    def as_stage(self, tensor: Any) -> tuple[te.Tensor, list[te.Tensor]]:
+        """Return a stage named "source" that makes ``tensor``, and a parameter for each source."""
+
+        def shape(of: Any) -> list[Expr]:
+            return [as_expr(size) for size in sizes_of(of) or ()]
+
+        held = {
+            x: te.placeholder(shape(x), "float32", f"in{n}") for n, x in enumerate(self.sources)
+        }
+        stage = te.compute(shape(tensor), lambda *at: self.element(held, list(at)), "source")
+        return stage, list(held.values())
+
+
+def padded(
+    element: Callable[[list[Expr]], Expr],
+    shape: Sequence[Any],
+    padding: Sequence[int],
+    filler: Expr,
+) -> te.Tensor:
+    """Return an image with channels last, inside a border."""
+    rank = len(padding) // 2
+    before, after = [0, *padding[:rank], 0], [0, *padding[rank:], 0]
+
+    def inside(*at: Any) -> Any:
+        moved = [i - width for i, width in zip(at, before, strict=True)]
+        tests = [tirx.all(moved[a] >= 0, moved[a] < shape[a]) for a in range(1, rank + 1)]
+        value = element(moved)
+        return tirx.if_then_else(tirx.all(*tests), value, filler) if any(padding) else value
+
+    sizes = [as_expr(size + (a + b)) for size, a, b in zip(shape, before, after, strict=True)]
+    return te.compute(sizes, inside, "padded")
 
 
 def as_it_is(tensor: Any) -> Operand:

@@ -25,6 +25,8 @@ class Cpu:
     products: str = ""
     #: Whether it can turn a vector of float16 into float32.
     has_float16: bool = False
+    #: Whether it multiplies half as many vectors of integers in a cycle as of floats.
+    has_one_multiplier: bool = False
 
     def lanes(self, item_bytes: int) -> int:
         return max(1, self.vector_bytes // item_bytes)
@@ -42,6 +44,7 @@ _PRODUCTS = {
     "avx": ("avxvnni", "avx2"),
     "neon": ("i8mm", "dotprod"),
 }
+_ONE_MULTIPLIER = ("haswell", "broadwell", "znver1", "znver2")
 
 
 def cpu_of(target: Target) -> Cpu:
@@ -49,7 +52,7 @@ def cpu_of(target: Target) -> Cpu:
     for feature, sizes in _FAMILIES.items():
         if has_feature(target, feature):
             sets = (name for name in _PRODUCTS[feature] if has_feature(target, name))
-            return Cpu(
-                *sizes, cores, next(sets, ""), feature == "neon" or has_feature(target, "f16c")
-            )
+            has_float16 = feature == "neon" or has_feature(target, "f16c")
+            has_one_multiplier = str(target.attrs.get("mcpu")) in _ONE_MULTIPLIER
+            return Cpu(*sizes, cores, next(sets, ""), has_float16, has_one_multiplier)
     return Cpu(16, 16, 32 * _KIB, 256 * _KIB, cores)

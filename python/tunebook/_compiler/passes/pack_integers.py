@@ -30,6 +30,7 @@ from tunebook._ir.statements import Expr, as_expr, scalar
 from tunebook._kernels.dense import operators
 from tunebook._kernels.dense.operators import LAYOUTS, Window
 from tunebook._kernels.formats.integers import integer_weights
+from tunebook._kernels.operands import padded
 from tunebook._tvm.processor import Cpu, cpu_of
 
 # Every whole number up to this is a float32.
@@ -250,4 +251,4 @@ class _Product:
             return te.compute(shape, lambda *at: element(list(at)), "staged")
         origin = [as_expr(0)] * len(shape)
         filler = converted(zero_at(origin), origin) if dtype in BYTES else scalar(0, dtype)
-        return operators.padded(element, shape, self.window.padding, filler)
+        return padded(element, shape, self.window.padding, filler)

@@ -26,21 +26,13 @@ from tunebook._kernels.dense import operators
 from tunebook._kernels.dense.operators import LAYOUTS, Window, is_packable
 from tunebook._kernels.formats import halves
 from tunebook._kernels.formats.packing import Packed, pack
-from tunebook._kernels.operands import chosen_operand
+from tunebook._kernels.operands import chosen_operand, padded
 from tunebook._tvm.processor import Cpu, cpu_of
-
-
-def _is_matmul(call: Any) -> bool:
-    if op_name(call) != "matmul" or not is_packable(call):
-        return False
-    data, weights = (shape_of(arg) or [] for arg in call.args)
-    is_one_matrix = 2 <= len(weights) <= max(len(data), 2) and set(weights[:-2]) <= {1}
-    return is_one_matrix and data[-1] == weights[-2]
 
 
 def pack_weights(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     cpu, flow = cpu_of(target), Flow(mod)
-    matrices = [call.args[1] for call in calls(mod) if _is_matmul(call)]
+    matrices = [call.args[1] for call in calls(mod) if operators.is_dense_matmul(call)]
 
     @functools.cache  # the steps of an unrolled loop share their weights
     def pack_matrix(matrix: Any) -> Packed:
@@ -48,7 +40,7 @@ def pack_weights(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         return _packed(weights.reshape(weights.shape[-2:]).T, cpu)
 
     def rule(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
-        if _is_matmul(call):
+        if operators.is_dense_matmul(call):
             return _matmul(builder, call.args[0], pack_matrix(call.args[1]))
         if op_name(call) in LAYOUTS and is_packable(call):
             return _convolution(builder, var, call, cpu, mod, flow)
@@ -119,7 +111,7 @@ def _convolution(
         image, held = tensors[0], dict(zip(operand.sources, tensors, strict=False))
         if call.args[0] not in held:
             element = functools.partial(operand.element, held)
-            image = operators.padded(element, sizes, padding, scalar(0, "float32"))
+            image = padded(element, sizes, padding, scalar(0, "float32"))
         elif any(padding):
             before, after = (0, *padding[:rank], 0), (0, *padding[rank:], 0)
             image = topi.nn.pad(image, before, after, name="padded")

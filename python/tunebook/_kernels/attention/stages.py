@@ -68,7 +68,7 @@ class Stages:
 
     def __init__(self, func: tirx.PrimFunc) -> None:
         formulas, settings = formulas_of(func), settings_of(func)
-        self.by_name = {str(formula.block.name_hint): formula for formula in formulas}
+        self.by_name = {formula.name: formula for formula in formulas}
         self.result = formulas[-1]
         self.heads, self.queries, self.keys, size = self.by_name["scores"].extents(range(4))
         self.size, self.value_size = constant(size) or 0, self.by_name["sums"].stage.size([2])

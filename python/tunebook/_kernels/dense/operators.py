@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tvm import te, tirx
+from tvm import te
 
 from tunebook._ir.calls import Array, dtype_of, is_weights, op_name, shape_of
 from tunebook._ir.statements import Expr, as_expr
@@ -67,24 +67,12 @@ def is_packable(call: Any) -> bool:
     )
 
 
-def padded(
-    element: Callable[[list[Expr]], Expr],
-    shape: Sequence[Any],
-    padding: Sequence[int],
-    filler: Expr,
-) -> te.Tensor:
-    """Return an image with channels last, inside a border."""
-    rank = len(padding) // 2
-    before, after = [0, *padding[:rank], 0], [0, *padding[rank:], 0]
-
-    def inside(*at: Any) -> Any:
-        moved = [i - width for i, width in zip(at, before, strict=True)]
-        tests = [tirx.all(moved[a] >= 0, moved[a] < shape[a]) for a in range(1, rank + 1)]
-        value = element(moved)
-        return tirx.if_then_else(tirx.all(*tests), value, filler) if any(padding) else value
-
-    sizes = [as_expr(size + (a + b)) for size, a, b in zip(shape, before, after, strict=True)]
-    return te.compute(sizes, inside, "padded")
+def is_dense_matmul(call: Any) -> bool:
+    if op_name(call) != "matmul" or not is_packable(call):
+        return False
+    data, weights = (shape_of(arg) or [] for arg in call.args)
+    is_one_matrix = 2 <= len(weights) <= max(len(data), 2) and set(weights[:-2]) <= {1}
+    return is_one_matrix and data[-1] == weights[-2]
 
 
 def _depth(packed: Packed, name: str) -> tuple[list[Any], Expr]:

@@ -22,8 +22,10 @@ from tvm.target import Target
 from tunebook._ir.analysis import Stage
 from tunebook._kernels import register_tile
 from tunebook._kernels.dense import writer
+from tunebook._kernels.dense.narrow import Dense
 from tunebook._kernels.dense.shape import PanelShape, panel_shape
 from tunebook._kernels.kind import Kind, spread_for_stock, varies
+from tunebook._kernels.layers import Layer, Surroundings
 from tunebook._kernels.rows.layout import is_worth_inlining
 from tunebook._kernels.sketch import Point, Sketch, at_most, divisors, fuse, nearest, try_inline
 from tunebook._kernels.tiles.cost_model import SHORT_SUM
@@ -89,6 +91,11 @@ class Panels(Kind):
         shape = panel_shape(stages, cpu)
         is_suited = shape and (shape.is_packed or shape.is_channels_first or varies(func))
         return [cls(stages, shape, cpu)] if shape and is_suited else []
+
+    @staticmethod
+    def layer(around: Surroundings, var: Any, call: Any) -> Layer | None:
+        dense = Dense.of(around, call)
+        return dense.layer() if dense else None
 
     def allowed(self, point: Point) -> bool:
         rows, vectors, shape = point["rows"], point["vectors"], self.shape

@@ -30,9 +30,9 @@ def _narrowest(weights: Array, cpu: Cpu) -> tuple[Format, Array]:
     return BFLOAT16_WEIGHTS, (bits >> 16).astype("uint16")
 
 
-def narrowest(weights: Array, cpu: Cpu) -> tuple[Format, Array]:
+def narrowest(weights: Array, cpu: Cpu, least: int = _LEAST_WEIGHTS) -> tuple[Format, Array]:
     """Return the smallest float format that holds all the weights exactly, and them in its type."""
-    if weights.size < _LEAST_WEIGHTS or _narrowest(weights.flat[:256], cpu)[0] is FLOAT32:
+    if weights.size < least or _narrowest(weights.flat[:256], cpu)[0] is FLOAT32:
         return FLOAT32, weights
     return _narrowest(weights, cpu)
 

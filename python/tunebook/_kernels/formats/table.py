@@ -89,8 +89,6 @@ INT8 = (
     Format("int8", "uint8", "int8", 4, _intrinsic("llvm.aarch64.neon.usdot"), 4, ("i8mm",)),
     Format("int8", "int8", "int8", 4, _intrinsic("llvm.aarch64.neon.sdot"), 4, ("i8mm", "dotprod")),
     Format("int8", "uint8", "int8", 4, _byte_pairs, 2.7, _X86, saturates=True, spare_registers=2),
-    Format("int8", "int16", "int8", 2, _word_pairs, 2, _X86, spare_registers=1),
-    Format("int8", "int16", "int8", rate=2),
 )
 #: Those for data of 16 bits, with weights of 16 or of 8.
 INT16 = tuple(
@@ -103,6 +101,22 @@ INT16 = tuple(
     )
 )
 FORMATS = (FLOAT32, FLOAT16_WEIGHTS, BFLOAT16_WEIGHTS, BLOCK_WEIGHTS, *INT8, *INT16)
+
+
+def named(name: str, cpu: Cpu) -> Format | None:
+    """Return a processor's fastest way to run one of a plan's formats, if it has one."""
+    return next((own for own in FORMATS if own.name == name and own.runs_on(cpu)), None)
+
+
+def gain(format: Format, cpu: Cpu) -> float:
+    """Return the speed that a large matmul keeps up in a format, over that of float32."""
+    if format.instruction is None:
+        return 1 if format.data == "float32" else 0.6
+    if format.spare_registers == 0:  # one instruction does all
+        return 0.95 * format.rate
+    # The sums take instructions of their own, which compete with the multiplications.
+    sustained = {"avx2": (1.35, 1.65), "avx512bw": (1.12, 1.6)}[cpu.products][format.group == 4]
+    return sustained / (1.5 if cpu.has_one_multiplier else 1)
 
 
 def format_of(stage: Stage, cpu: Cpu) -> Format:

@@ -14,6 +14,7 @@ from tunebook._comparing import compare
 from tunebook._compiler.inputs import index_limit, written_params
 from tunebook._ir.analysis import constant, describe, find
 from tunebook._ir.lowering import build_kernels
+from tunebook._kernels.kind import settings_of
 from tunebook._runtime.arguments import Array
 from tunebook._runtime.dtypes import numpy_dtype
 from tunebook._runtime.inputs import random_array
@@ -56,7 +57,10 @@ class ReferenceData:
     def mismatch(self, place: int, found: Array) -> str | None:
         """Describe how an output is wrong, or return None if it is right."""
         # The tolerance is a bound on the rounding of the largest sums, so parts get no less.
-        cause = compare(found, self.expected[place], self.tolerance, least_scale=1).mismatch
+        expected = self.expected[place]
+        cause = compare(
+            found.astype(expected.dtype, copy=False), expected, self.tolerance, least_scale=1
+        ).mismatch
         return f"argument {place} {cause}" if cause else None
 
 
@@ -84,6 +88,10 @@ def make(mod: tvm.IRModule) -> ReferenceData:
         expected = {place: tensors[place].numpy() for place in outputs}
         if all(np.isfinite(output).all() for output in expected.values()):
             break
+    if tolerance := settings_of(func).get("tolerance"):
+        # It rounds its data to whole numbers, and a value near a half may go either way.
+        floats = {place: output.astype("float32") for place, output in expected.items()}
+        return ReferenceData(arguments, floats, tolerance)
     return ReferenceData(arguments, expected, _tolerance(func))
 
 

@@ -1,0 +1,1 @@
+"""Scales float32 data to whole numbers in each call, for layers that take fewer bits."""
