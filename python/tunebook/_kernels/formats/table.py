@@ -66,7 +66,9 @@ def _word_pairs(sums: Expr, data: Expr, weights: Expr) -> Expr:
 
 
 def _word_dot(sums: Expr, data: Expr, weights: Expr) -> Expr:
-    return _intrinsic("llvm.x86.avx512.vpdpwssd.{}")(sums, data, weights.astype(str(data.ty.dtype)))
+    """No sum saturates. LLVM would split the plain form in two, and spill a register tile."""
+    words = weights.astype(str(data.ty.dtype))
+    return _intrinsic("llvm.x86.avx512.vpdpwssds.{}")(sums, data, words)
 
 
 def _byte_pairs(sums: Expr, data: Expr, weights: Expr) -> Expr:
