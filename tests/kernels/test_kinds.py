@@ -8,34 +8,19 @@ import onnx
 import pytest
 import tvm
 import tvm_ffi
+from kernel_support import BY_NAME, assert_gives_reference, attention, recurrent
 from onnx_support import Builder, assert_agrees
-from tvm_support import HOST, invoke, on_two_threads, stock_database
+from tvm_support import HOST, invoke, stock_database
 
 import tunebook
 from tunebook._compiler.prepared import prepare_all
 from tunebook._dispatch.graph_choices import GraphChoices
 from tunebook._ir.lowering import build_kernels
-from tunebook._kernels.kinds import KINDS
-from tunebook._measure.worker import reference
 from tunebook._schedules.gpu.sequential import bind_sequential
-
-
-def attention(g):
-    query, key, value = (g.input(2, "n", 3, 16) for _ in range(3))
-    turned = (g.Transpose(x, perm=p) for x, p in ((query, [0, 2, 1, 3]), (key, [0, 2, 3, 1])))
-    weights = g.Softmax(g.Add(g.MatMul(*turned), g.input("n", "n")))
-    return g.Transpose(g.MatMul(weights, g.Transpose(value, perm=[0, 2, 1, 3])), perm=[0, 2, 1, 3])
 
 
 def winograd(g):
     return g.Conv(g.input(1, 16, "n", 21), g.weights(48, 16, 3, 3, scale=0.1), pads=[1, 0, 1, 2])
-
-
-def recurrent(g, operator="GRU", gates=3):
-    weights = (g.weights(2, gates * 40, size, scale=0.2) for size in (8, 40))
-    bias, lengths = g.weights(2, gates * 80), g.indices(6, below=3, dtype="int32")
-    settings = {"hidden_size": 40, "direction": "bidirectional", "outputs": 2}
-    return g.node(operator, g.input("n", 6, 8), *weights, bias, lengths, **settings)
 
 
 def transpose(g):
@@ -43,7 +28,6 @@ def transpose(g):
 
 
 GRAPHS = {build.__name__: build for build in (attention, winograd, recurrent, transpose)}
-BY_NAME = {kind.name: kind for kind in KINDS}
 
 
 @pytest.fixture(autouse=True)
@@ -95,13 +79,6 @@ def test_its_records_serve_compile_and_another_size_and_are_right_in_stock_tvm(n
     schedule = tvm.s_tir.Schedule(record.workload.mod)
     record.trace.apply_to_schedule(schedule, remove_postproc=False)
     assert_gives_reference(tvm.tirx.build(schedule.mod, HOST), record.workload.mod)
-
-
-def assert_gives_reference(built, mod):
-    case = reference.make(mod)
-    tensors = [tvm.runtime.tensor(argument) for argument in case.arguments]
-    on_two_threads(built, *tensors)
-    assert not any(case.mismatch(place, tensors[place].numpy()) for place in case.expected)
 
 
 def test_kernels_with_dependent_steps_get_threads_for_a_gpu():

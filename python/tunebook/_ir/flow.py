@@ -90,10 +90,13 @@ def likely_shape(mod: tvm.IRModule, tensor: Any) -> list[int] | None:
 
 def guessed_shape(mod: tvm.IRModule, tensor: Any) -> list[int]:
     """As ``likely_shape``, with a guess for each size that depends on the data."""
-    sizes = [as_expr(size) for size in sizes_of(tensor) or ()]
-    dims = {str(var.name): _SIZE_FROM_DATA for var in find(sizes, tvm.ir.Var)}
+    return [guessed_size(mod, as_expr(size)) for size in sizes_of(tensor) or ()]
+
+
+def guessed_size(mod: tvm.IRModule, size: Any) -> int:
+    dims = {str(var.name): _SIZE_FROM_DATA for var in find(size, tvm.ir.Var)}
     dims |= {name: likely_size(*ends) for name, ends in bounds_of(mod).items()}
-    return [max(size_at(size, dims) or 1, 1) for size in sizes]
+    return max(size_at(size, dims) or 1, 1)
 
 
 def shape_at(tensor: Any, dims: Mapping[str, int]) -> list[int] | None:

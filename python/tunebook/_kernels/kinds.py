@@ -12,7 +12,7 @@ from tunebook._kernels.attention.attention import Attention
 from tunebook._kernels.dense.panels import Panels
 from tunebook._kernels.formats.table import FLOAT32, format_of
 from tunebook._kernels.kind import POINT, Kind, settings_of
-from tunebook._kernels.recurrent import Recurrent
+from tunebook._kernels.recurrent.recurrent import Recurrent
 from tunebook._kernels.rounding.rounding import Rounding
 from tunebook._kernels.rows.lines import Lines
 from tunebook._kernels.rows.rows import Rows

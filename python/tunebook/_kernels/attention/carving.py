@@ -47,7 +47,7 @@ _RESHAPES = ("reshape", "expand_dims", "squeeze")
 # A job keeps a head's queries and results on its stack.
 _LARGEST_HEAD = 512
 # What a score's share of the softmax costs, in multiply-adds.
-_SOFTMAX = 32
+SOFTMAX = 32
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def _settings(mod: tvm.IRModule, match: _Match, cpu: Cpu) -> dict[str, Any] | No
         return settings
     # With few queries, the time goes into reading the keys and values.
     scores = math.prod(site.sizes[:-2]) * max(site.sizes[-2], cpu.lanes(4)) * site.sizes[-1]
-    costs = dict.fromkeys(("fused", "apart"), scores * (size + value_size + _SOFTMAX))
+    costs = dict.fromkeys(("fused", "apart"), scores * (size + value_size + SOFTMAX))
     if ask(site, costs, "fused", [match.scores, match.result]) == "apart":
         return None
     return settings | stored_number(site, "vectors")

@@ -85,6 +85,7 @@ class Head:
     """One head's matrices. Making it writes statements that find where those start."""
 
     def __init__(self, stages: Stages, number: Expr) -> None:
+        self.number = number
         self._stages, names = stages, ("query", "key", "value", "adjusted")
         #: By query and entry, by entry and key, and by key and entry.
         self.query, self.key, self.value, self._adjusted = (

@@ -4,6 +4,7 @@ A job takes one head and a few vectors of queries, with a query in each lane. Ke
 only ever broadcast, so they are read where they lie, and the softmax needs no sum across lanes.
 """
 
+import abc
 import math
 from collections.abc import Callable
 from typing import Any
@@ -35,27 +36,65 @@ _LINE = 16  # elements in a line of the cache
 
 
 def write(stages: Stages, kind: str, point: Point, cpu: Cpu) -> None:
+    write_jobs(stages, kind, point, cpu, _FloatJob)
+
+
+def write_jobs(
+    stages: Stages, kind: str, point: Point, cpu: Cpu, job_of: Callable[..., "Job"]
+) -> None:
     width = point["vectors"] * cpu.lanes(4)
     groups = ceiling(stages.queries, width)
     with loop(stages.heads * groups, kind) as job:
         head, group = map(held, coordinates(job, [stages.heads, groups]))
-        _Job(stages, Head(stages, head), group * width, point, cpu).write()
+        job_of(stages, Head(stages, head), group * width, point, cpu).write()
 
 
-class _Job:
-    """One head, and the queries from ``first`` on. Its buffers have a query in each lane."""
+def load_transposed(
+    buffer: Any, size: int, vectors: int, lanes: int, load: Callable[[Expr, Expr], Expr]
+) -> None:
+    """Set ``buffer[entry, row] = load(row, entry)``, for some vectors of rows."""
+    whole = size // lanes * lanes
+    with loop(vectors) as vector:
+        left = vector * lanes
+        with loop(whole // lanes) as square:
+            top = square * lanes
+            transpose(
+                lanes,
+                lambda row, entry: load(left + row, top + entry),
+                lambda entry, row, value: store(buffer, (top + entry, left + row), value),
+            )
+        with loop(size - whole) as entry, loop(lanes, "vectorized") as row:
+            store(buffer, (whole + entry, left + row), load(left + row, whole + entry))
+
+
+class Job(abc.ABC):
+    """One head, and the queries from ``first`` on. Its buffers have a query in each lane.
+
+    A subclass writes the two matmuls and the weights between them, in its own number format.
+    """
 
     def __init__(self, stages: Stages, head: Head, first: Expr, point: Point, cpu: Cpu) -> None:
         self.stages, self.head, self.first, self.cpu = stages, head, first, cpu
         self.rows, self.vectors, self.lanes = point["rows"], point["vectors"], cpu.lanes(4)
-        self.block, self.prefetches = point["keys"], point["prefetch"]
+        self.block = point["keys"]
         self.count = held(tirx.min(stages.queries - first, self.vectors * self.lanes))
         self.queries, self.results = self.by_query(stages.size), self.by_query(stages.value_size)
         self.scores = self.by_query(self.block + self.rows)
-        self.values = scratch([self.block, stages.value_size], "float32")
         # For each query: its highest score so far, the sum of its weights on that scale, and by
         # how much the last block lowered the weights before it.
         self.highest, self.total, self.decay = (self.by_query() for _ in range(3))
+
+    @abc.abstractmethod
+    def write_scores(self, start: Expr, count: Expr) -> None:
+        """Fill ``scores`` for the block of ``count`` keys from ``start`` on."""
+
+    @abc.abstractmethod
+    def weigh(self, start: Expr, count: Expr, shifts: Any, total: Any) -> None:
+        """Make the weights ``exp(scores - shifts)``, and add them to ``total``."""
+
+    @abc.abstractmethod
+    def add_values(self, start: Expr, count: Expr, first: Expr, rows: int) -> None:
+        """Decay ``rows`` entries of the results, and add the block's weighted values to them."""
 
     def by_query(self, *shape: int) -> Any:
         return scratch([*shape, self.vectors * self.lanes], "float32")
@@ -95,31 +134,22 @@ class _Job:
             self.across(lambda q: normalize(entry, q))
         self.store_results()
 
-    def squares(self, size: int) -> int:
-        """Count the squares of entries that are transposed in registers. The rest go singly."""
-        return 0 if is_equal(self.stages.queries, 1) else size // self.lanes
-
     def load_queries(self) -> None:
         """The lanes past the last query repeat it."""
-        size, lanes = self.stages.size, self.lanes
-        whole = self.squares(size) * lanes
 
         def load(q: Expr, entry: Expr) -> Expr:
             return self.head.query(self.first + tirx.min(q, self.count - 1), entry)
 
-        with loop(self.vectors) as vector, loop(whole // lanes) as square:
-            left, top = vector * lanes, square * lanes
-            transpose(
-                lanes,
-                lambda q, entry: load(left + q, top + entry),
-                lambda entry, q, value: store(self.queries, (top + entry, left + q), value),
-            )
-        with loop(size - whole) as entry:
-            self.across(lambda q: store(self.queries, (whole + entry, q), load(q, whole + entry)))
+        if is_equal(self.stages.queries, 1):
+            with loop(self.stages.size) as entry:
+                self.across(lambda q: store(self.queries, (entry, q), load(q, entry)))
+        else:
+            load_transposed(self.queries, self.stages.size, self.vectors, self.lanes, load)
 
     def store_results(self) -> None:
         size, lanes = self.stages.value_size, self.lanes
-        whole = self.squares(size) * lanes
+        # Whole squares are transposed in registers, and the other entries go singly.
+        whole = 0 if is_equal(self.stages.queries, 1) else size // lanes * lanes
         with loop(self.vectors) as vector, loop(whole // lanes) as square:
             left, top = vector * lanes, square * lanes
             # The lanes past the last query may have met other masks, so they must not be stored.
@@ -133,26 +163,6 @@ class _Job:
                 self.head.put(self.first + left + q, top + entry, rows[q, entry])
         with loop(self.count) as q, loop(size - whole) as entry:
             self.head.put(self.first + q, whole + entry, self.results[whole + entry, q])
-
-    def tile(self, rows: int) -> RegisterTile:
-        return RegisterTile(rows, self.vectors, self.lanes, self.cpu)
-
-    def write_scores(self, start: Expr, count: Expr) -> None:
-        rows = self.rows
-        with loop(ceiling(count, rows)) as number:
-            top = number * rows
-            # A key past the last is taken to be the last, and its scores are never read.
-            keys = [held(start + tirx.min(top + row, count - 1)) for row in range(rows)]
-            tile = self.tile(rows)
-            tile.fill(lambda *_: 0)
-            with loop(self.stages.size) as entry:
-                tile.multiply_add(
-                    lambda row, _: self.head.key(entry, keys[row]),
-                    lambda *at: self.queries[entry, self.query(*at)],
-                )
-            tile.drain(
-                lambda row, v, n, acc: store(self.scores, (top + row, self.query(v, n)), acc)
-            )
 
     def write_weights(self, start: Expr, count: Expr) -> None:
         scores, (highest, shifts, total) = self.scores, (self.by_query() for _ in range(3))
@@ -176,19 +186,58 @@ class _Job:
             store(self.highest, q, highest[q])
             store(total, q, self.total[q] * self.decay[q])
 
-        def weigh(key: Expr, q: Expr) -> None:
-            store(scores, (key, q), tirx.exp(scores[key, q] - shifts[q]))
-            store(total, q, total[q] + scores[key, q])
-
         self.across(lambda q: store(highest, q, self.highest[q]))
         with loop(count) as key:
             adjust(key)
         self.across(rescale)
+        self.weigh(start, count, shifts, total)
+        self.across(lambda q: store(self.total, q, total[q]))
+
+    def write_results(self, start: Expr, count: Expr) -> None:
+        size = self.stages.value_size
+        rows = next((n for n in range(self.rows, 3, -1) if size % n == 0), min(self.rows, size))
+        with loop(size // rows) as tile:
+            self.add_values(start, count, tile * rows, rows)
+        if size % rows:
+            with loop(1):
+                self.add_values(start, count, as_expr(size - size % rows), size % rows)
+
+
+class _FloatJob(Job):
+    def __init__(self, stages: Stages, head: Head, first: Expr, point: Point, cpu: Cpu) -> None:
+        super().__init__(stages, head, first, point, cpu)
+        self.values = scratch([self.block, stages.value_size], "float32")
+        self.prefetches = point["prefetch"]
+
+    def tile(self, rows: int) -> RegisterTile:
+        return RegisterTile(rows, self.vectors, self.lanes, self.cpu)
+
+    def write_scores(self, start: Expr, count: Expr) -> None:
+        rows = self.rows
+        with loop(ceiling(count, rows)) as number:
+            top = number * rows
+            # A key past the last is taken to be the last, and its scores are never read.
+            keys = [held(start + tirx.min(top + row, count - 1)) for row in range(rows)]
+            tile = self.tile(rows)
+            tile.fill(lambda *_: 0)
+            with loop(self.stages.size) as entry:
+                tile.multiply_add(
+                    lambda row, _: self.head.key(entry, keys[row]),
+                    lambda *at: self.queries[entry, self.query(*at)],
+                )
+            tile.drain(
+                lambda row, v, n, acc: store(self.scores, (top + row, self.query(v, n)), acc)
+            )
+
+    def weigh(self, start: Expr, count: Expr, shifts: Any, total: Any) -> None:
+        def weigh(key: Expr, q: Expr) -> None:
+            store(self.scores, (key, q), tirx.exp(self.scores[key, q] - shifts[q]))
+            store(total, q, total[q] + self.scores[key, q])
+
         with loop(count) as key:
             self.across(lambda q: weigh(key, q))
             if self.prefetches:
                 self.fetch(tirx.min(start + key + self.block, self.stages.keys - 1))
-        self.across(lambda q: store(self.total, q, total[q]))
 
     def fetch(self, key: Expr) -> None:
         """Keys lie too far apart for the processor to fetch the next block's by itself."""
@@ -198,23 +247,16 @@ class _Job:
             prefetch(self.head.value(key, as_expr(entry)))
 
     def write_results(self, start: Expr, count: Expr) -> None:
-        size = self.stages.value_size
         # Where they lie, the values of a block would crowd into a few sets of the cache.
         with loop(count) as key:
             in_vectors(
-                size,
+                self.stages.value_size,
                 self.lanes,
                 lambda e: store(self.values, (key, e), self.head.value(start + key, e)),
             )
-        rows = next((n for n in range(self.rows, 3, -1) if size % n == 0), min(self.rows, size))
-        with loop(size // rows) as tile:
-            self.add_values(tile * rows, rows, count)
-        if size % rows:
-            with loop(1):
-                self.add_values(as_expr(size - size % rows), size % rows, count)
+        super().write_results(start, count)
 
-    def add_values(self, first: Expr, rows: int, count: Expr) -> None:
-        """Add the block's weighted values to some entries of the results."""
+    def add_values(self, start: Expr, count: Expr, first: Expr, rows: int) -> None:
         tile, results, query = self.tile(rows), self.results, self.query
         tile.fill(lambda row, *at: results[first + row, query(*at)] * self.decay[query(*at)])
         with loop(count) as key:

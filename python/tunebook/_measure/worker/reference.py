@@ -82,7 +82,7 @@ def make(mod: tvm.IRModule) -> ReferenceData:
         if _carries_state(func):
             # With larger weights, each step would magnify the rounding of the one before.
             scale = _longest_sum(func) ** -0.5
-            arguments = [a * a.dtype.type(scale) if a.dtype.kind == "f" else a for a in arguments]
+            arguments = [_as_small_weights(rng, argument, scale) for argument in arguments]
         tensors = [tvm.runtime.tensor(argument) for argument in arguments]
         built(*tensors)
         expected = {place: tensors[place].numpy() for place in outputs}
@@ -98,6 +98,14 @@ def make(mod: tvm.IRModule) -> ReferenceData:
 def _carries_state(func: Any) -> bool:
     axes = (axis for block in find(func.body, tvm.s_tir.SBlock) for axis in block.iter_vars)
     return any(axis.iter_type == tvm.tirx.IterVar.Opaque for axis in axes)
+
+
+def _as_small_weights(rng: np.random.Generator, argument: Array, scale: float) -> Array:
+    """Narrow integers are weights too, which some of the floats multiply."""
+    if argument.dtype.kind == "f":
+        return np.asarray(argument * argument.dtype.type(scale))
+    is_narrow = argument.dtype.kind == "i" and argument.itemsize <= 2
+    return rng.integers(-2, 3, argument.shape, argument.dtype) if is_narrow else argument
 
 
 def _longest_sum(func: Any) -> float:

@@ -23,7 +23,7 @@ from tunebook._ir.analysis import find
 from tunebook._ir.lowering import HANDWRITTEN
 from tunebook._ir.statements import Expr, as_expr, loop, plain_nest, scalar, store
 from tunebook._kernels.kind import reserved
-from tunebook._kernels.recurrent import BLOCK, Recurrent
+from tunebook._kernels.recurrent.stages import BLOCK, KIND
 
 #: Each activation as a function of x, alpha and beta, with the defaults of those that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
@@ -221,7 +221,7 @@ def _finished(kernel: Any) -> Any:
     """Make an ordinary kernel of the statements. Its lengths are clamped, so it needs no checks."""
     root = find(kernel.body, s_tir.SBlockRealize)[-1]
     complete = tvm.get_global_func("script.Complete")(kernel.with_body(root), [], True)
-    return with_safe_indices(reserved(complete.without_attr(HANDWRITTEN), Recurrent.name))
+    return with_safe_indices(reserved(complete.without_attr(HANDWRITTEN), KIND))
 
 
 def _biases(layer: _Layer, bias: Tensor | None, gates: int) -> list[Tensor]:

@@ -1,0 +1,1 @@
+"""Recurrent layers, as one kernel that loops over the steps."""
