@@ -105,6 +105,8 @@ def test_attention_on_any_values(size, value_size):
     q, k, v, mask = drawn(keys=1500)
     for sharpness in 0, 0.1, 1, 8:
         assert_rows_close(*run(q * sharpness, k, v, mask))
+    # Some models' keys share a large bias, which leaves small differences between large scores.
+    assert_rows_close(*run(q, k + 300 * k[0], v, mask))
     # Parallel vectors make the largest sums that there can be.
     assert_rows_close(*run(*(np.ones_like(a) for a in (q, k, v, mask))))
     assert_rows_close(*run(q * 0 + 0.1, np.sign(k[:, :1]) + k * 0, v * 0 - 3, mask))
@@ -130,6 +132,9 @@ def test_attention_on_any_values(size, value_size):
         got, wanted = run(*operands)
         assert not np.isfinite(wanted[4]).all()
         assert_rows_close(got, wanted)
+    q, k, v, mask = drawn()
+    k[100, 5] = np.inf  # for half of the queries, that only masks the key
+    assert_rows_close(*run(q, k, v, mask))
 
 
 @on_this_processor

@@ -6,10 +6,14 @@ lengths, so no sum can overflow.
 
 Each key and each query has a scale. Each key's value is first divided by its largest entry, and
 that key's weights are multiplied by it, so a huge value that is masked costs the others no bits.
+
+A softmax turns a score's absolute error into a weight's relative one. So where keys and queries are
+very long, or not finite, a block's scores are computed in float32.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from tvm import tirx
@@ -17,6 +21,7 @@ from tvm import tirx
 from tunebook._ir.formulas import ceiling
 from tunebook._ir.statements import (
     Expr,
+    Variable,
     coordinates,
     held,
     in_vectors,
@@ -25,6 +30,7 @@ from tunebook._ir.statements import (
     scratch,
     store,
     transpose,
+    when,
 )
 from tunebook._kernels.attention.columns import LEAST_PEAK, Columns, larger
 from tunebook._kernels.attention.stages import Head, Stages
@@ -36,6 +42,9 @@ from tunebook._tvm.processor import Cpu
 
 # A minimax fit of 2**x from -1/2 to 1/2, within 7.5e-5. Rounding the weights costs as much.
 _POWER_OF_TWO = (0.99992807, 0.69326099, 0.24261112, 0.05517167)
+# The standard deviation of a score's rounding error is at most 19,000 times the scales of its query
+# and its key. This limit on their product keeps it under 1e-3.
+_COARSEST = 1e-3 / 19_000
 _LOG2_E = 1 / math.log(2)
 
 
@@ -64,6 +73,7 @@ class _Rounded:
         self.values = by_block("int16", block // 2, 2 * (entries + lanes))
         self.key_scales, self.value_peaks = by_block("float32", block), by_block("float32", block)
         self.entry_scales = by_block("float32", entries)
+        self.largest_key_scales = by_block("float32")
 
     def write(self, head: Head, start: Expr, number: Expr) -> None:
         count = held(tirx.min(self._stages.keys - start, self._block))
@@ -91,6 +101,8 @@ class _Rounded:
                 size,
                 lambda pair, place: (self.keys, (number, pair, 2 * left + place)),
             )
+        largest = _largest(lambda key: self.key_scales[number, key], ceiling(count, lanes), lanes)
+        store(self.largest_key_scales, number, largest)
 
     def _round_values(self, head: Head, start: Expr, count: Expr, number: Expr) -> None:
         size, lanes = self._stages.value_size, self._lanes
@@ -142,6 +154,7 @@ class _NarrowJob(Job):
         self.query_pairs = scratch([self.pairs, 2 * width], "int16")
         self.weight_pairs = scratch([self.block // 2, 2 * width], "int16")
         self.query_scales, self.weight_scales = self.by_query(), self.by_query()
+        self.largest_query_scale = Variable(0, "float32")
 
     def number(self, start: Expr) -> Expr:
         return held(self.head.number * self.rounded.blocks + start // self.block)
@@ -158,9 +171,19 @@ class _NarrowJob(Job):
             lambda *at: self.queries[at], size, functools.partial(store, self.query_scales)
         )
         columns.round(lambda *at: self.queries[at], size, lambda *at: (self.query_pairs, at))
+        largest = _largest(lambda q: self.query_scales[q], self.vectors, self.lanes)
+        self.largest_query_scale.set(largest)
 
     def write_scores(self, start: Expr, count: Expr) -> None:
-        rows, rounded, number = self.rows, self.rounded, self.number(start)
+        number = self.number(start)
+        coarsest = self.rounded.largest_key_scales[number] * self.largest_query_scale.value
+        with when(coarsest <= _COARSEST):
+            self.write_narrow_scores(number, count)
+        with when(tirx.Not(coarsest <= _COARSEST)):
+            super().write_scores(start, count)
+
+    def write_narrow_scores(self, number: Expr, count: Expr) -> None:
+        rows, rounded = self.rows, self.rounded
         # A tile may reach into a row's padding. Those scores are never read.
         with loop(ceiling(count, rows)) as step:
             top, tile = step * rows, self.tile(rows)
@@ -216,6 +239,17 @@ class _NarrowJob(Job):
             store(self.results, (entry, q), self.results[entry, q] * self.decay[q] + new)
 
         tile.drain(put)
+
+
+def _largest(scale: Callable[[Expr], Expr], vectors: Any, lanes: int) -> Expr:
+    """Return the largest of some vectors of scales, or NaN if any is."""
+    by_lane, largest = scratch([lanes], "float32"), Variable(0, "float32")
+    in_vectors(lanes, lanes, lambda lane: store(by_lane, lane, 0))
+    with loop(vectors) as vector, loop(lanes, "vectorized") as lane:
+        store(by_lane, lane, tirx.max(by_lane[lane], scale(vector * lanes + lane)))
+    with loop(lanes) as lane:
+        largest.set(tirx.max(largest.value, by_lane[lane]))
+    return largest.value
 
 
 def _short_exp(x: Expr) -> Expr:

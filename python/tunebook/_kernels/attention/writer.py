@@ -70,7 +70,7 @@ def load_transposed(
 class Job(abc.ABC):
     """One head, and the queries from ``first`` on. Its buffers have a query in each lane.
 
-    A subclass writes the two matmuls and the weights between them, in its own number format.
+    A subclass makes the weights and multiplies them by the values, in its own number format.
     """
 
     def __init__(self, stages: Stages, head: Head, first: Expr, point: Point, cpu: Cpu) -> None:
@@ -83,10 +83,6 @@ class Job(abc.ABC):
         # For each query: its highest score so far, the sum of its weights on that scale, and by
         # how much the last block lowered the weights before it.
         self.highest, self.total, self.decay = (self.by_query() for _ in range(3))
-
-    @abc.abstractmethod
-    def write_scores(self, start: Expr, count: Expr) -> None:
-        """Fill ``scores`` for the block of ``count`` keys from ``start`` on."""
 
     @abc.abstractmethod
     def weigh(self, start: Expr, count: Expr, shifts: Any, total: Any) -> None:
@@ -164,6 +160,24 @@ class Job(abc.ABC):
         with loop(self.count) as q, loop(size - whole) as entry:
             self.head.put(self.first + q, whole + entry, self.results[whole + entry, q])
 
+    def write_scores(self, start: Expr, count: Expr) -> None:
+        """Fill ``scores`` for the block of ``count`` keys from ``start`` on."""
+        rows = self.rows
+        with loop(ceiling(count, rows)) as number:
+            top = number * rows
+            # A key past the last is taken to be the last, and its scores are never read.
+            keys = [held(start + tirx.min(top + row, count - 1)) for row in range(rows)]
+            tile = RegisterTile(rows, self.vectors, self.lanes, self.cpu)
+            tile.fill(lambda *_: 0)
+            with loop(self.stages.size) as entry:
+                tile.multiply_add(
+                    lambda row, _: self.head.key(entry, keys[row]),
+                    lambda *at: self.queries[entry, self.query(*at)],
+                )
+            tile.drain(
+                lambda row, v, n, acc: store(self.scores, (top + row, self.query(v, n)), acc)
+            )
+
     def write_weights(self, start: Expr, count: Expr) -> None:
         scores, (highest, shifts, total) = self.scores, (self.by_query() for _ in range(3))
         # A mask is padded to whole vectors, so a vector past the last query reads the one before.
@@ -209,26 +223,6 @@ class _FloatJob(Job):
         self.values = scratch([self.block, stages.value_size], "float32")
         self.prefetches = point["prefetch"]
 
-    def tile(self, rows: int) -> RegisterTile:
-        return RegisterTile(rows, self.vectors, self.lanes, self.cpu)
-
-    def write_scores(self, start: Expr, count: Expr) -> None:
-        rows = self.rows
-        with loop(ceiling(count, rows)) as number:
-            top = number * rows
-            # A key past the last is taken to be the last, and its scores are never read.
-            keys = [held(start + tirx.min(top + row, count - 1)) for row in range(rows)]
-            tile = self.tile(rows)
-            tile.fill(lambda *_: 0)
-            with loop(self.stages.size) as entry:
-                tile.multiply_add(
-                    lambda row, _: self.head.key(entry, keys[row]),
-                    lambda *at: self.queries[entry, self.query(*at)],
-                )
-            tile.drain(
-                lambda row, v, n, acc: store(self.scores, (top + row, self.query(v, n)), acc)
-            )
-
     def weigh(self, start: Expr, count: Expr, shifts: Any, total: Any) -> None:
         def weigh(key: Expr, q: Expr) -> None:
             store(self.scores, (key, q), tirx.exp(self.scores[key, q] - shifts[q]))
@@ -257,7 +251,8 @@ class _FloatJob(Job):
         super().write_results(start, count)
 
     def add_values(self, start: Expr, count: Expr, first: Expr, rows: int) -> None:
-        tile, results, query = self.tile(rows), self.results, self.query
+        tile = RegisterTile(rows, self.vectors, self.lanes, self.cpu)
+        results, query = self.results, self.query
         tile.fill(lambda row, *at: results[first + row, query(*at)] * self.decay[query(*at)])
         with loop(count) as key:
             tile.multiply_add(
