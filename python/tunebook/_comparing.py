@@ -119,6 +119,26 @@ def parts(wanted: Array, least_scale: float = 0.0) -> list[Part]:
     return list(_split(sizes, places.reshape(sizes.shape), floor))
 
 
+def squared_errors(got: Array, wanted: Array, found: Sequence[Part]) -> list[tuple[float, float]]:
+    """Return the sums of squares of the error and of ``wanted``: in all, then in each part."""
+    got, wanted = _computable(got), _computable(wanted)
+    if _misfit(got, wanted, _UNSTABLE):
+        return [(math.inf, 1.0)]
+    gaps, sizes = _gaps(got, wanted), np.abs(wanted.ravel())
+    sizes[~(sizes < _HUGE)] = 0
+
+    def squares(values: Array) -> float:
+        return float(np.einsum("i,i", values, values, dtype=np.float64))
+
+    sums = [(squares(gaps), squares(sizes))]
+    for part in found if len(found) > 1 else ():
+        # A part that may be small by chance counts as if its values reached its scale.
+        own = sizes[part.places]
+        growth = max(1.0, part.scale / float(own.max() or 1))
+        sums.append((squares(gaps[part.places]), squares(own) * growth**2 or part.scale**2))
+    return sums
+
+
 def _split(sizes: Array, places: Array, floor: float) -> Iterator[Part]:
     largest = float(sizes.max())
     if largest <= floor or (found := _small_ones(sizes)) is None:

@@ -10,5 +10,12 @@ def duration(seconds: float | None) -> str:
     return f"{seconds * 1e6:.4g} us"
 
 
+def percent(share: float) -> str:
+    """Write a share with two significant digits, or three if it has them exactly."""
+    value = float(f"{100 * share:.3g}")
+    value = value if abs(value - 100 * share) < 1e-9 else float(f"{100 * share:.2g}")
+    return f"{value:.10f}".rstrip("0").rstrip(".") + "%"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -169,15 +169,15 @@ def test_a_check_that_takes_too_long_is_stopped(tmp_path):
 
 def test_a_fault_that_shows_only_among_other_nodes_is_not_put_down_to_rounding(monkeypatch):
     """As when a product that wraps is simplified with the remainder that follows it."""
-    compile_model = api.compile_model
+    prepare = api._prepare
 
-    def wrong_unless_taken_apart(source, request):
+    def wrong_unless_taken_apart(source, *arguments):
         with monkeypatch.context() as patch:
             if len(getattr(source, "values", ())) < 2:
                 patch.setitem(CONVERTERS, ("", "Mod"), lambda a, b: a)
-            return compile_model(source, request)
+            return prepare(source, *arguments)
 
-    monkeypatch.setattr(api, "compile_model", wrong_unless_taken_apart)
+    monkeypatch.setattr(api, "_prepare", wrong_unless_taken_apart)
     g = Builder()
     with pytest.raises(tunebook.TunebookError, match=r"differs in 9 of 9 values.*\(Mod\)"):
         tunebook.compile(g.model(g.Mod(g.Mul(g.input(9, dtype="int64"), 1000003), 10007)))

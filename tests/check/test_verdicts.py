@@ -37,7 +37,7 @@ def verdict(tmp_path):
             traits_of(model, outputs),
             partial(doubts_of, path, outputs),
         )
-        return judge(pair, Signature(tuple(inputs), (), None, {}), given)[0]
+        return judge(pair, Signature(tuple(inputs), (), None, {}), [given] if given else [])[0]
 
     return judged
 

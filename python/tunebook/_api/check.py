@@ -1,34 +1,25 @@
 """Runs a library beside ONNX Runtime or PyTorch, and says whether they agree."""
 
 import logging
-import os
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from tunebook import _scratch
 from tunebook._check.client import run_worker
 from tunebook._check.first_difference import SEARCH_S, Rebuild, first_difference
 from tunebook._check.job import Job
 from tunebook._check.pytorch import check_program
+from tunebook._check.reference import as_file
+from tunebook._check.samples import GivenInputs, Samples, fitted, read_samples, write_samples
 from tunebook._check.verdict import Check
 from tunebook._compiler.frontend.builder.sizes import spell
 from tunebook._compiler.frontend.dimensions import Dims, limits
 from tunebook._compiler.frontend.model import Origin
 from tunebook._compiler.frontend.models import origin_of, read
 from tunebook._errors import TunebookError
-from tunebook._runtime.dtypes import from_dlpack
-from tunebook._runtime.inputs import write_arrays
 from tunebook._runtime.library import open_ours
 from tunebook._runtime.signature import Signature
 
-#: An ``.npz`` file, or arrays by the names of the inputs.
-GivenInputs = str | os.PathLike[str] | Mapping[str, Any] | None
-
-_LARGEST_PROTO = 2**31 - 1
 _progress = logging.getLogger("tunebook.progress")
 
 
@@ -52,14 +43,14 @@ def check_file(
             takes = ranges or "fixed sizes"
             raise TunebookError(f"{library} takes {takes}, and not {name}={spell([extent])}")
         signature = replace(signature, bounds=signature.bounds | {name: (low, high)})
-    return check_library(origin, library, signature, inputs, threads, is_timed=True)
+    return check_library(origin, library, signature, read_samples(inputs), threads, is_timed=True)
 
 
 def check_library(
     origin: Origin,
     library: Path,
     signature: Signature,
-    inputs: GivenInputs,
+    samples: Samples,
     threads: int | None = None,
     is_timed: bool = False,
     rebuild: Rebuild | None = None,
@@ -68,16 +59,10 @@ def check_library(
     reference = "ONNX Runtime" if origin.program is None else "PyTorch"
     _progress.info("checking against %s", reference)
     with _scratch.Folder() as folder:
-        model = origin.onnx
-        if not isinstance(model, Path):
-            if (data := _serialized(model)) is None:
-                return Check("skipped", reason="a model of over 2 GB can be checked only as a file")
-            (model := Path(folder, "model.onnx")).write_bytes(data)
-            del data
-        if isinstance(inputs, Mapping):
-            arrays = {name: _array(value) for name, value in inputs.items()}
-            write_arrays(inputs := Path(folder, "inputs.npz"), arrays)
-        given = None if inputs is None else str(inputs)
+        if (model := as_file(origin.onnx, Path(folder))) is None:
+            return Check("skipped", reason="a model of over 2 GB can be checked only as a file")
+        if given := str(Path(folder, "inputs")) if samples else None:
+            write_samples(fitted(samples, signature), Path(given))
         job = Job(str(folder), str(library), str(model), given, signature.bounds, threads, is_timed)
         if origin.program is None:
             check = run_worker(job)
@@ -87,21 +72,6 @@ def check_library(
         if check.status == "failed" and rebuild and job.failing_inputs_path.exists():
             check = _located(check, job, rebuild)
     return check
-
-
-def _array(value: Any) -> Any:
-    is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-    return from_dlpack(value) if is_foreign else np.asarray(value)
-
-
-def _serialized(proto: Any) -> bytes | None:
-    from google.protobuf.message import EncodeError
-
-    try:
-        data: bytes = proto.SerializeToString()
-    except (EncodeError, ValueError):
-        return None
-    return data if len(data) <= _LARGEST_PROTO else None
 
 
 def _located(check: Check, job: Job, rebuild: Rebuild) -> Check:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,26 +10,33 @@ from statistics import fmean
 from typing import Any
 
 from tunebook import _scratch
-from tunebook._api.check import GivenInputs, check_library
+from tunebook._api.check import check_library
+from tunebook._api.precision import settle
+from tunebook._check.samples import GivenInputs, Samples, read_samples
 from tunebook._check.verdict import Check
 from tunebook._compiler import link
 from tunebook._compiler.build import scheduled
-from tunebook._compiler.executable import build_model
+from tunebook._compiler.executable import build_model, with_precision
 from tunebook._compiler.frontend.dimensions import Dims, Shapes
 from tunebook._compiler.frontend.model import Model, Origin
 from tunebook._compiler.frontend.models import ModelLike
 from tunebook._compiler.kernels import Kernel
-from tunebook._compiler.prepared import prepare_all
+from tunebook._compiler.prepared import Prepared, prepare_again, prepare_all
 from tunebook._compiler.ranges import sample_sizes, sampled
 from tunebook._dispatch.lookup import Answer, Dispatch
 from tunebook._dispatch.ranged import answer_for_range
 from tunebook._errors import TunebookError
+from tunebook._kernels.choices import Answers, Question
+from tunebook._precision.budget import read_budget
+from tunebook._precision.plan import by_estimate, would_gain
+from tunebook._precision.planner import stored_budgets
 from tunebook._records.sources import PathLike, damage
 from tunebook._runtime import processor
-from tunebook._runtime.inputs import read_arrays
+from tunebook._runtime.signature import Precision
 from tunebook._schedules.backends import backend_of
 from tunebook._tvm import machine, targets
 from tunebook._tvm.workloads import normalize
+from tunebook._units import percent
 
 # A kernel with this much work is worth a warning if its schedule is poor.
 _HEAVY_STEPS, _HEAVY_SHARE = 5 * 10**6, 0.003
@@ -46,6 +53,7 @@ class Request:
     shapes: Shapes | None = None
     dims: Dims | None = None
     rewrite: bool = True
+    max_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,9 @@ class Compiled:
     check: Check | None = None
     #: The shape of each initialiser that is listed as an input, and was compiled as a constant.
     defaults: Shapes = field(default_factory=dict)
+    precision: Precision | None = None
+    #: Whether ``max_error`` is expected to make it much faster.
+    would_gain: bool = False
 
 
 def compile(
@@ -89,11 +100,12 @@ def compile(
     dims: Dims | None = None,
     inputs: GivenInputs = None,
     check: bool = True,
+    max_error: float | str | None = None,
 ) -> Any:
     """Compile a model with the best records in ``db`` and in the further logs ``sources``.
 
     A kernel with no record borrows a schedule, if ``include_compatible``, or else gets its default.
-    Nothing is measured. The result is called like a model from ``load``. It is also an executable
+    No schedule is timed. The result is called like a model from ``load``. It is also an executable
     for ``relax.VirtualMachine``, whose ``main`` takes the model's inputs in order. A lone kernel is
     wrapped to be called in the same way.
 
@@ -102,15 +114,23 @@ def compile(
 
     With ``check``, the result is run once beside ONNX Runtime or PyTorch, on ``inputs`` or on
     made-up ones, and a mismatch raises. A check that cannot decide warns. The result's attribute
-    ``check`` says how it went.
+    ``check`` says how it went. ``inputs`` is a dict of arrays or an ``.npz`` file for one call, or
+    a list or a folder of them.
+
+    With ``max_error``, such as 0.01, layers compute in fewer bits as far as each output's error
+    stays within that share: in 16 bits, or with real ``inputs`` in 8 too. The result's attribute
+    ``precision`` has the error that was measured.
     """
     dispatch, resolved = Dispatch(db, sources, include_compatible), targets.resolve(target, threads)
-    request = Request(dispatch, resolved, shapes, dims, rewrite)
-    compiled, request = _compile_for(mod, request, inputs)
+    budget = None if max_error is None else read_budget(max_error)
+    request = Request(dispatch, resolved, shapes, dims, rewrite, budget)
+    compiled, request = _finished(mod, request, read_samples(inputs), check)
     if compiled.defaults:
         variant = partial(_overriding, mod, request, compiled.defaults, check)
         compiled.executable._allow_overriding(compiled.defaults, variant)
-    compiled.executable.check = checked(compiled, request, inputs) if check else NOT_CHECKED
+    compiled.executable.check, compiled.executable.precision = compiled.check, compiled.precision
+    if (precision := compiled.precision) and not precision.is_narrow:
+        warnings.warn(precision.note, stacklevel=2)
     for message in compiled.warnings:
         warnings.warn(message, stacklevel=2)
     if check and compiled.origin is not None and compiled.executable.check.status == "skipped":
@@ -118,10 +138,8 @@ def compile(
     return compiled.executable
 
 
-def checked(
-    compiled: Compiled, request: Request, inputs: GivenInputs, library: Path | None = None
-) -> Check:
-    """Check a model, as this library or as one linked for the purpose. A mismatch raises."""
+def _checked(compiled: Compiled, request: Request, samples: Samples, library: Path | None) -> Check:
+    """Check a model, as this library or as one linked for the purpose."""
     origin, target = compiled.origin, request.target
     if origin is None:
         return Check("skipped", reason="only ONNX models and PyTorch programs have a reference")
@@ -142,16 +160,39 @@ def checked(
         except TunebookError as obstacle:
             return Check("skipped", reason=str(obstacle))
         signature, threads = compiled.executable.signature, target.attrs.get("num-cores")
-        check = check_library(
-            origin, library, signature, inputs, threads and int(threads), rebuild=rebuild
+        locates = None if _is_narrow(compiled) else rebuild
+        return check_library(
+            origin, library, signature, samples, threads and int(threads), rebuild=locates
         )
-    if check.status == "failed":
-        advice = "Made-up inputs were used; --inputs gives real ones. " if inputs is None else ""
+
+
+def _is_narrow(compiled: Compiled) -> bool:
+    return compiled.precision is not None and compiled.precision.is_narrow
+
+
+def _finished(
+    source: ModelLike, request: Request, samples: Samples, check: bool, library: Path | None = None
+) -> tuple[Compiled, Request]:
+    """Compile a model, write it if ``library`` is given, and check it. A mismatch raises."""
+
+    def verdict(compiled: Compiled) -> Check:
+        if library is not None:
+            link.export(compiled.executable, request.target, library)
+        return _checked(compiled, request, samples, library) if check else NOT_CHECKED
+
+    compiled, request = _compile_for(source, request, samples)
+    if (found := verdict(compiled)).status == "failed" and _is_narrow(compiled):
+        assert request.max_error is not None
+        note = f"Every layer keeps float32: the plan failed the check, as {found.reason}."
+        compiled = _noting(compile_model(source, request), Precision(request.max_error, note=note))
+        found = verdict(compiled)
+    if found.status == "failed":
+        advice = "" if samples else "Made-up inputs were used; --inputs gives real ones. "
         raise TunebookError(
-            f"the compiled model fails its check against {check.reference}: {check.reason}.\n"
+            f"the compiled model fails its check against {found.reference}: {found.reason}.\n"
             f"{advice}--no-check leaves the check out."
         )
-    return check
+    return replace(compiled, check=found), request
 
 
 def write_library(
@@ -160,11 +201,9 @@ def write_library(
     """Compile a model into a file. One that is there already stays, unless the new one is right."""
     _scratch.require_regular(path)
     link.require_linker(request.target, path)
-    compiled, request = _compile_for(source, request, inputs)
+    samples = read_samples(inputs)
     with _scratch.replacing(path) as draft:
-        link.export(compiled.executable, request.target, draft)
-        verdict = checked(compiled, request, inputs, draft) if check else NOT_CHECKED
-    return replace(compiled, check=verdict)
+        return _finished(source, request, samples, check, draft)[0]
 
 
 def _taking(request: Request, defaults: Shapes, names: Iterable[str]) -> Request:
@@ -172,35 +211,68 @@ def _taking(request: Request, defaults: Shapes, names: Iterable[str]) -> Request
     return replace(request, shapes={**(request.shapes or {}), **{n: defaults[n] for n in names}})
 
 
-def _compile_for(
-    source: ModelLike, request: Request, inputs: GivenInputs
-) -> tuple[Compiled, Request]:
-    """Compile a model so that it takes any initialisers that ``inputs`` overrides."""
-    compiled = compile_model(source, request)
-    if inputs is not None and compiled.defaults:
-        given = inputs if isinstance(inputs, Mapping) else read_arrays(Path(inputs))
-        if names := compiled.defaults.keys() & given.keys():
-            request = _taking(request, compiled.defaults, names)
-            compiled = compile_model(source, request)
-    return compiled, request
+def _compile_for(source: ModelLike, request: Request, samples: Samples) -> tuple[Compiled, Request]:
+    """Compile a model within its budget. Initialisers that samples override become inputs."""
+    stored, questions = request.dispatch.choices(request.target), list[Question]()
+    # A plan starts from the formats that are expected to be fastest, which it often keeps.
+    first = stored if request.max_error is None else by_estimate(stored)
+
+    def answers(question: Question) -> str:
+        questions.append(question)
+        return first(question)
+
+    keeps = request.max_error is not None or bool(stored.plans)
+    prepared = _prepare(source, request, answers, keeps)
+    defaults = prepared.models[0].defaults
+    if names := defaults.keys() & {name for sample in samples.values() for name in sample}:
+        return _compile_for(source, _taking(request, defaults, names), samples)
+    build = partial(build_prepared, dispatch=request.dispatch)
+    if request.max_error is None:
+        gains, budgets = would_gain(prepared, questions), stored_budgets(prepared, stored)
+        questions.clear()
+        prepared = replace(prepared, asked=[])
+        return replace(build(prepared, budgets=budgets), would_gain=gains and not budgets), request
+    settled = settle(prepared, stored, request.max_error, samples, request.dispatch, build)
+    if settled.library:
+        compiled = settled.library.compiled
+    else:
+        compiled = build(prepare_again(prepared, settled.plan))
+    compiled = replace(compiled, warnings=[*compiled.warnings, *settled.warnings])
+    return _noting(compiled, settled.precision), request
+
+
+def _noting(compiled: Compiled, precision: Precision) -> Compiled:
+    executable = compiled.executable
+    if hasattr(executable, "signature"):  # a module with no main has none
+        executable = with_precision(executable, precision)
+    return replace(compiled, executable=executable, precision=precision)
 
 
 def _overriding(
     source: ModelLike, request: Request, defaults: Shapes, check: bool, names: Iterable[str]
 ) -> Any:
     """Compile a model again for a call that overrides initialisers."""
-    request = _taking(request, defaults, names)
-    compiled = compile_model(source, request)
-    if check:
-        checked(compiled, request, None)
-    return compiled.executable
+    return _finished(source, _taking(request, defaults, names), {}, check)[0].executable
 
 
 def compile_model(source: ModelLike, request: Request) -> Compiled:
-    dispatch, target, rewrite = request.dispatch, request.target, request.rewrite
-    prepared = prepare_all(
-        [source], target, request.shapes, rewrite, request.dims, dispatch.choices(target)
-    )
+    """Compile a model with no plan of number formats, and do not check it."""
+    answers = request.dispatch.choices(request.target)
+    return build_prepared(_prepare(source, request, answers), request.dispatch)
+
+
+def _prepare(
+    source: ModelLike, request: Request, answers: Answers, keeps_questions: bool = False
+) -> Prepared:
+    arguments = request.target, request.shapes, request.rewrite, request.dims
+    return prepare_all([source], *arguments, answers, keeps_questions=keeps_questions)
+
+
+def build_prepared(
+    prepared: Prepared, dispatch: Dispatch, budgets: Sequence[float] = ()
+) -> Compiled:
+    """``budgets`` are those that the model was tuned for, if it is now compiled without one."""
+    target, rewrite = prepared.target, prepared.rewrite
     model, choices = prepared.models[0], []
     samples = _samples(model) if dispatch.logs else {}
 
@@ -214,7 +286,8 @@ def compile_model(source: ModelLike, request: Request) -> Compiled:
 
     mod = scheduled(model.mod, prepared.kernels, target, rewrite, schedule)
     executable = build_model(prepared, mod, {choice.name: choice.source for choice in choices})
-    messages = _warnings(dispatch, choices, rewrite) + _slow_kernels(prepared.kernels, choices)
+    messages = _warnings(dispatch, choices, rewrite, budgets)
+    messages += _slow_kernels(prepared.kernels, choices)
     return Compiled(executable, choices, messages, model.origin, defaults=model.defaults)
 
 
@@ -257,7 +330,9 @@ def _choose(kernel: Kernel, answer: Answer | str, target: Any) -> tuple[Choice, 
     return Choice(name, "exact", weight, fmean(answer.trial.run_secs), answer.note, 1.0), func
 
 
-def _warnings(dispatch: Dispatch, choices: list[Choice], rewrite: bool) -> list[str]:
+def _warnings(
+    dispatch: Dispatch, choices: list[Choice], rewrite: bool, budgets: Sequence[float]
+) -> list[str]:
     if not dispatch.logs:
         return []
     if dispatch.history and len(dispatch.logs) == 1:
@@ -266,7 +341,12 @@ def _warnings(dispatch: Dispatch, choices: list[Choice], rewrite: bool) -> list[
     else:
         loaded = dispatch.donors().loaded
         count, messages = sum(loaded.log.statuses()), damage(*loaded.bad_lines())
-    if choices and all(choice.source == "default" for choice in choices):
+    if budgets:
+        messages.append(
+            f"this library computes in float32, but the model was tuned with --max-error "
+            f"{' and '.join(map(percent, budgets))}. Give that option to get the tuned plan."
+        )
+    elif choices and all(choice.source == "default" for choice in choices):
         names = ", ".join(map(str, dispatch.logs))
         other = "--no-rewrite if stock TVM tuned it" if rewrite else "no --no-rewrite"
         messages.append(

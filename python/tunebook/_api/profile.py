@@ -30,6 +30,8 @@ class KernelTime:
     #: Where its schedule came from, if the library says.
     source: str | None
     nodes: list[str]
+    #: The number format of its arithmetic, if the library says.
+    format: str | None = None
 
 
 @dataclass(frozen=True)
@@ -88,4 +90,6 @@ def _row(
     if info is None:
         return KernelTime(name, calls, time_s, time_s / total_s, None, None, [])
     rate = calls * info.flops / time_s / 1e9 if info.flops and time_s else None
-    return KernelTime(name, calls, time_s, time_s / total_s, rate, info.source, info.nodes)
+    return KernelTime(
+        name, calls, time_s, time_s / total_s, rate, info.source, info.nodes, info.format
+    )

@@ -5,17 +5,23 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from tunebook._errors import TunebookError
 from tunebook._measure.forkserver import Forkserver
 from tunebook._measure.jobs import Timing
 from tunebook._measure.tracker import Tracker
+from tunebook._precision.budget import read_budget
 from tunebook._records.sources import as_paths
 from tunebook._tuning.results import TuneResult
 from tunebook._tuning.settings import Settings
 from tunebook._versions import require_compatible_tvm
 from tunebook.search import RankModel, Scheduler
+
+if TYPE_CHECKING:
+    from tunebook._check.samples import GivenInputs
+    from tunebook._tuning.graph_search import Narrowing
 
 
 def tune(
@@ -49,6 +55,8 @@ def tune(
     key: str | None = None,
     executor: Executor | None = None,
     progress: Callable[[TuneResult], None] | None = None,
+    max_error: float | str | None = None,
+    inputs: "GivenInputs" = None,
 ) -> TuneResult:
     """Tune a model, or a list of models, into the database folder ``db``, or go on tuning.
 
@@ -61,6 +69,9 @@ def tune(
 
     A dimension that ``dims`` or ``shapes`` gives a range is tuned at the ``sizes`` given for it, or
     else at two sizes inside the range.
+
+    With ``max_error`` and real ``inputs``, as ``compile`` takes them, the layers' number formats
+    are searched first. ``compile`` repeats that plan, given ``db`` and the same ``max_error``.
     """
     if isinstance(rank_model, str | os.PathLike):
         rank_model = RankModel.load(rank_model)
@@ -94,7 +105,8 @@ def tune(
         executor=executor,
     )
     models = list(mod) if isinstance(mod, list | tuple) else [mod]
-    result = tune_models(models, settings, time.monotonic(), progress)
+    budget = None if max_error is None else read_budget(max_error)
+    result = tune_models(models, settings, time.monotonic(), progress, budget, inputs)
     for message in result.warnings:
         warnings.warn(message, stacklevel=2)
     return result
@@ -105,14 +117,34 @@ def tune_models(
     settings: Settings,
     started: float,
     progress: Callable[[TuneResult], None] | None,
+    max_error: float | None = None,
+    inputs: "GivenInputs" = None,
 ) -> TuneResult:
     """Tune, counting the time from ``started`` on the monotonic clock."""
     require_compatible_tvm()
+    if max_error is None and inputs is not None:
+        raise TunebookError("tune needs --inputs only to measure errors; give --max-error too")
+    if max_error is not None and len(models) > 1:
+        raise TunebookError("--max-error plans one model at a time; tune each in turn")
     if settings.tracker:
         settings.tracker.require_listening()
     with Forkserver() as server:
         # Imported only now, so that this process and the workers' load TVM at the same time.
         from tunebook._tuning.run import run_tuning
 
+        narrowing = None if max_error is None else _narrowing(max_error, inputs)
         measurer = settings.measurer(server, settings.deadline(started))
-        return run_tuning(models, settings, measurer, started, progress)
+        return run_tuning(models, settings, measurer, started, progress, narrowing)
+
+
+def _narrowing(max_error: float, inputs: "GivenInputs") -> "Narrowing":
+    from tunebook._api.compile import build_prepared
+    from tunebook._api.precision import narrow_for_tuning
+    from tunebook._check.samples import read_samples
+    from tunebook._dispatch.lookup import Dispatch
+
+    # No schedule changes a plan's error, so its libraries take the defaults.
+    build = partial(build_prepared, dispatch=Dispatch(None, (), borrows=False))
+    return partial(
+        narrow_for_tuning, max_error=max_error, samples=read_samples(inputs), build=build
+    )

@@ -14,6 +14,12 @@ from tunebook._compiler.frontend.onnx.noise import FIXED_NOISE
 from tunebook._errors import TunebookError
 
 
+def worker_environment() -> dict[str, str]:
+    """In such a process, a library draws the same noise as the reference."""
+    paths = os.pathsep.join(filter(None, sys.path))
+    return os.environ | {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1", FIXED_NOISE: "1"}
+
+
 def run_worker(job: Job) -> Check:
     """Raises if the library cannot be loaded, or the inputs do not fit it."""
     job.answer_path.unlink(missing_ok=True)
@@ -25,8 +31,6 @@ def run_worker(job: Job) -> Check:
         "tunebook._check.worker",
         json.dumps(dataclasses.asdict(job)),
     ]
-    paths = os.pathsep.join(filter(None, sys.path))
-    settings = {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1", FIXED_NOISE: "1"}
     try:
         done = subprocess.run(
             command,
@@ -34,7 +38,7 @@ def run_worker(job: Job) -> Check:
             capture_output=True,
             text=True,
             errors="replace",
-            env=os.environ | settings,
+            env=worker_environment(),
             timeout=job.timeout_s,
         )
     except subprocess.TimeoutExpired:

@@ -6,7 +6,7 @@ from tunebook._check.traits import OutputTraits
 from tunebook._check.trial import Finding, Outcome
 from tunebook._runtime.arguments import Array
 
-_MATCHED = Outcome.RIGHT, Outcome.PARTLY_NAN, Outcome.BLANK
+MATCHED = Outcome.RIGHT, Outcome.PARTLY_NAN, Outcome.BLANK
 
 
 class Evidence:
@@ -23,7 +23,7 @@ class Evidence:
 
     def add(self, finding: Finding, wanted: Array) -> None:
         self._findings.append(finding)
-        if self._moves or finding.outcome not in _MATCHED:
+        if self._moves or finding.outcome not in MATCHED:
             return
         # The check's noise is the same in each run, and a classifier may give one class for any.
         is_label = wanted.size == 1 and wanted.dtype.kind in "iu"
@@ -40,7 +40,7 @@ class Evidence:
 
     @property
     def matches(self) -> list[Finding]:
-        return [finding for finding in self._findings if finding.outcome in _MATCHED]
+        return [finding for finding in self._findings if finding.outcome in MATCHED]
 
     @property
     def is_shown(self) -> bool:
@@ -59,4 +59,4 @@ class Evidence:
     def obstacle(self) -> Outcome:
         """Why it is not shown."""
         outcomes = (finding.outcome for finding in self._findings)
-        return next((outcome for outcome in outcomes if outcome not in _MATCHED), Outcome.BLANK)
+        return next((outcome for outcome in outcomes if outcome not in MATCHED), Outcome.BLANK)

@@ -1,7 +1,6 @@
 """Inputs for a check: read from a file, or made up."""
 
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,6 @@ import numpy as np
 from tunebook._check.traits import Traits
 from tunebook._runtime.arguments import Array
 from tunebook._runtime.dtypes import numpy_dtype
-from tunebook._runtime.inputs import arranged, read_arrays
 from tunebook._runtime.signature import Signature, TensorInfo
 
 Inputs = dict[str, Array]
@@ -20,13 +18,6 @@ Engine = Callable[[Inputs], list[Array]]
 _SCALES = 10.0, 255.0, 1e4, 1e-3
 #: The whole numbers of inputs that are ever more cautious.
 _CAUTIOUS = {1: (1, 2), 2: (1,), 3: (0,)}
-
-
-def from_file(path: str | None, signature: Signature) -> Inputs | None:
-    if path is None:
-        return None
-    arrays = arranged(read_arrays(Path(path)), signature)
-    return {entry.name: array for entry, array in zip(signature.inputs, arrays, strict=True)}
 
 
 def sizes_of(inputs: Inputs, signature: Signature) -> dict[str, int]:
@@ -48,11 +39,11 @@ def nudged(array: Array, rng: np.random.Generator, share: float) -> Array:
 
 
 def usual_inputs(
-    signature: Signature, sizes: Mapping[Any, int], traits: Traits
+    signature: Signature, sizes: Mapping[Any, int], traits: Traits, seed: int = 0
 ) -> Iterator[Inputs]:
     """Yield inputs, from the most telling to those that the most models accept."""
     for caution in range(4):
-        rng = np.random.default_rng(caution)
+        rng = np.random.default_rng(4 * seed + caution)
         yield {e.name: _made_up(rng, e, sizes, traits, caution) for e in signature.inputs}
 
 

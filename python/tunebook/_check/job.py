@@ -11,7 +11,7 @@ class Job:
     library: str
     #: The ONNX file to compare with. With none, the library only runs.
     model: str | None = None
-    #: An ``.npz`` file. With none, inputs are made up.
+    #: An ``.npz`` file, or a folder of them. With none, inputs are made up.
     inputs: str | None = None
     #: The ranges from which made-up inputs take their sizes.
     bounds: dict[str, tuple[int, int]] = field(default_factory=dict)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from tunebook._check.client import run_worker
-from tunebook._check.inputs import Inputs, from_file, sizes_of
+from tunebook._check.inputs import Engine, Inputs, sizes_of
 from tunebook._check.job import Job
 from tunebook._check.reference import doubts_of, outputs_of, without_weights
+from tunebook._check.samples import fitted, read_samples
 from tunebook._check.traits import traits_of
 from tunebook._check.trial import Pair
 from tunebook._check.verdict import Check, judge
@@ -23,19 +24,16 @@ from tunebook._runtime.signature import Signature
 from tunebook._runtime.timing import timed
 
 
-def check_program(job: Job, program: Any, signature: Signature) -> Check:
-    """The program runs here, where PyTorch is loaded already, and the library in a worker."""
+def program_engine(program: Any) -> Engine:
     import torch
     from torch.utils import _pytree as pytree
 
     from tunebook._compiler.frontend.aten.guards import require_guards
 
-    assert job.model is not None
     # PyTorch's own test of the guards rules out sizes of 1, which a library takes.
     module = program.module(check_guards=False)
     # The exporter keeps the tensors and symbols among a program's inputs, and drops its constants.
     leaves, structure = input_values(program).values(), program.call_spec.in_spec
-    scratch = Path(job.folder, "given.npz")
 
     def reference(inputs: Inputs) -> list[Array]:
         arrays = iter(inputs.values())
@@ -59,6 +57,14 @@ def check_program(job: Job, program: Any, signature: Signature) -> Check:
         tensors = (torch.as_tensor(result).cpu() for result in results if result is not None)
         return [np.asarray(t.float() if t.dtype == torch.bfloat16 else t) for t in tensors]
 
+    return reference
+
+
+def check_program(job: Job, program: Any, signature: Signature) -> Check:
+    """The program runs here, where PyTorch is loaded already, and the library in a worker."""
+    assert job.model is not None
+    reference, scratch = program_engine(program), Path(job.folder, "given.npz")
+
     def in_worker(inputs: Inputs, is_timed: bool) -> Check:
         write_arrays(scratch, inputs)
         alone = replace(job, model=None, inputs=str(scratch), is_timed=is_timed)
@@ -73,11 +79,11 @@ def check_program(job: Job, program: Any, signature: Signature) -> Check:
 
     model = without_weights(job.model)
     outputs = outputs_of(model)
-    pair = Pair(
-        library, reference, traits_of(model, outputs), partial(doubts_of, job.model, outputs)
-    )
+    traits = traits_of(model, outputs, finds_joins=signature.precision is not None)
+    pair = Pair(library, reference, traits, partial(doubts_of, job.model, outputs))
     del model
-    check, used = judge(pair, signature, from_file(job.inputs, signature))
+    given = fitted(read_samples(job.inputs), signature)
+    check, used = judge(pair, signature, list(given.values()))
     if used is not None and check.status == "failed":
         write_arrays(job.failing_inputs_path, used)
     if used is not None and job.is_timed and check.error is not None:

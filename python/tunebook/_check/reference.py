@@ -24,6 +24,23 @@ from tunebook._runtime.arguments import Array
 _SCALES = re.compile(r"(Add|Mul|\w*Normalization|\w*[Qq]uantize\w*|Q[A-Z]\w*|MatMulInteger\w*)$")
 #: The share by which a weight is moved: a few roundings of its type.
 _NUDGES = {onnx.TensorProto.FLOAT: 1e-6, onnx.TensorProto.FLOAT16: 1e-3}
+_LARGEST_PROTO = 2**31 - 1
+
+
+def as_file(model: Any, folder: Path) -> Path | None:
+    """Return a model's file, which is written to ``folder`` if need be. None if it is too large."""
+    from google.protobuf.message import EncodeError
+
+    if isinstance(model, Path):
+        return model
+    try:
+        data: bytes = model.SerializeToString()
+    except (EncodeError, ValueError):
+        return None
+    if len(data) > _LARGEST_PROTO:
+        return None
+    (path := folder / "model.onnx").write_bytes(data)
+    return path
 
 
 def without_weights(path: str) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tunebook._check.joins import Join, joins_of
 from tunebook._check.lineage import KEEPS_VALUES, Lineage, lineages
 from tunebook._compiler.frontend.onnx.order import all_nodes, subgraphs
 
@@ -36,6 +37,8 @@ class OutputTraits:
     lineage: Lineage
     tolerance: float
     rounding: float
+    #: How it is joined from several tensors. Only looked for where a budget needs it.
+    join: Join | None = None
 
     @property
     def flips(self) -> float:
@@ -74,15 +77,16 @@ class Traits:
     may_wrap: bool
 
 
-def traits_of(model: Any, outputs: Sequence[str]) -> Traits:
+def traits_of(model: Any, outputs: Sequence[str], finds_joins: bool = False) -> Traits:
     graph = model.graph
     operators = {n.op_type for owner in (graph, *model.functions) for n in all_nodes(owner.node)}
     limits: dict[str, int] = {}
     for name, length in _tables_indexed(graph):
         limits[name] = min(length, limits.get(name, length))
+    joins = joins_of(model, outputs) if finds_joins else [None] * len(outputs)
     own = [
-        OutputTraits(lineage, *next(p for kind, p in _PRECISIONS.items() if kind in lineage))
-        for lineage in lineages(model, outputs)
+        OutputTraits(lineage, *_precision(lineage), join)
+        for lineage, join in zip(lineages(model, outputs), joins, strict=True)
     ]
     sizes = [
         x for n in graph.node if n.op_type in _SIZED_BY for x in n.input[_SIZED_BY[n.op_type] :]
@@ -97,6 +101,10 @@ def traits_of(model: Any, outputs: Sequence[str]) -> Traits:
         allows_large_numbers=allows_large,
         may_wrap=allows_large and not operators.isdisjoint(_HASHING),
     )
+
+
+def _precision(lineage: Lineage) -> tuple[float, float]:
+    return next(precision for kind, precision in _PRECISIONS.items() if kind in lineage)
 
 
 def _tables_indexed(graph: Any) -> Iterator[tuple[str, int]]:

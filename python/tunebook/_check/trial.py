@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tunebook._check.errors import Expected, Sums
 from tunebook._check.inputs import Engine, Inputs, nudged
 from tunebook._check.nans import Doubt
 from tunebook._check.traits import Traits
@@ -18,6 +19,7 @@ from tunebook._runtime.arguments import Array
 
 # Inputs are moved several times, as one move may happen to change little.
 _NUDGES = 4
+_ANY_ERROR = 1e9
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,11 @@ class Finding:
 class Trial:
     """Raises ``TunebookError`` if the library refuses the inputs."""
 
-    def __init__(self, pair: Pair, inputs: Inputs, wanted: list[Array]) -> None:
-        self._pair, self._inputs, self.wanted = pair, inputs, wanted
+    def __init__(
+        self, pair: Pair, inputs: Inputs, wanted: list[Array], is_narrow: bool = False
+    ) -> None:
+        """A narrow library's error is judged over all trials, so here it may have any size."""
+        self._pair, self._inputs, self.wanted, self._is_narrow = pair, inputs, wanted, is_narrow
         self._got = pair.library(inputs)
         if len(self._got) != len(wanted):
             raise TunebookError(f"it gives {len(self._got)} outputs, not {len(wanted)}")
@@ -70,6 +75,9 @@ class Trial:
         is_amount = traits.has_steps(wanted.dtype)
         tolerance = traits.flips if is_whole and not is_amount else traits.tolerance
 
+        if self._is_narrow:
+            tolerance = _ANY_ERROR
+
         def compared(variants: Iterable[Array] = ()) -> Comparison:
             ours, theirs, others = got, wanted, list(variants)
             if is_amount and got.shape == wanted.shape:
@@ -78,9 +86,10 @@ class Trial:
                 ours = got - np.clip(got - theirs, -1, 1)
             return compare(ours, theirs, tolerance, flips=tolerance, least_scale=0, variants=others)
 
-        if (result := compared()).mismatch:
-            if self._is_random(place):
-                return Finding(Outcome.RANDOM, result, tolerance)
+        result = compared()
+        if (result.mismatch or self._is_narrow) and self._is_random(place):
+            return Finding(Outcome.RANDOM, result, tolerance)
+        if result.mismatch:
             result = compared(outputs[place] for outputs in self._variants(traits.rounding))
         if result.mismatch:
             is_open = self._doubts[place].excuses(got, wanted)
@@ -91,6 +100,10 @@ class Trial:
             return Finding(Outcome.BLANK, result, tolerance)
         has_nan = traits.varies and np.isnan(wanted).any()
         return Finding(Outcome.PARTLY_NAN if has_nan else Outcome.RIGHT, result, tolerance)
+
+    def sums(self, place: int) -> Sums:
+        join = self._pair.traits.outputs[place].join
+        return Expected(place, self.wanted[place], join).sums(self._got[place])
 
     def _is_random(self, place: int) -> bool:
         """The two get the same noise, unless the reference is PyTorch or the library an old one."""

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from tunebook._check.inputs import Engine, Inputs, from_file, sizes_of
+from tunebook._check.inputs import Engine, Inputs, sizes_of
 from tunebook._check.job import Job
 from tunebook._check.reference import doubts_of, fastest, onnx_runtime, outputs_of, without_weights
+from tunebook._check.samples import fitted, read_samples
 from tunebook._check.traits import traits_of
 from tunebook._check.trial import Pair
 from tunebook._check.verdict import Check, judge
@@ -61,7 +62,7 @@ def work(job: Job) -> Check:
     with _in_library(job):
         executable, signature = open_ours(Path(job.library), in_place=True)
         loaded = Model(executable, signature, job.threads)
-    given = from_file(job.inputs, signature)
+    given = list(fitted(read_samples(job.inputs), signature).values())
 
     def library(inputs: Inputs) -> list[Array]:
         with _in_library(job):
@@ -74,16 +75,15 @@ def work(job: Job) -> Check:
         return list(loaded(inputs).values())
 
     if job.model is None:
-        assert given is not None
-        library(given)
-        return Check("skipped", median_s=_speeds([timed], given)[0] if job.is_timed else None)
+        library(given[0])
+        return Check("skipped", median_s=_speeds([timed], given[0])[0] if job.is_timed else None)
 
     model = without_weights(job.model)
     outputs = job.values or outputs_of(model)
-    traits = traits_of(model, outputs)
+    traits = traits_of(model, outputs, finds_joins=signature.precision is not None)
     del model
     # On made-up inputs, a loop may never meet its condition.
-    timeout_s = _LOOP_TIMEOUT_S if traits.has_loop and given is None else None
+    timeout_s = _LOOP_TIMEOUT_S if traits.has_loop and not given else None
     load = partial(onnx_runtime, job.model, loaded.threads, outputs, timeout_s)
     try:
         reference = load()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from tunebook._cli import options
+from tunebook._cli import options, precision
 from tunebook._cli.output import json_option, plain, print_json, print_table
 from tunebook._units import counted, duration
 
@@ -119,6 +119,12 @@ def info(library: Path, as_json: bool) -> None:
         "Model's SHA-256": signature.model_sha256,
         "Built by": signature.tvm and f"tunebook {signature.tunebook} with TVM {signature.tvm}",
     }
+    if narrow := signature.precision:
+        facts |= {"Arithmetic": precision.formats(narrow), "Error": precision.error(narrow)}
+    if any(kernel.format not in (None, "float32") for kernel in signature.kernels):
+        click.echo()
+        kernels = ((_as_glob(k.name), k.format or "", _some(k.nodes)) for k in signature.kernels)
+        print_table(("kernel", "format", "nodes"), kernels, "<<<")
     click.echo()
     for title, fact in facts.items():
         if fact:
@@ -153,13 +159,14 @@ def profile(
             duration(kernel.time_s),
             f"{kernel.share:.1%}",
             "" if kernel.gflop_per_s is None else f"{kernel.gflop_per_s:.1f}",
+            kernel.format or "",
             kernel.source or "",
             _some(kernel.nodes),
         )
         for kernel in done.kernels
     )
-    header = "kernel", "calls", "time", "share", "GFLOP/s", "schedule", "nodes"
-    print_table(header, rows, "<>>>><<")
+    header = "kernel", "calls", "time", "share", "GFLOP/s", "format", "schedule", "nodes"
+    print_table(header, rows, "<>>>><<<")
     click.echo(
         f"\nA run takes {duration(done.total_s)}, with {duration(done.overhead_s)} of that between "
         f"kernels. Medians of {counted(done.runs, 'run')}, with {counted(done.threads, 'thread')}."

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tunebook._cli import options
+from tunebook._cli import options, precision
 from tunebook._cli.output import json_option, plain, print_json, print_table, warn
 from tunebook._errors import TunebookError
-from tunebook._units import duration
+from tunebook._units import duration, percent
 
 if TYPE_CHECKING:
     from tunebook._check.verdict import Check
@@ -86,7 +86,8 @@ def tasks(
 @click.option("-o", "--output", required=True, type=options.NEW_FILE, help="The library to write.")
 @options.model
 @options.threads
-@options.inputs
+@options.max_error
+@options.samples
 @click.option(
     "--check/--no-check",
     default=True,
@@ -104,6 +105,7 @@ def compile_command(
     target: str | None,
     rewrite: bool,
     threads: int | None,
+    max_error: float | None,
     inputs: Path | None,
     check: bool,
     as_json: bool,
@@ -115,6 +117,7 @@ def compile_command(
     \b
     Example:
       tunebook compile model.onnx -o model.so
+      tunebook compile model.onnx --max-error 1% -o model.so
     """
     from tunebook._api.compile import Request, write_library
     from tunebook._compiler.frontend.models import files_of
@@ -123,10 +126,11 @@ def compile_command(
     from tunebook._tvm import targets
 
     # The model is only searched for its weights if there is a file to replace.
-    check_output(output, itertools.chain([inputs, *sources], files_of([model])))
+    given = inputs.glob("*.npz") if inputs and inputs.is_dir() else [inputs]
+    check_output(output, itertools.chain(given, sources, files_of([model])))
     options.require_folder(output)
     resolved = targets.resolve(target, threads)
-    request = Request(Dispatch(db, sources, compatible), resolved, shapes, dims, rewrite)
+    request = Request(Dispatch(db, sources, compatible), resolved, shapes, dims, rewrite, max_error)
     compiled = write_library(model, request, output, inputs, check)
     assert compiled.check is not None
     if as_json:
@@ -136,6 +140,7 @@ def compile_command(
                 "output": str(output),
                 "kernels": kernels,
                 "check": dataclasses.asdict(compiled.check),
+                "precision": compiled.precision and dataclasses.asdict(compiled.precision),
                 "warnings": compiled.warnings,
             }
         )
@@ -147,7 +152,11 @@ def compile_command(
         counts = Counter(kernel.source for kernel in compiled.kernels)
         parts = (f"{counts[source]} {source}" for source in ("exact", "borrowed", "default"))
         click.echo(plain(f"Wrote {output}. Its kernels' schedules: {', '.join(parts)}."))
+        if compiled.precision:
+            click.echo(precision.summary(compiled.precision))
         click.echo(_verdict(compiled.check))
+        if compiled.would_gain:
+            click.echo("It computes in float32. --max-error 1% is likely to make it much faster.")
     for message in compiled.warnings:
         warn(message)
 
@@ -155,16 +164,25 @@ def compile_command(
 def _verdict(check: "Check") -> str:
     if check.status == "skipped":
         return plain(f"The check was skipped: {check.reason.rstrip('.')}.")
+    if check.status == "failed" and check.has_budget:
+        return plain(
+            f"It does not match {check.reference}: {check.reason}. If these inputs are typical, "
+            "compile the model again with such samples in --inputs."
+        )
     if check.status == "failed":
         return plain(
             f"It does not match {check.reference}: {check.reason}. Compile the model again: "
             "if that fails too, it names the first node that differs."
         )
-    if not check.is_count:
+    allowed = f"{check.tolerance:.2g}"
+    if check.has_budget:
+        error = f"the error is {percent(check.error or 0)}"
+        allowed = percent(check.tolerance or 0)
+    elif not check.is_count:
         error = f"the largest error is {check.error:.1e} of an output's largest value"
     else:
         error = f"the share of an output's values that differ is {check.error:.2g}"
-    lines = [f"It matches {check.reference}: {error}, where {check.tolerance:.2g} is allowed."]
+    lines = [f"It matches {check.reference}: {error}, where {allowed} is allowed."]
     if check.widened_from is not None:
         lines.append(
             f"That limit was widened from {check.widened_from:g}, "
@@ -178,7 +196,7 @@ def _verdict(check: "Check") -> str:
 @click.command("check")
 @click.argument("model", type=options.FILE)
 @click.argument("library", type=options.FILE)
-@options.inputs
+@options.samples
 @options.dims
 @options.threads
 @json_option

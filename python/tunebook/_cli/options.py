@@ -9,6 +9,9 @@ from typing import Any, TypeVar
 
 import click
 
+from tunebook._errors import TunebookError
+from tunebook._precision.budget import read_budget
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
@@ -133,6 +136,27 @@ sizes = click.option(
 
 inputs = click.option(
     "--inputs", type=FILE, help="An .npz file, by input name.  [default: made up]"
+)
+
+samples = click.option(
+    "--inputs",
+    type=click.Path(exists=True, path_type=Path),
+    help="Real inputs by name: an .npz file, or a folder with one for each call.",
+)
+
+
+def _budget(_: click.Context, __: click.Parameter, given: str | None) -> float | None:
+    try:
+        return None if given is None else read_budget(given)
+    except TunebookError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+max_error = click.option(
+    "--max-error",
+    callback=_budget,
+    metavar="SHARE",
+    help="Compute in fewer bits, up to this error in each output, such as 1%.  [default: float32]",
 )
 
 model = _together(

@@ -13,6 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from tunebook._cli import precision
 from tunebook._cli.output import plain, print_table
 from tunebook._records.notes import ModelTimes
 from tunebook._tuning.results import NOT_REACHED, KernelResult, TuneResult
@@ -155,6 +156,8 @@ def print_summary(result: TuneResult) -> None:
     )
     if result.stopped_early:
         click.echo(plain(f"Stopped early, as {result.stopped_early}."))
+    if result.precision:
+        click.echo(precision.summary(result.precision))
     for model in result.models:
         click.echo(plain(_gain(model, is_alone=len(result.models) == 1)))
     compared = [kernel for kernel in result.kernels if kernel.best_s and kernel.default_s]

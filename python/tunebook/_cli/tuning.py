@@ -56,6 +56,8 @@ def _scheduler(chosen: dict[str, Any]) -> "Scheduler":
     "--rank-model", type=click.Path(exists=True, dir_okay=False), help="For the tuner round."
 )
 @options.model
+@options.max_error
+@options.samples
 @options.sizes
 @options.selection
 @options.threads
@@ -92,11 +94,12 @@ def tune(models: tuple[str, ...], rank_model: str | None, as_json: bool, **chose
     timing, scheduler = Timing(**options.take(chosen, options.TIMING)), _scheduler(chosen)
     model = None if rank_model is None else RankModel.load(rank_model)
     chosen["tracker"] = Tracker.chosen(chosen.pop("rpc"), chosen.pop("key"))
+    precision = chosen.pop("max_error"), chosen.pop("inputs")
     settings = Settings(timing=timing, scheduler=scheduler, rank_model=model, **chosen)
     progress, is_interrupted = Progress(settings.limit_s, settings.trials), False
     try:
         with progress, live_warnings():
-            result = tune_models(list(models), settings, started, progress)
+            result = tune_models(list(models), settings, started, progress, *precision)
     except KeyboardInterrupt:
         if progress.latest is None:
             raise

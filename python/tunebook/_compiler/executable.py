@@ -21,9 +21,11 @@ from tunebook._errors import TunebookError
 from tunebook._runtime.arguments import Array
 from tunebook._runtime.library import not_a_model, start_runtime, with_signature
 from tunebook._runtime.model import Model
-from tunebook._runtime.signature import Signature, TensorInfo
+from tunebook._runtime.signature import FUNCTION, Precision, Signature, TensorInfo
 from tunebook._runtime.threads import usable_cores
+from tunebook._schedules.backends import backend_of
 from tunebook._tvm import targets
+from tunebook._tvm.lock import tvm_lock
 from tunebook._tvm.messages import reason
 
 
@@ -94,6 +96,16 @@ def build_model(prepared: Prepared, scheduled: tvm.IRModule, sources: Mapping[st
     signature = signature_of(model, target, prepared.kernels, sources)
     attach(signature, scheduled)
     return CompiledModel(build(scheduled, target), signature)
+
+
+def with_precision(model: CompiledModel, precision: Precision) -> CompiledModel:
+    """Note in a model's signature what was measured after it was built."""
+    signature, alone = replace(model.signature, precision=precision), tvm.IRModule()
+    attach(signature, alone)
+    lowered = model.lowered.clone()
+    with tvm_lock, model.target:
+        lowered[FUNCTION] = backend_of(model.target).lowering()(alone)[FUNCTION]
+    return CompiledModel(Built(lowered, model.target, model.code), signature)
 
 
 def open_archive(path: Path) -> tuple[_core.Executable, Signature | None]:

@@ -15,9 +15,11 @@ from tunebook._core import __version__
 from tunebook._ir.analysis import constant
 from tunebook._ir.calls import NAME_SEPARATOR, dtype_of
 from tunebook._ir.lowering import is_handwritten
+from tunebook._kernels.kinds import format_name
 from tunebook._runtime.signature import FUNCTION, KernelInfo, Signature, Size, TensorInfo
 from tunebook._tvm import targets
 from tunebook._tvm.lock import tvm_lock
+from tunebook._tvm.processor import cpu_of
 
 
 def signature_of(
@@ -49,7 +51,7 @@ def signature_of(
         features=targets.features(target),
         bounds=dict(model.bounds),
         kernels=[
-            *(_kernel(kernel, model, (sources or {})[kernel.name]) for kernel in kernels),
+            *(_kernel(kernel, model, target, (sources or {})[kernel.name]) for kernel in kernels),
             *_handwritten(model),
         ],
         model_sha256=model.sha256,
@@ -96,11 +98,12 @@ def _flattened(expr: Any) -> Iterator[Any]:
         yield from _flattened(item)
 
 
-def _kernel(kernel: Kernel, model: Model, source: str) -> KernelInfo:
+def _kernel(kernel: Kernel, model: Model, target: tvm.target.Target, source: str) -> KernelInfo:
     # A lone kernel is renamed when it is wrapped in a graph.
     functions = [name if name != "main" else "kernel" for name in kernel.functions[0]]
     flops = kernel.flops if kernel.is_tunable else None
-    return KernelInfo(kernel.name, functions, flops, source, _nodes(model, functions))
+    format = format_name(kernel.mod["main"], cpu_of(target)) if targets.is_cpu(target) else None
+    return KernelInfo(kernel.name, functions, flops, source, _nodes(model, functions), format)
 
 
 def _handwritten(model: Model) -> Iterator[KernelInfo]:
@@ -114,10 +117,10 @@ def _handwritten(model: Model) -> Iterator[KernelInfo]:
 def _nodes(model: Model, functions: Sequence[str]) -> list[str]:
     variables = (name for function in functions for name in variables_of(model.mod, function))
     labels = (label for name in variables for label in name.split(NAME_SEPARATOR))
-    return list(dict.fromkeys(filter(None, (_node_of(label, model.nodes) for label in labels))))
+    return list(dict.fromkeys(filter(None, (node_of(label, model.nodes) for label in labels))))
 
 
-def _node_of(variable: str, nodes: Mapping[str, str]) -> str | None:
+def node_of(variable: str, nodes: Mapping[str, str]) -> str | None:
     """Return the node that a variable is named after. TVM may have added digits to the name."""
     while variable not in nodes and variable[-1:].isdigit():
         variable = variable[:-1]

@@ -12,6 +12,7 @@ from tunebook._dispatch.rule import Rule
 from tunebook._kernels.choices import Asked, Question, Site
 from tunebook._records import choices, files
 from tunebook._records.choices import StoredChoice
+from tunebook._records.plans import StoredPlan
 from tunebook._records.sources import PathLike
 from tunebook._tvm import targets
 
@@ -37,11 +38,17 @@ class GraphChoices:
         self._own: dict[Site, StoredChoice] = {}
         self._others: dict[Site, StoredChoice] = {}
         self._measured: dict[tuple[str, str], dict[Site, StoredChoice]] = defaultdict(dict)
+        #: The plans of number formats, in the order in which they were stored.
+        self.plans: list[StoredPlan] = []
         own = [db / files.CHOICES_FILE] if db and (db / files.CHOICES_FILE).is_file() else []
         for paths, table in ((own, self._own), (choices.files_at(sources), self._others)):
             for choice in (choice for path in paths for choice in choices.read(path)):
                 has_our_threads = choice.target.get("num-cores") == rule.wanted.get("num-cores")
-                if has_our_threads and rule.device_rank(choice.target) == 0:
+                if not has_our_threads or rule.device_rank(choice.target) != 0:
+                    continue
+                if isinstance(choice, StoredPlan):
+                    self.plans.append(choice)
+                else:
                     self._enter(choice, table)
 
     def store(self, question: Question, chosen: str, seconds: dict[str, float]) -> None:
@@ -49,6 +56,11 @@ class GraphChoices:
         times = ", ".join(f"{option}: {s * 1e3:.3f} ms" for option, s in seconds.items())
         _log.debug("%s takes %r (%s)", question.site, chosen, times)
         self._add([self._choice(question, chosen, seconds)])
+
+    def store_plan(self, plan: StoredPlan) -> None:
+        assert self._db is not None
+        choices.add(self._db, [plan.line()])
+        self.plans.append(plan)
 
     def store_unmeasured(self, asked: Iterable[Asked]) -> None:
         """Add the answers that ``db`` lacks, or a later donor could change the tuned kernels.
@@ -85,6 +97,8 @@ class GraphChoices:
         return self._own.get(site) or self._others.get(site)
 
     def __call__(self, question: Question) -> str:
+        if question.layer:  # only a plan may change a layer's values
+            return question.default
         if stored := self.exact(question.site):
             return stored.chosen if stored.chosen in question.costs else question.default
         return self._borrowed(question) if self._borrows else question.default

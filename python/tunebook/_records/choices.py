@@ -1,4 +1,4 @@
-"""The choices file of a database: how its models' graphs are prepared, one site a line."""
+"""The choices file of a database: how its models' graphs are prepared, one site or plan a line."""
 
 import json
 import warnings
@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tunebook._records import files
+from tunebook._records import files, plans
+from tunebook._records.plans import StoredPlan
 from tunebook._records.sources import PathLike, source_of
 
 VERSION = 1
@@ -33,21 +34,23 @@ class StoredChoice:
         return json.dumps({"version": VERSION} | asdict(self), separators=(",", ":")).encode()
 
 
-def parse(content: bytes) -> Iterator[StoredChoice]:
-    """Yield the choices of this version. Damaged lines and other versions are passed over."""
+_BY_VERSION: dict[int, Any] = {VERSION: StoredChoice, plans.VERSION: StoredPlan}
+
+
+def parse(content: bytes) -> Iterator[StoredChoice | StoredPlan]:
+    """Yield the choices and the plans. Damaged lines and other versions are passed over."""
     for line in _lines(content):
         try:
             fields = json.loads(line)
-            if fields["version"] != VERSION:
-                continue
-            choice = StoredChoice(**{name: fields[name] for name in StoredChoice.__annotations__})
+            kind = _BY_VERSION[fields["version"]]
+            choice = kind(**{name: fields[name] for name in kind.__annotations__})
         except (ValueError, RecursionError, LookupError, TypeError):
             continue
-        if _is_sound(choice):
+        if choice.is_sound() if kind is StoredPlan else _is_sound(choice):
             yield choice
 
 
-def read(path: Path) -> list[StoredChoice]:
+def read(path: Path) -> list[StoredChoice | StoredPlan]:
     """Return a file's choices. A lost one changes a model's kernels, so the user is told."""
     content = path.read_bytes()
     found = list(parse(content))

@@ -26,9 +26,9 @@ def choose_inputs(
     return random_inputs(signature) if given is None else arranged(given, signature)
 
 
-def random_inputs(signature: Signature) -> list[Array]:
+def random_inputs(signature: Signature, seed: int = 0) -> list[Array]:
     """A dimension that varies gets its largest size, unless a formula gives it another."""
-    rng, arrays = np.random.default_rng(0), []
+    rng, arrays = np.random.default_rng(seed), []
     largest: dict[Any, int] = with_formulas(
         {name: high for name, (_, high) in signature.bounds.items()}
     )

@@ -7,7 +7,7 @@ from typing import Any
 from tunebook._errors import TunebookError
 
 FUNCTION = "tunebook_signature"
-VERSION = 2
+VERSION = 3
 #: The function of a library that its program calls for each weight.
 WEIGHT_FUNCTION = "tunebook_weight"
 
@@ -35,6 +35,28 @@ class KernelInfo:
     source: str
     #: The nodes of the model's graph that it computes.
     nodes: list[str]
+    #: The number format of its arithmetic. Libraries before version 3 do not say.
+    format: str | None = None
+
+
+@dataclass(frozen=True)
+class Precision:
+    """What came of allowing a model an error."""
+
+    max_error: float
+    #: In the worst output, against ``reference``. None if it was not measured.
+    error: float | None = None
+    reference: str = ""
+    #: The real samples that it was measured on. With 0, the inputs were made up.
+    samples: int = 0
+    #: Each format's share of the arithmetic.
+    shares: dict[str, float] = field(default_factory=lambda: {"float32": 1.0})
+    #: Why layers are wider than they might be, if they are.
+    note: str = ""
+
+    @property
+    def is_narrow(self) -> bool:
+        return bool(self.shares.keys() - {"float32"})
 
 
 @dataclass(frozen=True)
@@ -55,6 +77,8 @@ class Signature:
     model_sha256: str | None = None
     tunebook: str | None = None
     tvm: str | None = None
+    #: Since version 3, for a library that was compiled with ``max_error``.
+    precision: Precision | None = None
 
     def to_json(self) -> bytes:
         return json.dumps({"version": VERSION, **asdict(self)}).encode()
@@ -71,6 +95,8 @@ class Signature:
             fields[side] = tuple(_tensor(**entry) for entry in fields[side])
         fields["bounds"] = {name: tuple(ends) for name, ends in fields.get("bounds", {}).items()}
         fields["kernels"] = [KernelInfo(**entry) for entry in fields.get("kernels", [])]
+        if fields.get("precision"):
+            fields["precision"] = Precision(**fields["precision"])
         return cls(**fields)
 
 

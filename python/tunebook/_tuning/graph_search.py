@@ -7,7 +7,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import median
 from typing import Any, NamedTuple
@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 from tunebook._compiler.prepared import Prepared, at_sample_sizes, prepare_again, prepare_all
 from tunebook._dispatch.graph_choices import GraphChoices
 from tunebook._dispatch.lookup import Dispatch
-from tunebook._kernels.choices import Asked, Site, by_rule
+from tunebook._kernels.choices import Answers, Asked, Site, by_rule
 from tunebook._measure.cutouts import CutoutBuilder, cutout_of
 from tunebook._measure.measurer import Measurer
+from tunebook._runtime.signature import Precision
 from tunebook._tuning.options import fastest_options, promising
 from tunebook._tuning.settings import Settings
 
@@ -39,6 +40,20 @@ class Graphs(NamedTuple):
     #: The models as they are prepared with no database, if a choice makes them differ.
     by_rule: Prepared | None
     warnings: list[str]
+    precision: Precision | None = None
+
+
+class Narrowed(NamedTuple):
+    """A model's plan of number formats."""
+
+    prepared: Prepared
+    answers: Answers
+    precision: Precision
+    warnings: Sequence[str]
+
+
+#: Plans the formats of a prepared model, given the run's deadline.
+Narrowing = Callable[["GraphSearch", Prepared, float], Narrowed]
 
 
 class GraphSearch:
@@ -47,35 +62,55 @@ class GraphSearch:
     def __init__(
         self, settings: Settings, measurer: Measurer, stored: GraphChoices, dispatch: Dispatch
     ) -> None:
-        self._settings, self._measurer, self._stored = settings, measurer, stored
-        self._builder = CutoutBuilder(measurer, dispatch, settings.sizes or {})
+        self.settings, self._measurer, self.stored = settings, measurer, stored
+        self.builder = CutoutBuilder(measurer, dispatch, settings.sizes or {})
         #: The seconds that each site has taken to measure in this run.
         self._site_s: dict[Site, float] = {}
+        self._closed: set[Site] = set()
 
-    def run(self, models: Sequence[Any], deadline: float) -> Graphs:
-        settings, started = self._settings, time.monotonic()
+    def run(
+        self, models: Sequence[Any], deadline: float, narrowing: Narrowing | None = None
+    ) -> Graphs:
+        settings, started = self.settings, time.monotonic()
         arguments = self._measurer.target, settings.shapes, settings.rewrite, settings.dims
-        prepared = first = prepare_all(models, *arguments, self._stored, keeps_questions=True)
-        # Patterns select kernels by name, and other choices would give other kernels.
-        if not (self._measurer.is_remote or settings.only or settings.skip):
-            now = time.monotonic()
-            left_s = min(deadline - now, _TRIAL_S * (settings.trials or math.inf))
-            # About half of the preparation has to be repeated.
-            budget_s = _TIME_SHARE * (left_s - (now - started) / 2)
-            # An option may bring questions of its own.
-            while self._measure_sites(prepared, now + budget_s, now + _OVERRUN * budget_s):
-                _progress.info("preparing the model with the measured choices")
-                prepared = prepare_again(prepared, self._stored)
+        prepared = first = prepare_all(models, *arguments, self.stored, keeps_questions=True)
+        # About half of the preparation has to be repeated.
+        again_s = (time.monotonic() - started) / 2
+        answers: Answers = self.stored
+        precision = None
+        if narrowing:
+            prepared, answers, precision, warnings = narrowing(self, prepared, deadline)
+            prepared = prepare_again(prepared, answers)
+            self.builder.warnings += warnings
+            # The plan's error was measured with the choices that its pass has now.
+            passes = {each.pass_name for each in prepared.asked[0] if each.question.layer}
+            self._closed = {a.question.site for a in prepared.asked[0] if a.pass_name in passes}
+        left_s = min(deadline - time.monotonic(), _TRIAL_S * (settings.trials or math.inf))
+        prepared = self.measure(prepared, answers, _TIME_SHARE * (left_s - again_s))
         asked = [asked for own in prepared.asked for asked in own]
-        self._stored.store_unmeasured([each for each in asked if not each.question.layer])
+        self.stored.store_unmeasured([each for each in asked if not each.question.layer])
         differs = any(each.answer != each.question.default for each in asked)
         unmeasured = self._at_sample_sizes(prepare_again(first, by_rule)) if differs else None
-        return Graphs(self._at_sample_sizes(prepared), unmeasured, self._builder.warnings)
+        return Graphs(self._at_sample_sizes(prepared), unmeasured, self.builder.warnings, precision)
+
+    def measure(self, prepared: Prepared, answers: Answers, budget_s: float) -> Prepared:
+        """Measure the choices that are not stored yet, and return the models with the winners."""
+        settings, now = self.settings, time.monotonic()
+        # Patterns select kernels by name, and other choices would give other kernels.
+        if self._measurer.is_remote or settings.only or settings.skip:
+            return prepared
+        # An option may bring questions of its own.
+        while self._measure_sites(prepared, answers, now + budget_s, now + _OVERRUN * budget_s):
+            _progress.info("preparing the model with the measured choices")
+            prepared = prepare_again(prepared, answers)
+        return prepared
 
     def _at_sample_sizes(self, prepared: Prepared) -> Prepared:
-        return at_sample_sizes(replace(prepared, asked=[]), self._settings.sizes)
+        return at_sample_sizes(replace(prepared, asked=[]), self.settings.sizes)
 
-    def _measure_sites(self, prepared: Prepared, end: float, deadline: float) -> bool:
+    def _measure_sites(
+        self, prepared: Prepared, answers: Answers, end: float, deadline: float
+    ) -> bool:
         """Start on one site after another until ``end``, and return whether there was any."""
         sites = [(n, a) for n, a in _heavy_sites(prepared) if self._is_open(a.question.site)]
         for done, (number, asked) in enumerate(sites):
@@ -83,18 +118,17 @@ class GraphSearch:
             if started + median(self._site_s.values() or [_FIRST_SITE_S]) > end:
                 return done > 0
             _progress.info("measuring choice %d of %d: %s", done + 1, len(sites), question.site)
-            if cutout := cutout_of(prepared.models[number], [asked], self._stored):
-                (chosen,), seconds = fastest_options(
-                    cutout, self._builder, self._settings, deadline
-                )
+            if cutout := cutout_of(prepared.models[number], [asked], answers):
+                (chosen,), seconds = fastest_options(cutout, self.builder, self.settings, deadline)
                 if seconds:
-                    self._stored.store(question, chosen, {key: s for (key,), s in seconds.items()})
+                    self.stored.store(question, chosen, {key: s for (key,), s in seconds.items()})
             self._site_s[question.site] = time.monotonic() - started
         return bool(sites)
 
     def _is_open(self, site: Site) -> bool:
-        stored = self._stored.exact(site)
-        return site not in self._site_s and not (stored and stored.seconds)
+        stored = self.stored.exact(site)
+        is_done = site in self._site_s or site in self._closed
+        return not is_done and not (stored and stored.seconds)
 
 
 def _heavy_sites(prepared: Prepared) -> list[tuple[int, Asked]]:

@@ -37,6 +37,8 @@ def fastest_options(
     tuner = settings.create_tuner(knobs, settings.seed, start=[current, cheapest])
     subject = builder.subject(cutout)
     timing = replace(measurer.timing, repeat=_SAMPLES, drops_losers=False)
+    # Number formats give different values. Their error is measured in the whole model.
+    is_checked = not any(question.layer for question in cutout.questions)
     # Costs are multiples of the first point's time, `unit_s`, so that the machine's drift cancels.
     incumbent, costs, unit_s = None, {best: 1.0}, 0.0
     while time.monotonic() < deadline and (points := tuner.ask(measurer.capacity)):
@@ -44,7 +46,7 @@ def fastest_options(
         for options, calls in zip(batch, builder.build(cutout, batch, deadline), strict=True):
             with builder.warning_of_failure(cutout, options, deadline):
                 if calls and incumbent:
-                    race = Race(subject, (calls, incumbent), timing, is_challenge=True)
+                    race = Race(subject, (calls, incumbent), timing, is_challenge=is_checked)
                     own, rival = value_of(measurer.race(race, deadline).result())
                     costs[options] = costs[best] * paired_ratio(own, rival)
                     unit_s = median(rival) / costs[best]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tunebook._records.notes import ModelTimes
+from tunebook._runtime.signature import Precision
 
 #: The note of a kernel that has had no trial.
 NOT_REACHED = "not reached"
@@ -51,6 +52,8 @@ class TuneResult:
     models: tuple[ModelTimes, ...] = ()
     #: Why the search ended before its budget did, if it did.
     stopped_early: str = ""
+    #: With ``max_error``, the plan's error and formats.
+    precision: Precision | None = None
 
     @property
     def trials(self) -> int:

@@ -18,7 +18,7 @@ from tunebook._measure.measurer import Measurer
 from tunebook._records.notes import TrialNotes
 from tunebook._records.sources import damage
 from tunebook._tuning.finals import Finals
-from tunebook._tuning.graph_search import Graphs, GraphSearch
+from tunebook._tuning.graph_search import Graphs, GraphSearch, Narrowing
 from tunebook._tuning.leaderboard import Candidate
 from tunebook._tuning.loop import Loop
 from tunebook._tuning.measurements import Request
@@ -49,6 +49,7 @@ def run_tuning(
     measurer: Measurer,
     started: float,
     progress: Callable[[TuneResult], None] | None = None,
+    narrowing: Narrowing | None = None,
 ) -> TuneResult:
     """Settle the choices about the graphs, then tune the kernels. Time counts from ``started``."""
     opened = time.monotonic()
@@ -59,7 +60,7 @@ def run_tuning(
     own = [record_file] if len(history.database) else []
     dispatch = Dispatch(None, [*own, *settings.sources], borrows=True)
     stored = GraphChoices(measurer.target, record_file.parent, settings.sources)
-    graphs = GraphSearch(settings, measurer, stored, dispatch).run(models, deadline)
+    graphs = GraphSearch(settings, measurer, stored, dispatch).run(models, deadline, narrowing)
     donors = dispatch.donors()
     return _Run(graphs, history, donors, settings, measurer, started, deadline, progress).tune()
 
@@ -81,7 +82,7 @@ class _Run:
         self._settings, self._measurer = settings, measurer
         self._started, self._deadline, self._progress = started, deadline, progress
         self._database = database = history.database
-        prepared = graphs.prepared
+        prepared, self._precision = graphs.prepared, graphs.precision
         kernels = select(prepared.kernels, settings.only, settings.skip)
         self._untunable = [kernel for kernel in kernels if not kernel.is_tunable]
         kernels = [kernel for kernel in kernels if kernel.is_tunable]
@@ -222,7 +223,8 @@ class _Run:
         if tried and failures.total() == tried and not has_best:
             reasons = "".join(f"\n  {n} x {reason}" for reason, n in failures.most_common(3))
             raise TunebookError(f"all {tried} trials failed:{reasons}")
-        if not any(task.leaderboard.candidates for task in self._tasks):
+        has_plan = self._precision is not None and self._precision.error is not None
+        if not has_plan and not any(task.leaderboard.candidates for task in self._tasks):
             earlier = {task.why_no_record() for task in self._tasks} - {NOT_REACHED}
             details = [*sorted(earlier), *self._loop.warnings, *self._measurer.warnings]
             lines = "".join(f"\n  {detail}" for detail in details)
@@ -261,6 +263,7 @@ class _Run:
             devices=self._measurer.devices if self._measurer.is_remote else 0,
             models=tuple(self._finals.model_times),
             stopped_early=self._stopped_early,
+            precision=self._precision,
         )
 
     def _report(self) -> None:

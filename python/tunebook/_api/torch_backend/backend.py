@@ -14,9 +14,11 @@ import torch
 from tunebook._api.torch_backend.cache import Options, library_for
 from tunebook._api.torch_backend.graph import Graph
 from tunebook._api.torch_backend.weights import Snapshot
+from tunebook._check.errors import Errors, Expected
 from tunebook._comparing import compare
 from tunebook._errors import TunebookError
 from tunebook._runtime.model import Model, load
+from tunebook._units import percent
 
 #: For one graph. Beyond this its weights or sizes change too often for compiling to pay.
 _MOST_LIBRARIES = 32
@@ -105,7 +107,7 @@ class CompiledGraph:
                 expected = self._module(*arguments)  # a bad input raises here, as in PyTorch
             try:
                 inputs = [arguments[place] for place in library.inputs]
-                _require_equal(graph.run(library.model, inputs), expected)
+                _require_equal(graph.run(library.model, inputs), expected, self._options.budget)
             except TunebookError as error:
                 self._give_up(error)
                 return None
@@ -140,13 +142,17 @@ class CompiledGraph:
         warnings.warn(f"tunebook leaves a graph to PyTorch: {cause}", stacklevel=2)
 
 
-def _require_equal(outputs: Sequence[Any], expected: Sequence[Any]) -> None:
+def _require_equal(outputs: Sequence[Any], expected: Sequence[Any], budget: float | None) -> None:
     for number, (found, wanted) in enumerate(zip(outputs, expected, strict=True)):
         cause, tolerance = f"is {found.dtype}, not {wanted.dtype}", _TOLERANCE
         if wanted.is_floating_point():
             tolerance = max(tolerance, 16 * torch.finfo(wanted.dtype).eps)
         if found.dtype == wanted.dtype:
             cause = compare(_array(found), _array(wanted), tolerance).mismatch
+            if cause and budget:
+                error, _ = Errors([Expected(number, _array(wanted)).sums(_array(found))]).worst()
+                cause = f"is off by {percent(error)}, where {percent(budget)} is allowed"
+                cause *= error > budget
         if cause:
             raise TunebookError(
                 f"output {number} of the compiled graph differs from PyTorch's: it {cause}"
