@@ -103,7 +103,7 @@ def test_an_option_means_the_same_in_every_command():
     for command in main.commands.values():
         for option in (p for p in command.params if isinstance(p, click.Option)):
             kind = option.name, option.is_flag, option.multiple, option.type.name
-            if option.name != "output":  # a file for some, a folder for others
+            if option.name not in ("output", "inputs"):  # a file for some, a folder for others
                 assert kinds.setdefault(option.opts[-1], kind) == kind, (command.name, option.name)
 
 
