@@ -208,7 +208,7 @@ def test_they_build_for_other_processors_and_are_offered_only_with_the_instructi
 
 def test_int16_costs_less_only_where_there_is_enough_work(plan):
     g, outputs, plan.format = Builder(), [], "float32"
-    for queries, keys in (500, 500), (8, 500), (1, 500):
+    for queries, keys in ("n", "n"), (500, 500), (8, 500), (1, 500):
         weights = g.Softmax(g.MatMul(g.input(4, queries, 64), g.input(4, 64, keys)))
         outputs.append(g.MatMul(weights, g.input(4, keys, 64)))
     x = g.input(9, 1, 4)
@@ -216,6 +216,6 @@ def test_int16_costs_less_only_where_there_is_enough_work(plan):
         weights = g.weights(1, 4 * size, 4), make(1, 4 * size, size)
         outputs.append(g.LSTM(x, *weights, hidden_size=size))
     target = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "znver3", "num-cores": 2}
-    prepare_all([g.model(outputs)], Target(target), None, True, {}, plan)
+    prepare_all([g.model(outputs)], Target(target), None, True, {"n": (1, 512)}, plan)
     is_faster = [costs.get("int16", np.inf) < costs["float32"] for costs in plan.costs]
-    assert is_faster == [True, False, False] * 2
+    assert is_faster == [True, True, False, False, True, False, False]
