@@ -1,4 +1,4 @@
-"""Builds single kernels for other processors, and runs those for AArch64 under qemu."""
+"""Builds single kernels for other processors, and runs those for AArch64 and VNNI in emulators."""
 
 import shutil
 import subprocess
@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tvm_ffi
+from tvm import relax
 
 import tunebook
 from tunebook._compiler import link
@@ -36,26 +37,64 @@ def only_kernel(model, target, data):
     target = targets.resolve(target, 2)
     mod = tunebook.prepare(model, target)
     (call,) = calls(mod)
-    func = default_schedule(normalize(mod[call.args[0]]), target).mod["main"]
-    alone = normalize(finish_kernel(func, target, True))
     operands = [data if array_of(x) is None else array_of(x) for x in call.args[1].fields]
-    result = np.zeros([int(size) for size in call.ty.shape.values], str(call.ty.dtype.dtype))
-    return build_kernels(alone, target), [*operands, result]
+    return _built(mod, call, target), [*operands, *_results(call)]
+
+
+def _built(mod, call, target):
+    func = default_schedule(normalize(mod[call.args[0]]), target).mod["main"]
+    return build_kernels(normalize(finish_kernel(func, target, True)), target)
+
+
+def _results(call):
+    kinds = getattr(call.ty, "fields", [call.ty])
+    return [np.zeros(list(map(int, kind.shape.values)), str(kind.dtype.dtype)) for kind in kinds]
+
+
+def run_model(runner, model, target, data, folder):
+    """Run a model with one input, a kernel at a time. Return its output and its assembly."""
+    resolved = targets.resolve(target, 2)
+    mod = tunebook.prepare(model, resolved)
+    values, assembly = {mod["main"].params[0]: data}, ""
+    for binding in mod["main"].body.blocks[0].bindings:
+        call = binding.value
+        if isinstance(call, relax.TupleGetItem):
+            values[binding.var] = values[call.tuple_value][call.index]
+            continue
+        operands = [values[x] if array_of(x) is None else array_of(x) for x in call.args[1].fields]
+        kernel, arguments = _built(mod, call, resolved), [*operands, *_results(call)]
+        assembly += assembly_of(kernel)
+        results = (
+            run_kernel(runner, kernel, target, arguments, folder)[len(operands) :]
+            if runner
+            else arguments[len(operands) :]
+        )
+        values[binding.var] = results if len(results) > 1 else results[0]
+    return values[binding.var], assembly
 
 
 def assembly_of(kernel):
     return kernel.inspect_source("asm")
 
 
-def build_arm_runner(folder):
-    program, source = folder / "run_kernel", Path(__file__).with_name("run_kernel.c")
+def _build_runner(compiler, folder, *more):
+    sources = [Path(__file__).with_name(name) for name in ("run_kernel.c", *more)]
     headers = tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path()
     flags = [f"-I{folder}" for folder in headers] + ["-Wl,--no-as-needed", "-lm"]
-    subprocess.run(["aarch64-linux-gnu-gcc", source, "-o", program, *flags], check=True)
+    subprocess.run([compiler, *sources, "-o", folder / "run_kernel", *flags], check=True)
+    return folder / "run_kernel"
+
+
+def build_arm_runner(folder):
+    program = _build_runner("aarch64-linux-gnu-gcc", folder)
     return ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu", program]
 
 
-def run_on_arm(runner, kernel, target, arguments, folder):
+def build_vnni_runner(folder):
+    return [_build_runner("cc", folder, "emulate_vnni.c")]
+
+
+def run_kernel(runner, kernel, target, arguments, folder):
     """Return the arguments as the kernel leaves them."""
     link.link_kernel(kernel, targets.resolve(target), folder / "kernel.so")
     words = []

@@ -20,7 +20,7 @@ class EachOptionOnce:
         self.offered, self.taken = defaultdict(list), defaultdict(int)
 
     def __call__(self, question):
-        if not question.variables:
+        if not question.variables or question.layer:
             return question.default
         kind, options = question.site.kind, list(question.costs)
         self.offered[kind].append(len(options))

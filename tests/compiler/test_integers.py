@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import tvm
-from foreign_kernels import assembly_of, needs_cross_tools, only_kernel, run_on_arm, runs_here
+from foreign_kernels import assembly_of, needs_cross_tools, only_kernel, run_kernel, runs_here
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx_support import Builder
@@ -153,5 +153,5 @@ def test_arm_is_exact_with_its_own_instructions(arm_runner, tmp_path, processor,
     target = f"llvm -mtriple=aarch64-linux-gnu -mcpu={processor}"
     kernel, arguments, wanted = one_matmul("extremes", target)
     assert f"\t{used}" in assembly_of(kernel)
-    found = run_on_arm(arm_runner, kernel, target, arguments, tmp_path)
+    found = run_kernel(arm_runner, kernel, target, arguments, tmp_path)
     np.testing.assert_array_equal(found[-1], wanted)

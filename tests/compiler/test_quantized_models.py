@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tvm
-from foreign_kernels import needs_cross_tools, only_kernel, run_on_arm
+from foreign_kernels import needs_cross_tools, only_kernel, run_kernel
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto
@@ -189,7 +189,7 @@ def test_blocks_and_halves_are_right_on_arm(arm_runner, tmp_path):
             y = g.MatMul(x, g.Cast(g.weights(96, 50, dtype="float16"), to=TensorProto.FLOAT))
         feeds = g.feeds()
         kernel, arguments = only_kernel(g.model(y), target, feeds[x])
-        found = run_on_arm(arm_runner, kernel, target, arguments, tmp_path)[-1]
+        found = run_kernel(arm_runner, kernel, target, arguments, tmp_path)[-1]
         np.testing.assert_allclose(found, session(g.model(y)).run(None, feeds)[0], atol=1e-4)
 
 

@@ -296,7 +296,9 @@ def graphs(draw, is_ranged=False):
 def any_options(seed):
     """Have each choice about the graph made at random, as measuring might make it."""
     r = random.Random(seed)
-    return mock.patch.object(GraphChoices, "__call__", lambda _, q: r.choice(list(q.costs)))
+    return mock.patch.object(
+        GraphChoices, "__call__", lambda _, q: q.default if q.layer else r.choice(list(q.costs))
+    )
 
 
 @settings(max_examples=EXAMPLES)

@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import tvm
-from foreign_kernels import needs_cross_tools, run_on_arm
+from foreign_kernels import needs_cross_tools, run_kernel
 from tvm import te
 from tvm_support import (
     LaterIsFaster,
@@ -158,7 +158,7 @@ def test_aarch64_kernels_compute_the_right_values_under_qemu(arm_runner, tmp_pat
     (place,) = case.expected
     for point in points_of(sketch, random.Random(0)):
         func = with_vector_math(sketch.apply(mod, target, point).mod["main"])
-        found = run_on_arm(arm_runner, build(func, target), target, case.arguments, tmp_path)
+        found = run_kernel(arm_runner, build(func, target), target, case.arguments, tmp_path)
         assert case.mismatch(place, found[place]) is None
 
 

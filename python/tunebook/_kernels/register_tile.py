@@ -29,9 +29,9 @@ def fits(rows: int, vectors: int, cpu: Cpu, format: Format = FLOAT32) -> bool:
     return rows * vectors + min(rows, vectors) + 1 + format.spare_registers <= cpu.registers
 
 
-def most_rows(vectors: int, cpu: Cpu) -> int:
+def most_rows(vectors: int, cpu: Cpu, format: Format = FLOAT32) -> int:
     """Return the height of the tallest tile that can keep a row of weights in registers too."""
-    return (cpu.registers - 1) // vectors - 1
+    return (cpu.registers - 1 - format.spare_registers) // vectors - 1
 
 
 class RegisterTile:
@@ -80,9 +80,13 @@ class RegisterTile:
         A format with a dot-product instruction takes a whole group of products in one step. The
         two functions must then return loads, of the first element of each group.
         """
-        group, lanes = self._format.group, self._lanes
+        group, lanes, dtype = self._format.group, self._lanes, str(self._accumulators.dtype)
         if self._format.instruction is None:
-            self.update(lambda row, v, lane, acc: acc + data(row, v) * weight(v, lane))
+            self.update(
+                lambda row, v, lane, acc: (
+                    acc + data(row, v).astype(dtype) * weight(v, lane).astype(dtype)
+                )
+            )
             return
         for row, vector in self._in_order():
             word = tirx.reinterpret("int32", _run_from(data(row, vector), group))

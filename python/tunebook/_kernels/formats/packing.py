@@ -33,9 +33,7 @@ class Packed:
 
 def pack(weights: Array, format: Format, lanes: int) -> Packed:
     """Take ``[output channel, ..., input channel]``, in the format's type and in whole groups."""
-    (*outer, depth), group = weights.shape, format.group
-    stored = blocked(weights.reshape(*outer, depth // group, group), lanes)
-    stored = np.ascontiguousarray(stored.swapaxes(-1, -2)).reshape(*stored.shape[:-2], -1)
+    stored, depth, group = interleaved(weights, format, lanes), weights.shape[-1], format.group
 
     def weight(tensors: Sequence[te.Tensor], block: Expr, axes: Sequence[Expr], lane: Expr) -> Expr:
         index = (*axes, lane) if group == 1 else (*axes[:-1], lane * group + axes[-1])
@@ -45,6 +43,13 @@ def pack(weights: Array, format: Format, lanes: int) -> Packed:
     steps = (depth,) if group == 1 else (depth // group, group)
     notes = {} if group == 1 else {PAIRS_FIT: int(format.saturates)}
     return Packed([relax.const(stored)], len(weights), lanes, steps, weight, notes)
+
+
+def interleaved(weights: Array, format: Format, lanes: int) -> Array:
+    """Return ``[block, ..., group, lane and place in the group]``."""
+    *outer, depth = weights.shape
+    stored = blocked(weights.reshape(*outer, depth // format.group, format.group), lanes)
+    return np.ascontiguousarray(stored.swapaxes(-1, -2)).reshape(*stored.shape[:-2], -1)
 
 
 def blocked(weights: Array, lanes: int) -> Array:

@@ -117,7 +117,7 @@ def gain(format: Format, cpu: Cpu) -> float:
     if format.spare_registers == 0:  # one instruction does all
         return 0.95 * format.rate
     # The sums take instructions of their own, which compete with the multiplications.
-    sustained = {"avx2": (1.35, 1.65), "avx512bw": (1.12, 1.6)}[cpu.products][format.group == 4]
+    sustained = {"avx2": (1.45, 1.7), "avx512bw": (1.12, 1.6)}[cpu.products][format.group == 4]
     return sustained / (1.5 if cpu.has_one_multiplier else 1)
 
 

@@ -1,7 +1,10 @@
 """Chooses how each 3x3 convolution is computed, and emits the kernels of Winograd's method."""
 
+import functools
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax, te
 from tvm.target import Target
@@ -10,123 +13,179 @@ from tunebook._ir.analysis import find
 from tunebook._ir.calls import Array, op_name, rewrite, values_of
 from tunebook._ir.flow import Flow, sizes_of
 from tunebook._ir.kernel_calls import ALONE, INJECTIVE, call_kernel
-from tunebook._ir.statements import as_expr
+from tunebook._kernels import layers
 from tunebook._kernels.choices import Site, ask, site_at, stored_number
+from tunebook._kernels.dense import narrow
 from tunebook._kernels.dense.operators import Window, is_depthwise, is_packable, widened_groups
 from tunebook._kernels.formats.halves import narrowest
+from tunebook._kernels.formats.table import FLOAT32, Format, gain, named
 from tunebook._kernels.kind import reserved
-from tunebook._kernels.operands import Operand, operand_of
-from tunebook._kernels.winograd.stages import KIND, POINTS, Steps, transformed_weights
-from tunebook._tvm.processor import Cpu, cpu_of
+from tunebook._kernels.layers import Layer, Surroundings
+from tunebook._kernels.operands import as_it_is, operand_of
+from tunebook._kernels.rounding.rounding import emit_rounded
+from tunebook._kernels.rounding.stages import TOLERANCE, rounded
+from tunebook._kernels.winograd.stages import KIND, POINTS, Steps, packed_weights
+from tunebook._tvm.processor import cpu_of
 
-# Rough costs in multiply-adds of one vector, measured on whole models.
-_WEIGHT_VECTOR_FROM_MEMORY = 8
-_TRANSFORM_IN_ONE_KERNEL, _TRANSFORM_VECTOR, _TRANSFORM_THROUGH_MEMORY = 16, 24, 72
+# The rough cost of transforming a value, in multiply-adds, measured on whole models.
+_TRANSFORM_IN_ONE_KERNEL, _TRANSFORM_IN_CACHE, _TRANSFORM_THROUGH_MEMORY = 16, 24, 72
 # One kernel works on about this many patches on each core, however few the image has.
 _PATCHES_IN_JOB = 15
 _DIRECT = "direct"
+#: By its stored name, each way's size of tile, and whether its steps are one kernel.
+_WAYS = {
+    f"winograd {tile} in {kernels}": (tile, kernels == "one kernel")
+    for tile in POINTS
+    for kernels in ("three kernels", "one kernel")
+}
 
 
 def by_winograd(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    cpu, flow = cpu_of(target), Flow(mod)
+    around = Surroundings(mod, Flow(mod), cpu_of(target))
 
     def rule(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
-        if (weights := _weights(call, cpu.lanes(4))) is None:
-            return None
-        site = site_at(mod, "convolution", f"3x3, {weights.shape[1]} to {len(weights)}", call)
-        if site is None or (way := _chosen_way(site, var, weights, cpu)) is None:
-            return None
-        (tile, is_whole), padding = way, [int(n) for n in call.attrs.padding][:2]
-        steps = Steps(sizes_of(call) or [], padding, tile)
-        packed = relax.const(transformed_weights(weights, tile, cpu.lanes(4)))
-        if not is_whole:
-            return _in_three_kernels(builder, call.args[0], packed, steps)
-        image = operand_of(flow, call.args[0], cpu.lanes(4), may_choose=True)
-        settings = stored_number(site._replace(kind=f"winograd {tile}"), "patches")
-        return _in_one_kernel(builder, call, image, packed, steps, padding=padding, **settings)
+        convolution = _Convolution.of(around, var, call)
+        return (
+            convolution.emit(builder, FLOAT32, convolution.direct_cost()) if convolution else None
+        )
 
     return rewrite(mod, rule)
 
 
-def _weights(call: Any, lanes: int) -> Array | None:
-    """Return ``[out, in, 3, 3]`` for a convolution that the method suits, in whole vectors."""
-    if op_name(call) != "nn.conv2d" or not is_packable(call):
+def layer(around: Surroundings, var: Any, call: Any) -> Layer | None:
+    """In 16 bits the method still pays. In 8, its transforms would magnify the error too much."""
+    convolution, dense = _Convolution.of(around, var, call), narrow.Dense.of(around, call)
+    direct, int16 = dense.layer() if dense else None, named(layers.INT16, around.cpu)
+    if convolution is None or direct is None or int16 is None:
         return None
-    weights, groups = values_of(call.args[1]), int(call.attrs.groups)
-    window = Window.of(call, weights)
-    if not window or (window.sizes, window.strides, window.dilation) != ([3, 3], [1, 1], [1, 1]):
-        return None
-    if is_depthwise(weights, groups):
-        return None
-    weights, groups = widened_groups(weights, groups, lanes)
-    return (
-        weights if groups == 1 and len(weights) % lanes == weights.shape[1] % lanes == 0 else None
-    )
+    costs = dict(direct.costs)
+    for name, format in ((layers.FLOAT32, FLOAT32), (layers.INT16, int16)):
+        options, default = convolution.options(format, costs[name])
+        costs[name] = options[default]
+
+    def emit(builder: Any, name: str) -> Any:
+        if name == layers.INT16 and np.isfinite(convolution.weights).all():
+            replacement = convolution.emit(builder, int16, direct.costs[name])
+            if replacement is not None:
+                return replacement
+        return direct.emit(builder, name)
+
+    return replace(direct, costs=costs, emit=emit)
 
 
-def _chosen_way(site: Site, var: Any, weights: Array, cpu: Cpu) -> tuple[int, bool] | None:
-    """Return the size of tile and whether the steps are one kernel, or None for no Winograd."""
-    filters, depth = weights.shape[:2]
-    batch, height, width, _ = site.sizes
-    patches = {tile: batch * -(-height // tile) * -(-width // tile) for tile in POINTS}
+class _Convolution:
+    """A 3x3 convolution with channels last that the method suits."""
 
-    def cost(tile: int, is_whole: bool) -> float:
-        count, transform = patches[tile], _TRANSFORM_IN_ONE_KERNEL
+    def __init__(
+        self, around: Surroundings, var: Any, call: Any, weights: Array, site: Site
+    ) -> None:
+        self._around, self._cpu, self._var, self._call = around, around.cpu, var, call
+        self.weights, self._site, (self._filters, self._depth, _, _) = weights, site, weights.shape
+
+    @classmethod
+    def of(cls, around: Surroundings, var: Any, call: Any) -> "_Convolution | None":
+        if op_name(call) != "nn.conv2d" or not is_packable(call):
+            return None
+        weights, groups, lanes = (
+            values_of(call.args[1]),
+            int(call.attrs.groups),
+            around.cpu.lanes(4),
+        )
+        window = Window.of(call, weights)
+        is_plain = window and (window.sizes, window.strides, window.dilation) == (
+            [3, 3],
+            [1, 1],
+            [1, 1],
+        )
+        if not is_plain or is_depthwise(weights, groups):
+            return None
+        weights, groups = widened_groups(weights, groups, lanes)
+        filters, depth = weights.shape[:2]
+        site = site_at(around.mod, "convolution", f"3x3, {depth} to {filters}", call)
+        is_suited = site and groups == 1 and filters % lanes == depth % lanes == 0
+        return cls(around, var, call, weights, site) if site and is_suited else None
+
+    def _patches(self, tile: int) -> int:
+        batch, height, width, _ = self._site.sizes
+        return batch * -(-height // tile) * -(-width // tile)
+
+    def direct_cost(self) -> float:
+        pixels = self._patches(1)
+        return narrow.matmul_cost(FLOAT32, pixels, 9 * self._depth, self._filters, self._cpu)
+
+    def _cost(self, tile: int, is_whole: bool, format: Format) -> float:
+        cpu, depth, filters = self._cpu, self._depth, self._filters
+        count, transform = self._patches(tile), _TRANSFORM_IN_ONE_KERNEL
         if is_whole:
             count = max(count, _PATCHES_IN_JOB * cpu.cores)
         else:
-            transformed_bytes = 4 * (tile + 2) ** 2 * count * (depth + filters)
-            is_far = transformed_bytes > 4 * cpu.cores * cpu.l2_bytes
-            transform = _TRANSFORM_THROUGH_MEMORY if is_far else _TRANSFORM_VECTOR
-        products = depth * filters * (count + _WEIGHT_VECTOR_FROM_MEMORY)
-        return float((tile + 2) ** 2 * (products + transform * count * (depth + filters)))
+            is_far = 4 * (tile + 2) ** 2 * count * (depth + filters) > 4 * cpu.cores * cpu.l2_bytes
+            transform = _TRANSFORM_THROUGH_MEMORY if is_far else _TRANSFORM_IN_CACHE
+        fetching = narrow.WEIGHT_FROM_MEMORY * np.dtype(format.weights).itemsize / 4
+        at_a_point = depth * filters * (count / gain(format, cpu) + fetching)
+        at_a_point += transform * count * (depth + filters)
+        if format is not FLOAT32:
+            rounding = narrow.ROUNDED_ROW + narrow.ROUNDED_ELEMENT * depth
+            at_a_point += count * (rounding + narrow.SCALED_RESULT * filters)
+        return float((tile + 2) ** 2 * at_a_point)
 
-    ways = {_name(tile, whole): (tile, whole) for tile in POINTS for whole in (False, True)}
-    costs = {name: cost(*way) for name, way in ways.items()}
-    costs[_DIRECT] = 9 * depth * filters * (batch * height * width + _WEIGHT_VECTOR_FROM_MEMORY)
-    usual = [_name(n, _outgrows_cache(patches[n], depth, filters, n, cpu)) for n in POINTS]
-    best = min(usual, key=costs.__getitem__)
-    # Transformed weights need all 32 bits, so halves must gain more to be worth their new size.
-    share = 0.85 if not narrowest(weights, cpu)[0].is_widened else 0.5
-    return ways.get(
-        ask(site, costs, best if costs[best] < share * costs[_DIRECT] else _DIRECT, [var])
-    )
+    def _outgrows_cache(self, tile: int, format: Format) -> bool:
+        """Tell whether the transformed patches are too large for the cache, and the weights not."""
+        points, cache = (tile + 2) ** 2, self._cpu.l2_bytes
+        patch_bytes = 4 * points * self._patches(tile) * (self._depth + self._filters)
+        weight_bytes = np.dtype(format.weights).itemsize * points * self._depth * self._filters
+        return bool(patch_bytes > self._cpu.cores * cache and weight_bytes <= 3 * cache)
+
+    def options(self, format: Format, direct_cost: float) -> tuple[dict[str, float], str]:
+        """Return the cost of each way, and the one to take unless they are measured."""
+        costs = {name: self._cost(*way, format) for name, way in _WAYS.items()}
+        usual = [n for n, (tile, one) in _WAYS.items() if one == self._outgrows_cache(tile, format)]
+        best = min(usual, key=costs.__getitem__)
+        # Transformed weights need all 32 bits, so halves must gain more to be worth their new size.
+        is_half = format is FLOAT32 and narrowest(self.weights, self._cpu)[0].is_widened
+        is_worth_it = costs[best] < (0.5 if is_half else 0.85) * direct_cost
+        return costs | {_DIRECT: direct_cost}, best if is_worth_it else _DIRECT
+
+    def emit(self, builder: Any, format: Format, direct_cost: float) -> Any:
+        """Return the replacement of the call, or None if the direct method is chosen."""
+        site, call, lanes = self._site, self._call, self._cpu.lanes(4)
+        if format is not FLOAT32:
+            site = site._replace(form=f"{site.form}, {format.name}")
+        if (way := ask(site, *self.options(format, direct_cost), [self._var])) == _DIRECT:
+            return None
+        (tile, is_whole), padding = _WAYS[way], [int(n) for n in call.attrs.padding][:2]
+        steps = Steps(sizes_of(call) or [], padding, tile, format)
+        weights = list(map(relax.const, packed_weights(self.weights, tile, format, lanes)))
+        if not is_whole:
+            return _in_three_kernels(builder, call.args[0], weights, steps, format)
+        image = operand_of(self._around.flow, call.args[0], lanes, may_choose=True)
+        settings = {
+            "padding": padding,
+            **stored_number(site._replace(kind=f"{KIND} {tile}"), "patches"),
+        }
+
+        pixels, inputs = image.as_stage(call.args[0])
+        held = [
+            te.placeholder(w.ty.shape.values, w.ty.dtype.dtype, f"w{n}")
+            for n, w in enumerate(weights)
+        ]
+        data = [steps.conv2d_winograd_in(pixels)]
+        if format is not FLOAT32:
+            data = rounded(data[0], format)
+            settings |= {"format": format.name, "tolerance": TOLERANCE}
+        result = steps.conv2d_untile(steps.conv2d_winograd_out(steps.conv2d_winograd(*data, *held)))
+        func = reserved(te.create_prim_func([*inputs, *held, result], "int64"), KIND, **settings)
+        variables = find([tensor.shape for tensor in (pixels, *inputs)], tvm.ir.Var)
+        operands = [*image.sources, *weights]
+        return call_kernel(builder, func, operands, variables, "conv2d_winograd_whole")
 
 
-def _name(tile: int, is_whole: bool) -> str:
-    return f"winograd {tile} in {'one kernel' if is_whole else 'three kernels'}"
-
-
-def _outgrows_cache(patches: int, depth: int, filters: int, tile: int, cpu: Cpu) -> bool:
-    """Tell whether the transformed patches are too large for the cache, and the weights are not."""
-    point_bytes = 4 * (tile + 2) ** 2
-    is_large = point_bytes * patches * (depth + filters) > cpu.cores * cpu.l2_bytes
-    return is_large and point_bytes * depth * filters <= 3 * cpu.l2_bytes
-
-
-def _in_three_kernels(builder: relax.BlockBuilder, image: Any, packed: Any, steps: Steps) -> Any:
-    data = builder.emit_te(steps.conv2d_winograd_in, image, primfunc_attrs=ALONE)
-    products = builder.emit_te(steps.conv2d_winograd, data, packed, primfunc_attrs=ALONE)
-    tiles = builder.emit_te(steps.conv2d_winograd_out, products, primfunc_attrs=ALONE)
-    return builder.call_te(steps.conv2d_untile, tiles, primfunc_attrs=INJECTIVE)
-
-
-def _in_one_kernel(
-    builder: relax.BlockBuilder,
-    call: Any,
-    image: Operand,
-    packed: Any,
-    steps: Steps,
-    **settings: Any,
+def _in_three_kernels(
+    builder: Any, image: Any, weights: list[Any], steps: Steps, format: Format
 ) -> Any:
-    def shape(tensor: Any) -> list[Any]:
-        return [as_expr(size) for size in sizes_of(tensor) or ()]
-
-    operands = [*image.sources, packed]
-    held = {x: te.placeholder(shape(x), "float32", f"in{n}") for n, x in enumerate(operands)}
-    pixels = te.compute(shape(call.args[0]), lambda *at: image.element(held, list(at)), "image")
-    products = steps.conv2d_winograd(steps.conv2d_winograd_in(pixels), held[packed])
-    result = steps.conv2d_untile(steps.conv2d_winograd_out(products))
-    func = reserved(te.create_prim_func([*held.values(), result], "int64"), KIND, **settings)
-    variables = find([shape(x) for x in (call.args[0], *operands)], tvm.ir.Var)
-    return call_kernel(builder, func, operands, variables, "conv2d_winograd_whole")
+    emit = functools.partial(builder.emit_te, primfunc_attrs=ALONE)
+    data = [emit(steps.conv2d_winograd_in, image)]
+    if format is not FLOAT32:
+        data = emit_rounded(builder, data[0], as_it_is(data[0]), format, None)
+    tiles = emit(steps.conv2d_winograd_out, emit(steps.conv2d_winograd, *data, *weights))
+    return builder.call_te(steps.conv2d_untile, tiles, primfunc_attrs=INJECTIVE)

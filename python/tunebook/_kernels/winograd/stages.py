@@ -14,7 +14,10 @@ import numpy as np
 from tvm import te, tirx
 
 from tunebook._ir.calls import Array
-from tunebook._kernels.formats.packing import blocked
+from tunebook._ir.statements import as_expr
+from tunebook._kernels.formats.packing import blocked, interleaved
+from tunebook._kernels.formats.rounding import rounded_weights
+from tunebook._kernels.formats.table import FLOAT32, PAIRS_FIT, Format
 
 KIND = "winograd"
 #: For each size of tile. Small points keep the rounding errors small. One more lies at infinity.
@@ -68,7 +71,18 @@ def _sandwich(matrix: Array, patches: te.Tensor, name: str) -> te.Tensor:
     )
 
 
-def transformed_weights(weights: Array, tile: int, lanes: int) -> Array:
+def packed_weights(weights: Array, tile: int, format: Format, lanes: int) -> list[Array]:
+    """Return the weights at the points, and for whole numbers the step of each point's filters."""
+    taps = _transformed(weights, tile, lanes)
+    if format is FLOAT32:
+        return [taps]
+    *outer, depth, _ = taps.shape
+    whole, steps = rounded_weights(taps.swapaxes(-1, -2).reshape(-1, depth), format)
+    stored = interleaved(whole, format, lanes)
+    return [stored.reshape(*outer, *stored.shape[1:]), steps.reshape(*outer[:2], -1)]
+
+
+def _transformed(weights: Array, tile: int, lanes: int) -> Array:
     # [block, in, 3, 3, lane] to [size, size, block, in, lane]. The sums are written out, as a BLAS
     # call would leave threads spinning beside the first timings.
     taps, evaluate = np.moveaxis(blocked(weights, lanes), (2, 3), (0, 1)), _evaluation(tile, 3)
@@ -82,9 +96,11 @@ def transformed_weights(weights: Array, tile: int, lanes: int) -> Array:
 class Steps:
     """The steps of one convolution with channels last, as plain loop nests."""
 
-    def __init__(self, shape: Sequence[Any], padding: Sequence[int], tile: int) -> None:
+    def __init__(
+        self, shape: Sequence[Any], padding: Sequence[int], tile: int, format: Format
+    ) -> None:
         """``shape`` is the result's, and ``padding`` is that above and to the left."""
-        self._shape, self._padding, self._tile = shape, padding, tile
+        self._shape, self._padding, self._tile, self._format = shape, padding, tile, format
         self._down, self._across = ((length + tile - 1) // tile for length in shape[1:3])
         # Patches of fixed sizes are one list. Dividing by a size that varies would be slow.
         self._is_listed = all(isinstance(size, int) for size in shape)
@@ -105,14 +121,29 @@ class Steps:
         patches = te.compute((*grid, tile + 2, tile + 2, image.shape[3]), pixel, "patches")
         return _sandwich(forward(tile), patches, "evaluated")
 
-    def conv2d_winograd(self, data: te.Tensor, packed: te.Tensor) -> te.Tensor:
-        c, lanes = te.reduce_axis((0, data.shape[-1]), "c"), int(packed.shape[-1])
+    def conv2d_winograd(self, data: te.Tensor, *others: te.Tensor) -> te.Tensor:
+        """``others`` are the weights. For whole numbers, the steps of both lie around those."""
+        packed, group = others[len(others) // 2], self._format.group
+        lanes, shape = int(packed.shape[-1]) // group, (*data.shape[:-1], self._shape[3])
+        c = te.reduce_axis((0, packed.shape[-2]), "c")
+        inner = [te.reduce_axis((0, as_expr(group)), "ci")] * (group > 1)
 
         def product(*at: Any) -> Any:
             *_, i, j, o = at
-            return te.sum(data[*at[:-1], c] * packed[i, j, o // lanes, c, o % lanes], c)
+            weight = packed[i, j, o // lanes, c, sum(inner, o % lanes * group)]
+            value = data[*at[:-1], sum(inner, c * group)]
+            dtype = "float32" if self._format is FLOAT32 else "int32"
+            return te.sum(value.astype(dtype) * weight.astype(dtype), [c, *inner])
 
-        return te.compute((*data.shape[:-1], self._shape[3]), product, "products")
+        sums = te.compute(shape, product, "products", attrs={PAIRS_FIT: 0} if inner else None)
+        if self._format is FLOAT32:
+            return sums
+        by_row, _, by_filter = others
+        return te.compute(
+            shape,
+            lambda *at: sums[at].astype("float32") * by_filter[at[-3:]] * by_row[at[:-1]],
+            "scaled",
+        )
 
     def conv2d_winograd_out(self, products: te.Tensor) -> te.Tensor:
         return _sandwich(backward(self._tile), products, "tiles")

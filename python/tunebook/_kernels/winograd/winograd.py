@@ -4,7 +4,8 @@ from typing import Any, Self
 
 from tvm import tirx
 
-from tunebook._ir.analysis import Stage
+from tunebook._ir.analysis import Stage, item_bytes
+from tunebook._ir.formulas import formulas_of
 from tunebook._kernels import register_tile
 from tunebook._kernels.kind import Kind, settings_of
 from tunebook._kernels.sketch import Point, nearest
@@ -21,13 +22,15 @@ class Winograd(Kind):
     name = family = KIND
     serves_any_size = True
     carve = staticmethod(carving.by_winograd)
+    layer = staticmethod(carving.layer)
     write = staticmethod(writer.write)
 
-    def __init__(self, func: tirx.PrimFunc, stages: list[Stage], cpu: Cpu) -> None:
-        *_, size, _, filters, depth = next(s for s in stages if s.reduced).extents
+    def __init__(self, func: tirx.PrimFunc, cpu: Cpu) -> None:
+        size, _, blocks, _, _ = map(int, writer.weights_of(func).shape)
         self._cpu, self._patches = cpu, settings_of(func).get("patches")
-        self._patch_bytes = 4 * (size or 0) ** 2 * ((depth or 0) + (filters or 0))
-        blocks = (filters or 0) // cpu.lanes(4)
+        self._format = writer.format_of(func, cpu)
+        depth = formulas_of(func)[0].stage.size([3]) * item_bytes(self._format.data)
+        self._patch_bytes = size**2 * (depth + blocks * cpu.vector_bytes)
         self.knobs = {
             # The register tile of the matmuls, and how many such tiles of patches a job takes.
             "rows": list(range(2, _MOST_ROWS + 1)),
@@ -37,15 +40,17 @@ class Winograd(Kind):
 
     @classmethod
     def match(cls, func: tirx.PrimFunc, stages: list[Stage], cpu: Cpu) -> list[Self]:
-        return [cls(func, stages, cpu)] if settings_of(func) else []
+        return [cls(func, cpu)] if settings_of(func) else []
 
     def allowed(self, point: Point) -> bool:
-        return register_tile.fits(point["rows"], point["vectors"], self._cpu)
+        return register_tile.fits(point["rows"], point["vectors"], self._cpu, self._format)
 
     def guesses(self) -> list[Point]:
         cpu = self._cpu
-        vectors = max(n for n in self.knobs["vectors"] if register_tile.most_rows(n, cpu) >= 4)
-        rows = min(_MOST_ROWS, register_tile.most_rows(vectors, cpu))
+        vectors = max(
+            n for n in self.knobs["vectors"] if register_tile.most_rows(n, cpu, self._format) >= 4
+        )
+        rows = min(_MOST_ROWS, register_tile.most_rows(vectors, cpu, self._format))
         # The transforms of a job's patches share the second cache with the weights.
         room = min(cpu.l2_bytes // 3 // self._patch_bytes, _MOST_PATCHES)
         usual = (self._patches or max(_FEWEST_PATCHES + rows - 1, room)) // rows

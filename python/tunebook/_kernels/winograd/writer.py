@@ -5,6 +5,7 @@ their larger transforms, pass through memory.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from tvm import tirx
 
@@ -22,11 +23,23 @@ from tunebook._ir.statements import (
     store,
     when,
 )
+from tunebook._kernels.formats.table import FLOAT32, Format, named
 from tunebook._kernels.kind import settings_of
 from tunebook._kernels.register_tile import RegisterTile
+from tunebook._kernels.rounding.rows import round_rows
 from tunebook._kernels.sketch import Point
 from tunebook._kernels.winograd.stages import backward, forward, weighted_sum
 from tunebook._tvm.processor import Cpu
+
+
+def weights_of(func: tirx.PrimFunc) -> Any:
+    return (
+        next(formula for formula in formulas_of(func) if formula.name == "products").loads[1].source
+    )
+
+
+def format_of(func: tirx.PrimFunc, cpu: Cpu) -> Format:
+    return named(settings_of(func).get("format", FLOAT32.name), cpu) or FLOAT32
 
 
 def write(func: tirx.PrimFunc, point: Point, cpu: Cpu) -> None:
@@ -38,10 +51,14 @@ def write(func: tirx.PrimFunc, point: Point, cpu: Cpu) -> None:
 
 class _Writer:
     def __init__(self, func: tirx.PrimFunc, point: Point, cpu: Cpu) -> None:
-        self.image, *between, self.result = formulas_of(func)
-        products = next(formula for formula in between if formula.stage.reduced)
-        self.weights, self.padding = products.loads[1].source, settings_of(func)["padding"]
-        self.size, _, self.blocks, self.depth, self.lanes = map(int, self.weights.shape)
+        by_name = {formula.name: formula for formula in formulas_of(func)}
+        self.image, self.result = by_name["source"], by_name["untiled"]
+        self.weights, self.padding = weights_of(func), settings_of(func)["padding"]
+        self.size, _, self.blocks, _, _ = map(int, self.weights.shape)
+        self.depth, self.lanes = self.image.stage.size([3]), cpu.lanes(4)
+        self.format = format_of(func, cpu)
+        #: For whole numbers, the step of each filter at each point.
+        self.filter_steps = by_name["scaled"].loads[1].source if "scaled" in by_name else None
         self.rows, self.vectors, self.cpu = point["rows"], point["vectors"], cpu
         #: The side of a tile of the result, and the patches that a job takes.
         self.tile, self.count = self.size - 2, point["tiles"] * self.rows
@@ -52,10 +69,18 @@ class _Writer:
     def write_job(self, first: Expr) -> None:
         # The spare row keeps the points' slices from falling into the same sets of the cache.
         outer = [self.size**2, self.count + 1]
-        self.values = scratch([*outer, self.depth], "float32")
+        self.values = scratch([*outer, self.depth], self.format.data)
         self.products = scratch([*outer, self.blocks * self.lanes], "float32")
+        if self.filter_steps is not None:
+            self.steps = scratch(outer, "float32")
         with loop(self.count) as patch:
-            self.evaluate(patch, *self.corner(first + patch))
+            corner = self.corner(first + patch)
+            if self.filter_steps is None:
+                self.evaluate(
+                    corner, lambda at, c, value: store(self.values, (at, patch, c), value)
+                )
+            else:
+                self.evaluate_rounded(corner, patch)
         with apart("products"), loop(self.size**2) as point:
             self.multiply(point)
         with loop(tirx.min(self.patches - first, self.count)) as patch:
@@ -66,8 +91,26 @@ class _Writer:
         n, row, column = coordinates(tirx.min(patch, self.patches - 1), self.grid)
         return [held(index) for index in (n, row * self.tile, column * self.tile)]
 
-    def evaluate(self, patch: Expr, n: Expr, top: Expr, left: Expr) -> None:
-        image, (height, width) = self.image, self.image.extents([1, 2])
+    def evaluate_rounded(self, corner: list[Expr], patch: Expr) -> None:
+        """Round a patch's channels at each point, while they are in the first cache."""
+        points, lanes, sizes = self.size**2, self.lanes, (self.depth, self.depth)
+        floats = scratch([points, self.depth], "float32")
+        self.evaluate(corner, lambda at, c, value: store(floats, (at, c), value))
+        with loop(-(-points // lanes)) as group:
+            first = group * lanes
+
+            def put(row: Expr, scales: list[Expr]) -> Callable[[Expr, Expr], None]:
+                store(self.steps, (first + row, patch), scales[0])
+                return lambda c, value: store(self.values, (first + row, patch, c), value)
+
+            def rows(row: Expr) -> Callable[[Expr], Expr]:
+                return lambda c: floats[first + row, c]
+
+            round_rows(rows, tirx.min(points - first, lanes), sizes, put, self.format.data, lanes)
+
+    def evaluate(self, corner: list[Expr], put: Callable[[Expr, Expr, Expr], None]) -> None:
+        """Call ``put(point, channel, value)`` with the transform of one patch."""
+        (n, top, left), image, (height, width) = corner, self.image, self.image.extents([1, 2])
         with loop(self.depth // self.lanes) as block:
 
             def pixel(i: Expr, j: Expr, lane: Expr) -> Expr:
@@ -77,31 +120,33 @@ class _Writer:
                 return tirx.if_then_else(inside, value, scalar(0, "float32"))
 
             def keep(i: Expr, j: int, lane: Expr, value: Expr) -> None:
-                store(self.values, (i * self.size + j, patch, block * self.lanes + lane), value)
+                put(i * self.size + j, block * self.lanes + lane, value)
 
             self.transform(forward(self.tile), pixel, keep)
 
     def multiply(self, point: Expr) -> None:
         """Multiply all the job's patches by the weights, at one of the points."""
-        rows, vectors, lanes = self.rows, self.vectors, self.lanes
+        rows, vectors, lanes, group = self.rows, self.vectors, self.lanes, self.format.group
+        dtype = "float32" if self.filter_steps is None else "int32"
         with loop(self.blocks // vectors) as panel, loop(self.count // rows) as part:
-            tile, top, left = (
-                RegisterTile(rows, vectors, lanes, self.cpu),
-                part * rows,
-                panel * vectors,
-            )
+            tile = RegisterTile(rows, vectors, lanes, self.cpu, self.format, dtype)
+            top, left, zero = part * rows, panel * vectors, as_expr(0)
             tile.fill(lambda *_: 0)
-            with loop(self.depth) as c:
+            # The weights and their steps are contiguous, so their second index reaches every point.
+            with loop(self.depth // group) as c:
                 tile.multiply_add(
-                    lambda row, _: self.values[point, top + row, c],
-                    # The weights are contiguous, so their second index reaches every point.
-                    lambda v, lane: self.weights[as_expr(0), point, left + v, c, lane],
+                    lambda row, _: self.values[point, top + row, c * group],
+                    lambda vector, lane: self.weights[zero, point, left + vector, c, lane],
                 )
-            tile.drain(
-                lambda row, v, lane, total: store(
-                    self.products, (point, top + row, (left + v) * lanes + lane), total
-                )
-            )
+
+            def put(row: Expr, vector: Expr, lane: Expr, total: Expr) -> None:
+                column = (left + vector) * lanes + lane
+                if self.filter_steps is not None:
+                    total = total.astype("float32") * self.filter_steps[zero, point, column]
+                    total *= self.steps[point, top + row]
+                store(self.products, (point, top + row, column), total)
+
+            tile.drain(put)
 
     def interpolate(self, patch: Expr, n: Expr, top: Expr, left: Expr) -> None:
         height, width = self.result.extents([1, 2])
