@@ -60,8 +60,7 @@ class Attention(Kind):
 
     def guesses(self) -> list[Point]:
         def rows(vectors: int) -> int:
-            most = min(_MOST_ROWS, register_tile.most_rows(vectors, self._cpu))
-            return most if self._fits(most, vectors) else most - 1
+            return min(_MOST_ROWS, register_tile.most_rows(vectors, self._cpu, self._format))
 
         def cycles(vectors: int) -> float:
             loads = (vectors + rows(vectors)) / rows(vectors)
