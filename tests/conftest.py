@@ -37,6 +37,6 @@ def arm_runner(tmp_path_factory):
 @pytest.fixture
 def shared_forkserver(forkserver, monkeypatch):
     """For tests of what a run finds. Those of its processes or their environment go without."""
-    for module in ("_api.migrate", "_api.replay", "_api.run", "_api.tune"):
+    for module in ("_api.migrate", "_api.precision", "_api.replay", "_api.run", "_api.tune"):
         monkeypatch.setattr(f"tunebook.{module}.Forkserver", lambda: BorrowedForkserver(forkserver))
     monkeypatch.setattr("tvm_support.Forkserver", lambda: BorrowedForkserver(forkserver))

@@ -154,7 +154,8 @@ def test_several_questions_are_searched_together_and_every_option_passes_the_che
     g, y = joined()
     y = g.Conv(g.Concat(y, g.Tanh(y), axis=1), g.weights(16, 64, 1, 1))
     prepared = prepare_all([g.model(y)], HOST, None, True, {"h": 6}, keeps_questions=True)
-    cutout = cutout_of(prepared.models[0], prepared.asked[0], by_rule)
+    asked = [each for each in prepared.asked[0] if not each.question.layer]
+    cutout = cutout_of(prepared.models[0], asked, by_rule)
     with BorrowedForkserver(forkserver) as server:
         builder = CutoutBuilder(FewerCallsWin(server, QUICK, HOST), Dispatch(None, (), True), {})
         best, seconds = fastest_options(cutout, builder, Settings("", tuner="droplet"), math.inf)

@@ -56,23 +56,31 @@ def sums_of(got: Sequence[Array], expected: Sequence[Expected]) -> Sums:
     return {key: sums for array, own in pairs for key, sums in own.sums(array).items()}
 
 
+class Spread(NamedTuple):
+    error: float
+    #: The standard deviation of the single calls' errors, over their mean.
+    variation: float
+
+
 @dataclass
 class Errors:
     calls: list[Sums] = field(default_factory=list)
 
-    def worst(self, deviations: float = 0.0) -> tuple[float, Key | None]:
-        """Return the largest error and its part. ``deviations`` adds so many standard errors."""
-        keys = dict.fromkeys(key for call in self.calls for key in call)
-        return max(((self._error(key, deviations), key) for key in keys), default=(0.0, None))
+    def worst(self) -> tuple[float, Key | None]:
+        """Return the largest error over all calls, and the part that has it."""
+        return max(((own.error, key) for key, own in self.by_part().items()), default=(0.0, None))
 
-    def _error(self, key: Key, deviations: float) -> float:
+    def by_part(self) -> dict[Key, Spread]:
+        keys = dict.fromkeys(key for call in self.calls for key in call)
+        return {key: self._spread(key) for key in keys}
+
+    def _spread(self, key: Key) -> Spread:
         gaps, sizes = np.array([call[key] for call in self.calls if key in call], float).T
         if not gaps.any():
-            return 0.0
+            return Spread(0.0, 0.0)
         if not (np.isfinite(gaps).all() and sizes.any()):
-            return math.inf
-        ratio, count = gaps.sum() / sizes.sum(), len(gaps)
-        if count > 1:  # the standard error of a ratio of sums
-            variance = np.square(gaps - ratio * sizes).sum() * count / (count - 1)
-            ratio += deviations * math.sqrt(variance) / sizes.sum()
-        return float(ratio) if key.is_count else math.sqrt(ratio)
+            return Spread(math.inf, 0.0)
+        power = 1.0 if key.is_count else 0.5
+        each = (gaps[sizes > 0] / sizes[sizes > 0]) ** power
+        variation = each.std(ddof=1) / each.mean() if each.size > 1 and each.any() else 0.0
+        return Spread(float((gaps.sum() / sizes.sum()) ** power), float(variation))

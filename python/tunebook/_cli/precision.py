@@ -7,7 +7,11 @@ from tunebook._units import counted, percent
 
 def formats(precision: Precision) -> str:
     shares = sorted(precision.shares.items(), key=lambda entry: -entry[1])
-    return ", ".join(f"{percent(float(f'{share:.2g}'))} {name}" for name, share in shares)
+    return ", ".join(f"{_rounded(share)} {name}" for name, share in shares)
+
+
+def _rounded(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else "under 1%"
 
 
 def error(precision: Precision) -> str:

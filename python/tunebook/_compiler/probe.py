@@ -15,6 +15,7 @@ from tvm import relax
 from tunebook._compiler import pipeline
 from tunebook._compiler.kernels import kernels_of
 from tunebook._compiler.prepared import Prepared
+from tunebook._compiler.signature import signature_of
 from tunebook._ir.calls import rewrite
 from tunebook._kernels.choices import Answers, Asked, Question
 from tunebook._tvm.lock import tvm_lock
@@ -63,8 +64,10 @@ def prepare_probe(
 
 
 def identity(prepared: Prepared, layers: Sequence[Asked]) -> str:
-    """Return a digest of a model's weights, its sizes and the names of its layers."""
+    """Return a digest of a model's content and of the sizes that it is compiled for."""
     model = prepared.models[0]
     content = model.sha256 or tvm_ffi.structural_hash(layers[0].graph["main"])
-    sites = [(each.question.layer, *each.question.site) for each in layers]
-    return hashlib.sha256(repr((content, sorted(model.bounds.items()), sites)).encode()).hexdigest()
+    shapes = [entry.shape for entry in signature_of(model, prepared.target).inputs]
+    return hashlib.sha256(
+        repr((content, shapes, sorted(model.bounds.items()))).encode()
+    ).hexdigest()

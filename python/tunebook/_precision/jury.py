@@ -24,9 +24,12 @@ FEWEST_SAMPLES, ENOUGH_SAMPLES = 4, 16
 _MADE_UP = 4
 # The samples that rank the layers: this share of all, up to this many.
 _RANKING_SHARE, _MOST_RANKING = 0.25, 4
-# A plan's error must hold with so many standard errors added, and then grown by a factor for data
-# that is unlike the samples. Made-up inputs, or a handful of samples, may be far from real data.
-_DEVIATIONS, _SHIFT, _FAR_SHIFT = 2.0, 1.15, 2.5
+# Other data may have a larger error than the samples, and the more so the more they differ among
+# themselves. So the margin is a factor that grows with their variation, up to the widest.
+_LEAST_MARGIN, _DEVIATIONS, _WIDEST_MARGIN = 1.1, 4.0, 3.0
+# Made-up inputs and a handful of samples show no such variation. They understate the error most in
+# an output of few values, such as a classifier's two, so the second is divided by their number.
+_BLIND_MARGIN, _FEW_VALUES_MARGIN = 2.5, 25.0
 
 
 class Case(NamedTuple):
@@ -51,13 +54,20 @@ class Jury:
     def verdict(self, engine: Engine, is_safe: bool) -> Verdict:
         """``is_safe`` says that the engine has no format of 8 bits."""
         errors = Errors([sums_of(engine(case.inputs), case.expected) for case in self.cases])
-        error, count = errors.worst()[0], len(self.cases)
+        error = errors.worst()[0]
         if not is_safe:
             # That a few labels stayed the same shows little, so one more is taken to differ.
             errors.calls.append(dict.fromkeys(self._labels(), (1.0, 1.0)))
-        if self.is_made_up or count < FEWEST_SAMPLES - 1:
-            return Verdict(error, _FAR_SHIFT * errors.worst(_DEVIATIONS)[0])
-        return Verdict(error, (_SHIFT + 1 / count) * errors.worst(_DEVIATIONS)[0])
+        bounds = (
+            own.error * self._margin(key, own.variation) for key, own in errors.by_part().items()
+        )
+        return Verdict(error, max(bounds, default=0.0))
+
+    def _margin(self, key: Key, variation: float) -> float:
+        if self.is_made_up or len(self.cases) < FEWEST_SAMPLES - 1:
+            count = self.cases[0].expected[key.output].values.size
+            return _BLIND_MARGIN + _FEW_VALUES_MARGIN / max(count, 1)
+        return min(_LEAST_MARGIN + 1 / len(self.cases) + _DEVIATIONS * variation, _WIDEST_MARGIN)
 
     def _labels(self) -> Iterator[Key]:
         """Yield the outputs of whole numbers that vary between samples."""

@@ -243,8 +243,8 @@ def stored_budgets(prepared: Prepared, stored: GraphChoices) -> list[float]:
 def _plans_of(prepared: Prepared, stored: GraphChoices) -> list[StoredPlan]:
     if not (stored.plans and (layers := layers_of(prepared))):
         return []
-    model = identity(prepared, layers)
-    return [plan for plan in stored.plans if plan.model == model]
+    model, names = identity(prepared, layers), {each.question.layer for each in layers}
+    return [plan for plan in stored.plans if plan.model == model and names >= plan.formats.keys()]
 
 
 def _name_of(model: Model) -> str:

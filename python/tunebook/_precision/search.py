@@ -6,6 +6,7 @@ the squared error that it adds, and the search is for how many of them to take.
 
 import logging
 import math
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -22,6 +23,9 @@ from tunebook._units import percent
 
 # Whole numbers may show no error for a single layer. Such layers go by their time alone.
 _NO_ERROR = 1e-16
+# The search goes on past a layer that breaks the budget, but only a few times, since each time the
+# plan is fitted a little to the samples that judge it.
+_ATTEMPTS = 3
 
 _log, _progress = logging.getLogger(__name__), logging.getLogger("tunebook.progress")
 
@@ -81,7 +85,7 @@ class Search:
         jury, plans = self.bench.jury, (Plan(formats, self.others) for formats in (wide, narrow))
         _progress.info("building a library that measures each layer's error")
         with self.bench.loaded(prepare_probe(self.prepared, asked, *plans)) as library:
-            probe = Probe(library, order)
+            probe = Probe(library, tuple(order))
 
             def holds(count: int) -> bool:
                 _progress.info("judging a plan that narrows %d of %d layers", count, len(order))
@@ -99,11 +103,19 @@ class Search:
                 saved = times[wide.get(layer, FLOAT32)] - times[narrow[layer]]
                 return (errors[layer] + _NO_ERROR) / saved if saved > 0 else math.inf
 
-            order = sorted(order, key=cost)
-            good, bad = 0, len(order)
-            while bad - good > 1:
-                middle = (good + bad) // 2
-                good, bad = (middle, bad) if holds(middle) else (good, middle)
+            order, good = sorted(order, key=cost), 0
+            end = time.monotonic() + self.probing_s
+            for _ in range(_ATTEMPTS):
+                bad = len(order)
+                while bad - good > 1:
+                    middle = (good + bad) // 2
+                    good, bad = (middle, bad) if holds(middle) else (good, middle)
+                # The next layer may do far more harm than it did on the samples that ranked it.
+                del order[good]
+                if time.monotonic() > end or good == len(order) or not holds(good + 1):
+                    break
+                if (good := good + 1) == len(order) or holds(len(order)):
+                    return order, len(order)
             return order, good
 
 

@@ -1,10 +1,10 @@
 """Draws curves as inline SVG, which needs no script and no plotting library."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tunebook._report.summary import Curve
-from tunebook._units import duration
+from tunebook._units import duration, percent
 
 _WIDTH, _HEIGHT = 520, 230
 _LEFT, _RIGHT, _TOP, _BOTTOM = 66, 502, 12, 204
@@ -62,6 +62,43 @@ def chart(curve: Curve, title: str, *, is_time: bool) -> str:
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}">'
         f'<path class="area" d="{line}V{_BOTTOM}H{x(curve[0][0]):.1f}Z"/>{"".join(parts)}'
         f'<path class="line" d="{line}"/></svg></figure>'
+    )
+
+
+def scatter(points: Sequence[tuple[float, float]], budget: float, title: str) -> str:
+    """Return a figure of errors and speeds, with the last point filled and the budget marked."""
+    end = 1.08 * min(max(budget, *(error for error, _ in points)), _WIDE * budget)
+    speeds = [speed for _, speed in points]
+    low, high = 0.95 * min(speeds), 1.05 * max(speeds)
+
+    def x(error: float) -> float:
+        return _LEFT + (_RIGHT - _LEFT) * min(error / end, 1)
+
+    def y(speed: float) -> float:
+        return _BOTTOM - (_BOTTOM - _TOP) * (speed - low) / (high - low)
+
+    parts = [
+        f'<path class="grid" d="M{_LEFT} {y(tick):.1f}H{_RIGHT}"/>'
+        f'<text x="{_LEFT - 12}" y="{y(tick) + 4:.1f}" text-anchor="end">{tick:.3g}&times;</text>'
+        for tick in _even_ticks(low, high)
+    ]
+    parts += [
+        f'<text x="{x(tick):.1f}" y="{_BOTTOM + 18}" text-anchor="middle">{percent(tick)}</text>'
+        for tick in _even_ticks(0, end)
+    ]
+    parts += [
+        f'<path class="limit" d="M{x(budget):.1f} {_TOP}V{_BOTTOM}"/>'
+        f'<text x="{x(budget) - 6:.1f}" y="{_BOTTOM - 6}" text-anchor="end">allowed</text>'
+    ]
+    parts += [
+        f'<circle class="{"kept" if number == len(points) else "line"}" r="5" cx="{x(error):.1f}" '
+        f'cy="{y(speed):.1f}"><title>{percent(error)}, {speed:.2f}&times;</title></circle>'
+        for number, (error, speed) in enumerate(points, 1)
+    ]
+    return (
+        f"<figure><figcaption>{title}</figcaption>"
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}">'
+        f"{''.join(parts)}</svg></figure>"
     )
 
 

@@ -8,8 +8,10 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from tunebook._core import __version__
+from tunebook._records.plans import StoredPlan
 from tunebook._report.charts import chart, sparkline
 from tunebook._report.markup import bar, bars, cards, facts, text
+from tunebook._report.plans import render_plan
 from tunebook._report.summary import PAUSE_S, KernelRow, Section, Summary
 from tunebook._report.whole_model import render_model
 from tunebook._units import counted, duration
@@ -17,7 +19,7 @@ from tunebook._units import counted, duration
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
-def render(summary: Summary, paths: Sequence[str]) -> str:
+def render(summary: Summary, paths: Sequence[str], plans: Sequence[StoredPlan] = ()) -> str:
     stats, sections = summary.stats, summary.sections
     names = text(", ".join(paths), 200)
     style = resources.files(__package__).joinpath("style.css").read_text()
@@ -45,7 +47,7 @@ def render(summary: Summary, paths: Sequence[str]) -> str:
             f"<style>{style}</style>",
             f"<h1>Tuning report</h1><p>{names} &middot; tunebook {__version__}</p>",
             *(f"<p>{notice}</p>" for notice in notices),
-            _opening(summary),
+            _opening(summary, "".join(map(render_plan, plans))),
             facts(_totals(summary)),
             _shares(summary),
             cards([*overview, targets] if len(sections) > 1 else []),
@@ -60,11 +62,11 @@ def _long_duration(seconds: float) -> str:
     return f"{seconds / size:,.1f} {unit}"
 
 
-def _opening(summary: Summary) -> str:
+def _opening(summary: Summary, plans: str) -> str:
     """Say how fast the models are, or else that these logs cannot tell."""
     if summary.models:
-        return "".join(map(render_model, summary.models)) + "<h2>The search</h2>"
-    return (
+        return "".join(map(render_model, summary.models)) + plans + "<h2>The search</h2>"
+    return plans + (
         "<p>These logs hold no timing of a whole model, so the times here are of single kernels "
         "and need not add up to a model's. <code>tunebook profile</code> times a library's.</p>"
     )

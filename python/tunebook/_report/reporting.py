@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunebook._records import files
+from tunebook._records import choices, files
 from tunebook._records.loading import Loaded
+from tunebook._records.plans import StoredPlan
 from tunebook._records.sources import PathLike, damage
 from tunebook._report import page
 from tunebook._report.annotations import Label, read_annotations
@@ -30,5 +31,14 @@ def write_report(
         warnings.append("no record is of the model's kernels; check --shape and --no-rewrite")
     summary = summarize(loaded, annotations)
     with files.Replacement() as replacement:
-        replacement.write(Path(output), [page.render(summary, names).rstrip().encode()])
+        html = page.render(summary, names, _plans(loaded))
+        replacement.write(Path(output), [html.rstrip().encode()])
     return Report(str(output), summary.stats.records, summary.stats.workloads, tuple(warnings))
+
+
+def _plans(loaded: Loaded) -> list[StoredPlan]:
+    """Return the latest plan for each model, target and budget."""
+    paths = choices.files_at(source.path for source in loaded.sources if source.workloads)
+    lines = (line for path in paths for line in choices.parse(path.read_bytes()))
+    plans = (line for line in lines if isinstance(line, StoredPlan))
+    return list({(p.model, str(p.target), p.max_error): p for p in plans}.values())
