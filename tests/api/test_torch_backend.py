@@ -94,6 +94,12 @@ def test_a_later_call_raises_as_pytorch_does(compiled):
             fast(torch.tensor([index]))
 
 
+def test_max_error_lets_layers_take_fewer_bits(compiled):
+    net, x = torch.nn.Linear(512, 512).eval(), torch.randn(128, 512)
+    error = (compiled(net, max_error="1%")(x) - net(x)).norm() / net(x).norm()
+    assert 1e-5 < error < 0.01
+
+
 def test_a_mode_is_accepted(compiled, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     fast = torch.compile(lambda x: x + 1, backend=BACKEND, mode="max-autotune")

@@ -121,7 +121,7 @@ def test_a_tight_budget_keeps_the_harmful_layer_in_float32_over_a_range():
 def test_a_budget_that_nothing_meets_gives_float32():
     g, model = network()
     with pytest.warns(UserWarning, match="keeps float32: nothing narrower"):
-        compiled = tunebook.compile(model, max_error="0.0001%")
+        compiled = tunebook.compile(model, max_error="0.001%")
     assert compiled.precision.shares == {FLOAT32: 1}
     assert true_error(compiled, g, model) < 1e-5
 

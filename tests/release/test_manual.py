@@ -56,6 +56,9 @@ def belongings(tmp_path_factory):
     sizes = "--dim", "batch_size=1", "--dim", "sequence_length=1..512"
     invoke("compile", folder / "minilm.onnx", *sizes, "--no-check", "-o", folder / "minilm.so")
     np.savez(folder / "in.npz", input=np.ones((1, 3, 224, 224), "float32"))
+    (folder / "samples").mkdir()
+    names = "input_ids", "attention_mask", "token_type_ids"
+    np.savez(folder / "samples/0.npz", **dict.fromkeys(names, np.arange(128)[None]))
     (folder / "logs").mkdir()
     ansor = {"i": [[json.dumps(MATMUL), "llvm"], [[], []]], "r": [[0.1], 0, 1, 1]}
     config = {"index": 1, "code_hash": None, "entity": [["tile_x", "sp", [-1, 4]]]}

@@ -18,6 +18,8 @@ from tunebook._tuning.settings import Settings
 
 # What compile gives to racing the formats, and to measuring each layer's error.
 _RACING_S, _PROBING_S = 20.0, 25.0
+# With no samples, and the least in tune.
+_QUICK_PROBING_S = 8.0
 # Tune gives each of the two this share of its time, and at most this many times as much.
 _TIME_SHARE, _MOST_LONGER = 0.12, 8
 
@@ -37,7 +39,9 @@ def settle(
         with Forkserver() as server:
             builder = CutoutBuilder(settings.measurer(server), dispatch, {})
             planner.race_formats(builder, settings, _RACING_S)
-    return planner.settle(build, _PROBING_S, is_timed=bool(samples))
+    return planner.settle(
+        build, _PROBING_S if samples else _QUICK_PROBING_S, is_timed=bool(samples)
+    )
 
 
 def narrow_for_tuning(
@@ -56,7 +60,7 @@ def narrow_for_tuning(
         # Winograd's form changes a narrow layer's error, so it is chosen before that is measured.
         boldest = planner.boldest()
         search.measure(prepare_again(prepared, boldest), boldest, share_s / 2)
-    settled = planner.settle(build, max(share_s, _PROBING_S / 5), is_timed=True)
+    settled = planner.settle(build, max(share_s, _QUICK_PROBING_S), is_timed=True)
     if settled.record:
         search.stored.store_plan(settled.record)
     known = settled.library.prepared if settled.library else prepared

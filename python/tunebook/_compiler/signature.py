@@ -1,6 +1,6 @@
 """Describes a model for the library that is built from it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -116,11 +116,16 @@ def _handwritten(model: Model) -> Iterator[KernelInfo]:
 
 def _nodes(model: Model, functions: Sequence[str]) -> list[str]:
     variables = (name for function in functions for name in variables_of(model.mod, function))
+    return nodes_of(model, variables)
+
+
+def nodes_of(model: Model, variables: Iterable[str]) -> list[str]:
+    """Return the nodes of the model's file that these variables compute."""
     labels = (label for name in variables for label in name.split(NAME_SEPARATOR))
-    return list(dict.fromkeys(filter(None, (node_of(label, model.nodes) for label in labels))))
+    return list(dict.fromkeys(filter(None, (_node_of(label, model.nodes) for label in labels))))
 
 
-def node_of(variable: str, nodes: Mapping[str, str]) -> str | None:
+def _node_of(variable: str, nodes: Mapping[str, str]) -> str | None:
     """Return the node that a variable is named after. TVM may have added digits to the name."""
     while variable not in nodes and variable[-1:].isdigit():
         variable = variable[:-1]

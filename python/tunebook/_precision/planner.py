@@ -13,7 +13,7 @@ from tunebook._check.inputs import Inputs
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.prepared import Prepared, prepare_again
 from tunebook._compiler.probe import identity
-from tunebook._compiler.signature import node_of
+from tunebook._compiler.signature import nodes_of
 from tunebook._dispatch.graph_choices import GraphChoices
 from tunebook._errors import TunebookError
 from tunebook._kernels.layers import FLOAT32, FORMATS, SAFE_FORMATS
@@ -160,11 +160,13 @@ class Planner:
                 if not search.holds(formats, bench.jury.verdict(library, is_safe(formats))):
                     continue
                 if not (is_timed and self._is_slower(library, bench)):
-                    return self._result(search, library, self._note(search, boldest), is_timed)
+                    return self._result(search, library, self._note(formats, boldest), is_timed)
             cause = "narrower formats make this model no faster"
             break
         with bench.loaded(bench.float32()) as library:
-            search.holds({}, bench.jury.verdict(library, is_safe=True))
+            search.holds({}, verdict := bench.jury.verdict(library, is_safe=True))
+            if verdict.error > self._max_error:
+                cause = f"even so, rounding sets it further from {bench.jury.reference} than that"
             return self._result(search, library, self._float32(cause).precision.note, is_timed)
 
     def _is_slower(self, library: Library, bench: Bench) -> bool:
@@ -175,24 +177,25 @@ class Planner:
             own_s, rival_s = bench.seconds([library, rival])
         return own_s > _SLOWER * rival_s
 
-    def _note(self, search: Search, boldest: Formats) -> str:
-        formats, count, sentences = search.tried[-1][0], len(self._samples), []
+    def _note(self, formats: Formats, boldest: Formats) -> str:
+        sentences = []
         if wide := sum(formats.get(layer) != name for layer, name in boldest.items()):
-            sentences.append(f"To hold the budget, {wide} of {len(boldest)} layers stay wider.")
-        if not count:
-            sentences.append("With real samples in --inputs, 8 bits are tried too.")
-        elif count < ENOUGH_SAMPLES:
-            effect = "so the margin is wide" if self.may_use_8_bits else "so 8 bits are not tried"
-            sentences.append(
-                f"There are too few samples ({count} distinct), {effect}; "
-                f"give {ENOUGH_SAMPLES} or more."
-            )
+            sentences += [f"To hold the budget, {wide} of {len(boldest)} layers had to stay wider."]
+        if not self._samples:
+            sentences += ["With real samples in --inputs, 8 bits are tried too."]
         return " ".join(sentences)
+
+    def _shortage(self) -> str:
+        if not 0 < (count := len(self._samples)) < ENOUGH_SAMPLES:
+            return ""
+        effect = "the margin is wide" if self.may_use_8_bits else "8 bits are not tried"
+        return f"There are too few samples ({count} distinct), so {effect}; give {ENOUGH_SAMPLES}."
 
     def _result(self, search: Search, library: Library, note: str, is_timed: bool) -> Settled:
         jury, (formats, error) = search.bench.jury, search.tried[-1]
         samples, shares = 0 if jury.is_made_up else len(jury.cases), shares_of(library.prepared)
         plan = Plan(formats, self._stored, choices_of(library.prepared))
+        note = f"{note} {self._shortage()}".strip()
         known = error if math.isfinite(error) else None
         precision = Precision(self._max_error, known, jury.reference, samples, shares, note)
         if not is_timed or known is None:
@@ -214,9 +217,10 @@ class Planner:
         ]
         model = self._prepared.models[0]
         wide = {
-            node_of(layer, model.nodes) or layer: plan.formats.get(layer, FLOAT32)
+            node: plan.formats.get(layer, FLOAT32)
             for layer, name in self.boldest().formats.items()
             if plan.formats.get(layer) != name
+            for node in nodes_of(model, [layer]) or [layer]
         }
         return StoredPlan(
             targets.as_json(self._prepared.target),

@@ -96,6 +96,8 @@ class Search:
 
             if holds(len(order)):
                 return order, len(order)
+            if not wide and not holds(0):
+                return order, 0
             errors = probe.squared_errors(jury.ranking, self.probing_s)
 
             def cost(layer: str) -> float:
