@@ -89,6 +89,7 @@ def test_progress_names_every_late_step_and_thins_out_a_count(monkeypatch, capsy
     monkeypatch.setattr(verbose, "time", SimpleNamespace(monotonic=iter([0, *steps]).__next__))
     handler = verbose._Progress()
     for number, step in enumerate(steps.values()):
-        handler.emit(logging.makeLogRecord({"msg": step, "args": (number,) * step.count("%")}))
+        fields = {"msg": step, "args": (number,) * step.count("%"), "levelno": logging.INFO}
+        handler.emit(logging.makeLogRecord(fields))
     shown = [line.partition(" s  ")[2] for line in capsys.readouterr().err.splitlines()]
     assert shown == ["part 1", "part 3", "linking"]
