@@ -1,6 +1,7 @@
 """What the error of ``--max-error`` means, and how a budget is read."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -66,6 +67,25 @@ def test_the_margin_grows_as_samples_differ_and_none_both_ranks_and_judges():
     assert (len(ranking), len(judging), ranking & judging) == (4, 12, set())
     assert 1.1 < steady.bound / steady.error < 1.3
     assert erratic.bound / erratic.error > 2
+
+
+def test_a_plan_that_is_worse_on_other_data_needs_a_wider_margin():
+    usual, other = (
+        convene(
+            [{"x": np.full(9, sign * n)} for n in range(1, 17)],
+            lambda s: [s["x"] / 2],
+            "",
+            None,
+            False,
+        )
+        for sign in (1, -1)
+    )
+    jury = replace(usual, unusual=other.cases)
+    for factor, bound in (1.02, 0.02), (9, 0.03):
+        verdict = jury.verdict(
+            lambda s, f=factor: [s["x"] / 2 * (1.01 if s["x"][0] > 0 else f)], False
+        )
+        assert verdict == pytest.approx((0.01, bound))
 
 
 def test_a_few_labels_that_agree_do_not_vouch_for_8_bits():

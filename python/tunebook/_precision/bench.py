@@ -5,7 +5,7 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import median
@@ -91,8 +91,14 @@ class Bench:
             sizes = sample_sizes(model) if model.bounds else [{}]
 
             def jury(reference: Callable[[Inputs], list[Array]], name: str) -> Jury:
-                offered = self._samples or made_up(signature, sizes, traits)
-                return convene(offered, reference, name, traits, not self._samples)
+                invented = made_up(signature, sizes, traits)
+                if not self._samples:
+                    return convene(invented, reference, name, traits, is_made_up=True)
+                own = convene(self._samples, reference, name, traits, is_made_up=False)
+                with contextlib.suppress(TunebookError):
+                    unusual = convene(invented, reference, name, traits, is_made_up=True).cases
+                    return replace(own, unusual=unusual)
+                return own
 
             with contextlib.suppress(TunebookError):
                 if origin and path and origin.program is None:

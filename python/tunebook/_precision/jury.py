@@ -50,10 +50,12 @@ class Jury:
     cases: list[Case]
     reference: str
     is_made_up: bool
+    #: Made-up inputs beside real samples. They show how a plan fares on data of another kind.
+    unusual: Sequence[Case] = ()
 
     def verdict(self, engine: Engine, is_safe: bool) -> Verdict:
         """``is_safe`` says that the engine has no format of 8 bits."""
-        errors = Errors([sums_of(engine(case.inputs), case.expected) for case in self.cases])
+        errors = _errors(engine, self.cases)
         error = errors.worst()[0]
         if not is_safe:
             # That a few labels stayed the same shows little, so one more is taken to differ.
@@ -61,7 +63,12 @@ class Jury:
         bounds = (
             own.error * self._margin(key, own.variation) for key, own in errors.by_part().items()
         )
-        return Verdict(error, max(bounds, default=0.0))
+        # A model may make no sense of such inputs, so they ask for the widest margin at most.
+        try:
+            elsewhere = min(_errors(engine, self.unusual).worst()[0], _WIDEST_MARGIN * error)
+        except TunebookError:  # a library refuses some inputs that ONNX Runtime lets pass
+            elsewhere = 0.0
+        return Verdict(error, max([elsewhere, *bounds]))
 
     def _margin(self, key: Key, variation: float) -> float:
         if self.is_made_up or len(self.cases) < FEWEST_SAMPLES - 1:
@@ -75,6 +82,10 @@ class Jury:
             is_count = first.values.dtype.kind in "biu"
             if is_count and not all(np.array_equal(first.values, x.values) for x in others):
                 yield Key(first.place, 0, True)
+
+
+def _errors(engine: Engine, cases: Sequence[Case]) -> Errors:
+    return Errors([sums_of(engine(case.inputs), case.expected) for case in cases])
 
 
 def distinct(samples: Iterable[Inputs]) -> list[Inputs]:
