@@ -1,5 +1,7 @@
 """Attention, norms and projections are fused however they were exported, and stay right."""
 
+import itertools
+
 import numpy as np
 import pytest
 from onnx_support import Builder, assert_agrees
@@ -109,3 +111,39 @@ def test_norms_that_were_exported_as_chains_are_one_kernel_each():
     rms = g.Mul(g.weights(24), g.Mul(y, g.Reciprocal(root_mean(g.Mul(y, y)))))
     names = kernel_names(assert_agrees(g, layer, rms, tolerance=1e-3))
     assert [name.split("_norm")[0] for name in names] == ["fused_layer", "fused_rms"]
+
+
+MASKS = {
+    "causal": lambda query, key: key <= query + 90,
+    "window": lambda query, key: abs(key - query - 60) <= 9,
+    "left padding": lambda query, key: key >= 130,
+    "right padding": lambda query, key: key < 20,
+    "blind rows": lambda query, key: (key < 30) & (query % 37 != 5),
+}
+
+
+@pytest.mark.parametrize("penalty", [-np.inf, LOWEST, -10_000.0])
+def test_blocks_that_a_mask_hides_are_skipped_only_where_they_cannot_matter(penalty):
+    g = Builder()
+    query, key, value = g.input(2, 70, 16), g.input(2, 16, 200), g.input(2, 200, 12)
+    mask = g.input(70, 200, values=np.zeros((70, 200), "float32"))
+    y = g.MatMul(g.Softmax(g.Add(g.MatMul(query, key), mask)), value)
+    compiled, rng = assert_agrees(g, y), np.random.default_rng(0)
+    names = [tensor.name for tensor in compiled.signature.inputs]
+    for seen, spoil in itertools.product(MASKS.values(), [None, "key", "value", "huge key"]):
+        q, k, v = (
+            rng.normal(size=s).astype("float32") for s in [(2, 70, 16), (2, 16, 200), (2, 200, 12)]
+        )
+        penalties = np.where(seen(*np.indices((70, 200))), 0, penalty).astype("float32")
+        if spoil == "key":
+            k[0, 3, 110] = np.nan
+        elif spoil == "value":
+            v[1, 110, 4] = np.inf
+        elif spoil == "huge key":  # its scores outweigh a mild penalty
+            k[0, :, 110] = 1e7
+        with np.errstate(invalid="ignore"):
+            scores = q @ k + penalties
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
+            expected = weights / weights.sum(-1, keepdims=True) @ v
+        (found,) = compiled(dict(zip(names, (q, k, v, penalties), strict=True))).values()
+        np.testing.assert_allclose(found, expected, atol=2e-3)

@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -252,29 +252,31 @@ class _Kernel:
         if not is_shared or operand not in self._transposed:
             self._transposed[operand] = self._by_key(operand)
         by_key = self._transposed[operand]
-        sizes = [*leading, *(sizes_of(by_key) or [])[-2:]]
-        return self._element(views.broadcast(views.whole(by_key), sizes))
+        *_, keys, width = matrices = (sizes_of(by_key) or [])[-3:]
+        view = views.broadcast(views.whole(by_key), [*leading, *matrices])
+        element = self._element(replace(view, axes=(*view.axes[:-3], *view.axes[-2:])))
+        return lambda head, key, q: element(head, key, q // width * (keys * width) + q % width)
 
     def _by_key(self, operand: Any) -> Any:
-        """Return a tensor as float32, with its queries last and padded to whole vectors."""
+        """Return a tensor as float32, by vector of queries, key and lane, as a job reads it."""
         sizes = [1, 1, *(sizes_of(operand) or [])][-max(2, operand.ty.ndim) :]
         *leading, queries, keys = sizes
-        width = self._lanes
-        padded = 1 if is_equal(queries, 1) else (queries + width - 1) // width * width
+        width = 1 if is_equal(queries, 1) else self._lanes
         if (array := array_of(operand)) is not None:
-            result = np.zeros([*leading, keys, padded], "float32")
-            result[..., :queries] = array.reshape(sizes).swapaxes(-1, -2)
-            return relax.const(result)
+            vectors = -(-queries // width)
+            rows = array.reshape(sizes).take(range(vectors * width), -2, mode="clip")
+            blocks = rows.reshape(*leading, vectors, width, keys).swapaxes(-1, -2)
+            return relax.const(np.ascontiguousarray(blocks, "float32"))
 
         def by_key(source: te.Tensor) -> te.Tensor:
             shape = [1, 1, *source.shape][-len(sizes) :]
-            rows = 1 if is_equal(queries, 1) else (shape[-2] + width - 1) // width * width
 
             def element(*at: Any) -> Any:
-                index = (*at[:-2], tirx.min(at[-1], shape[-2] - 1), at[-2])
+                *outer, vector, key, lane = at
+                index = (*outer, tirx.min(vector * width + lane, shape[-2] - 1), key)
                 return source[index[len(index) - len(source.shape) :]].astype("float32")
 
-            extents = [*shape[:-2], shape[-1], rows]
+            extents = [*shape[:-2], (shape[-2] + width - 1) // width, shape[-1], width]
             return te.compute([as_expr(n) for n in extents], element, "by_key")
 
         return self._builder.emit_te(by_key, operand)

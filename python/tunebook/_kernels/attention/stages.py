@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import tvm
 from tvm import te, tirx
 
-from tunebook._ir.analysis import constant
+from tunebook._ir.analysis import constant, find
 from tunebook._ir.formulas import formulas_of
 from tunebook._ir.statements import Expr, as_expr, coordinates, held, scalar
 from tunebook._kernels.kind import settings_of
@@ -75,6 +76,18 @@ class Stages:
         #: For each axis of the result, the axis of the heads' results that it is.
         self.order: list[int] = settings["order"]
         self._gives_zeros: bool = settings["gives_zeros"]
+
+    def may_skip(self, block: int) -> bool:
+        """Tell whether a mask could hide whole blocks of keys, in a way that bounds can show."""
+        adjusted, scores = self.by_name["adjusted"], self.by_name["scores"].buffer
+        sides = [load for load in adjusted.loads if not load.source.same_as(scores)]
+        # A quotient jumps where its divisor passes zero, so its extremes are not at the ends.
+        divisors = find([d.b for d in find(adjusted.block.body, tirx.Div)], tvm.ir.TensorLoad)
+        return (
+            any(2 in adjusted.axes_in(side) for side in sides)
+            and not any(load.source.same_as(scores) for load in divisors)
+            and (constant(self.keys) or math.inf) > block
+        )
 
     def is_seen(self, total: Expr) -> Expr:
         """Tell whether a query's result is its sum over its total weight, or else zero."""

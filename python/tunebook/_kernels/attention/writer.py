@@ -26,7 +26,9 @@ from tunebook._ir.statements import (
     scratch,
     store,
     transpose,
+    when,
 )
+from tunebook._kernels.attention.masking import Mask, unknown_peaks
 from tunebook._kernels.attention.stages import Head, Stages, shift
 from tunebook._kernels.register_tile import RegisterTile
 from tunebook._kernels.sketch import Point
@@ -44,9 +46,10 @@ def write_jobs(
 ) -> None:
     width = point["vectors"] * cpu.lanes(4)
     groups = ceiling(stages.queries, width)
+    peaks = unknown_peaks(stages, point["keys"]) if stages.may_skip(point["keys"]) else None
     with loop(stages.heads * groups, kind) as job:
         head, group = map(held, coordinates(job, [stages.heads, groups]))
-        job_of(stages, Head(stages, head), group * width, point, cpu).write()
+        job_of(stages, Head(stages, head), group * width, point, cpu).write(peaks)
 
 
 def load_transposed(
@@ -83,6 +86,11 @@ class Job(abc.ABC):
         # For each query: its highest score so far, the sum of its weights on that scale, and by
         # how much the last block lowered the weights before it.
         self.highest, self.total, self.decay = (self.by_query() for _ in range(3))
+        # Each vector's number among all vectors of queries. A mask is padded to whole vectors, so
+        # a vector past the last query reads the one before.
+        self.starts, last = scratch([self.vectors], "int64"), (stages.queries - 1) // self.lanes
+        with loop(self.vectors, "unroll") as vector:
+            store(self.starts, vector, tirx.min(first // self.lanes + vector, last))
 
     @abc.abstractmethod
     def weigh(self, start: Expr, count: Expr, shifts: Any, total: Any) -> None:
@@ -103,7 +111,8 @@ class Job(abc.ABC):
     def query(self, vector: Expr, lane: Expr) -> Expr:
         return vector * self.lanes + lane
 
-    def write(self) -> None:
+    def write(self, peaks: Any) -> None:
+        """With the ``peaks`` that all jobs share, it skips the blocks that a mask hides."""
         stages = self.stages
         self.load_queries()
         with loop(stages.value_size) as entry:
@@ -111,13 +120,20 @@ class Job(abc.ABC):
         self.across(lambda q: store(self.highest, q, -math.inf))
         self.across(lambda q: store(self.total, q, 0))
 
-        with loop(ceiling(stages.keys, self.block)) as block:
+        blocks, mask, first = ceiling(stages.keys, self.block), None, as_expr(0)
+        if peaks is not None:
+            mask = Mask(stages, self.head, peaks, self.queries, self.starts, self.lanes)
+            first = mask.first_block(self.block)
+        with loop(blocks) as turn:
+            block = held(first + turn - tirx.Select(first + turn < blocks, as_expr(0), blocks))
             start = block * self.block
             count = held(tirx.min(stages.keys - start, self.block))
-            self.write_scores(start, count)
-            with apart("softmax"):
-                self.write_weights(start, count)
-            self.write_results(start, count)
+            is_hidden = mask and mask.hides(start, count, self.block, self.highest)
+            with when(True if is_hidden is None else tirx.Not(is_hidden)):
+                self.write_scores(start, count)
+                with apart("softmax"):
+                    self.write_weights(start, count)
+                self.write_results(start, count)
 
         def normalize(entry: Expr, q: Expr) -> None:
             result, zero = self.results[entry, q] * self.decay[q], scalar(0, "float32")
@@ -180,15 +196,10 @@ class Job(abc.ABC):
 
     def write_weights(self, start: Expr, count: Expr) -> None:
         scores, (highest, shifts, total) = self.scores, (self.by_query() for _ in range(3))
-        # A mask is padded to whole vectors, so a vector past the last query reads the one before.
-        last = (self.stages.queries - 1) // self.lanes * self.lanes
 
         def adjust(key: Expr) -> None:
             with loop(self.vectors, "unroll") as vector, loop(self.lanes, "vectorized") as lane:
-                at, query = (
-                    self.query(vector, lane),
-                    tirx.min(self.first + vector * self.lanes, last),
-                )
+                at, query = self.query(vector, lane), self.starts[vector] * self.lanes
                 score = scores[key, at]
                 store(scores, (key, at), self.head.adjust(score, query + lane, start + key))
                 # A NaN reaches the result through its weight, so this maximum need not keep it.
