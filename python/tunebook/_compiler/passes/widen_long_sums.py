@@ -22,7 +22,7 @@ from tunebook._kernels.kind import settings_of
 _MOST_TERMS = 1024
 # A sum along memory is shared out among the lanes of a vector.
 _LEAST_LANES = 8
-# A matmul is bound by its arithmetic, and would take twice as long.
+# A matmul or a convolution is bound by its arithmetic, and would take several times as long.
 _MOST_TERMS_OF_MATMUL = 2**16
 
 
@@ -46,10 +46,19 @@ def _is_sum(block: Any) -> bool:
     )
 
 
+def _is_matmul(block: Any) -> bool:
+    """Tell whether a sum's terms are products of two different tensors, as in any convolution."""
+    term = block.body.value.b
+    if not isinstance(term, tirx.Mul):
+        return False
+    left, right = ({x.source for x in find(side, tvm.ir.TensorLoad)} for side in (term.a, term.b))
+    return bool(left and right and left.isdisjoint(right))
+
+
 def _is_long(stage: Stage, block: Any, largest: Mapping[str, int]) -> bool:
     if not _is_sum(block):
         return False
-    if stage.is_contraction:
+    if _is_matmul(block):
         return math.prod(stage.extents[a] or 1 for a in stage.reduced) > _MOST_TERMS_OF_MATMUL
     sizes = [size_at(block.iter_vars[axis].dom.extent, largest) for axis in stage.reduced]
     terms = math.prod(math.inf if size is None else size for size in sizes)
