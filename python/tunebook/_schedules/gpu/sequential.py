@@ -3,6 +3,7 @@
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
 from tunebook._ir.analysis import call_name, find, position
@@ -63,6 +64,7 @@ def _launch_nests(statement: Any) -> Any:
 
 def _in_one_thread(body: Any) -> Any:
     """A kernel that calls the system, as for a random key, runs only its last store on the GPU."""
+    body = tvm_ffi.structural_map(body, (tirx.For, _serial))
     while isinstance(body, tirx.For) and tvm.sym.Analyzer().can_prove_equal(body.extent, 1):
         body = substituted(body.body, {body.loop_var: body.min})
     steps = list(body.seq) if isinstance(body, tirx.SeqStmt) else [body]
@@ -70,6 +72,10 @@ def _in_one_thread(body: Any) -> Any:
     on_host, on_device = (steps[:-1], steps[-1]) if asks_system else ([], body)
     launch = _bound(tirx.Var("thread", "int64"), 1, "threadIdx.x", on_device)
     return tirx.SeqStmt([*on_host, launch]) if on_host else launch
+
+
+def _serial(loop: Any) -> Any:
+    return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
 
 
 def _bound(var: Any, extent: Any, tag: str, body: Any) -> Any:

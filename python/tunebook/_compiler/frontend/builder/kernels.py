@@ -1,6 +1,7 @@
 """Emits element-wise and sequential kernels, for operations that Relax has no operator for."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tvm import te
@@ -8,7 +9,10 @@ from tvm import te
 from tunebook._compiler.frontend.builder.sizes import Size, has_value
 from tunebook._compiler.frontend.builder.tensor import Graph, Tensor
 from tunebook._ir.kernel_calls import handwritten
-from tunebook._ir.statements import as_expr, new_buffer, writing
+from tunebook._ir.statements import as_expr, coordinates, held, loop, new_buffer, writing
+
+# Fewer entries are not worth waking other threads for.
+_LEAST_PARALLEL = 2**12
 
 
 def reduction_axis(size: Size, name: str = "k") -> Any:
@@ -27,6 +31,16 @@ def elementwise(formula: Callable[..., Any], name: str, *operands: Tensor) -> Te
     shape = graph.broadcast_shape(*(operand.shape for operand in operands))
     fitted = [graph.conform(operand, shape) for operand in operands]
     return graph.compute(shape, lambda *at: formula(*(broadcast_load(x, at) for x in fitted)), name)
+
+
+@contextlib.contextmanager
+def each_row(graph: Graph, rows: Sequence[Size], length: Size) -> Iterator[list[Any]]:
+    """In a sequential kernel, go through rows that do not depend on one another."""
+    count = graph.sizes.product(rows)
+    most = graph.sizes.bounds(graph.sizes.product([count, length]))[1]
+    is_small = has_value(count, 1) or most < _LEAST_PARALLEL
+    with loop(count, "serial" if is_small else "parallel") as row:
+        yield [held(index) for index in coordinates(row, [as_expr(size) for size in rows])]
 
 
 def sequential(

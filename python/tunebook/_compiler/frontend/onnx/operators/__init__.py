@@ -26,4 +26,5 @@ from tunebook._compiler.frontend.onnx.operators import (  # noqa: F401
     selection,
     sequences,
     shapes,
+    suppression,
 )

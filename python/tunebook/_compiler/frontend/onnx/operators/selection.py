@@ -5,59 +5,45 @@ from typing import Any
 
 from tvm import tirx
 
-from tunebook._compiler.frontend.builder import arrays
-from tunebook._compiler.frontend.builder.kernels import elementwise, sequential
+from tunebook._compiler.frontend.builder import arrays, heaps
+from tunebook._compiler.frontend.builder.kernels import each_row, elementwise, sequential
 from tunebook._compiler.frontend.builder.sizes import ShapeError, Size
 from tunebook._compiler.frontend.builder.tensor import Tensor
-from tunebook._compiler.frontend.onnx.node import Node, converts
+from tunebook._compiler.frontend.onnx.node import converts
 from tunebook._compiler.frontend.onnx.operators.indexing import gather_elements
 from tunebook._compiler.frontend.onnx.operators.reductions import running
-from tunebook._ir.statements import Variable, as_expr, loop, loops, repeat_while, store, when
+from tunebook._ir.statements import Variable, as_expr, loop, store, when
 
-#: Tells, within one row, whether the entry at one place ranks after that at another.
-Comparison = Callable[[tuple[Any, ...], Any, Any], Any]
+#: Tells, within one row, whether one entry ranks after another.
+Comparison = Callable[[Sequence[Any], Any, Any], Any]
 
 
 def _ranking(
-    x: Tensor, rows: Sequence[Size], length: Size, count: Size, after: Comparison
+    x: Tensor,
+    shape: Sequence[Size],
+    count: Size,
+    after: Comparison,
+    entry: Callable[[Any, Any], Any] = lambda _, place: place,
+    place_of: Callable[[Any], Any] = lambda place: place,
 ) -> Tensor:
-    """Return the places of each row's ``count`` best entries, best first, found with a heap."""
+    """Return the places of the ``count`` best along the last axis of ``shape``, best first.
 
-    def write(heap: Any) -> None:
-        with loops(rows) as row:
+    A heap keeps the best so far, with the worst of them on top. It holds an ``entry`` for each.
+    """
+    *rows, length = shape
 
-            def at(place: Any) -> Any:
-                return heap[*row, as_expr(place)]
-
-            def swap(a: Any, b: Any) -> None:
-                held = Variable(at(a))
-                store(heap, (*row, a), at(b))
-                store(heap, (*row, b), held.value)
-
-            def sink(start: Any, size: Any) -> None:
-                """Restore the order of the heap, which keeps its worst entry on top."""
-                parent = Variable(start)
-                with repeat_while(2 * parent.value + 1 < size):
-                    child = Variable(2 * parent.value + 1)
-                    with when(child.value + 1 < size):  # noqa: SIM117 (the test emits statements)
-                        with when(after(row, at(child.value + 1), at(child.value))):
-                            child.set(child.value + 1)
-                    moves = Variable(after(row, at(child.value), at(parent.value)), "bool")
-                    with when(moves.value):
-                        swap(parent.value, child.value)
-                    parent.set(tirx.Select(moves.value, child.value, as_expr(size)))
-
+    def write(places: Any) -> None:
+        with when(as_expr(count) > 0), each_row(x.graph, rows, length) as row:
+            heap = heaps.Heap(places, row, lambda a, b: after(row, a, b))
             with loop(count) as place:
-                store(heap, (*row, place), place)
+                heap[place] = entry(row, place)
+            heap.arrange(count)
+            with loop(length - count) as step:
+                new = Variable(entry(row, step + count)).value
+                with when(after(row, heap[0], new)):
+                    heap.sink(new, 0, count)
             with loop(count) as step:
-                sink(count - 1 - step, count)
-            with when(as_expr(count) > 0), loop(length - count) as step:  # noqa: SIM117
-                with when(after(row, at(0), step + count)):
-                    store(heap, (*row, 0), step + count)
-                    sink(0, count)
-            with loop(count) as step:
-                swap(0, count - 1 - step)
-                sink(0, count - 1 - step)
+                heap[count - 1 - step] = place_of(heap.pop(count - step))
 
     return sequential(x.graph, [([*rows, count], "int64")], write, "ranking")[0]
 
@@ -73,13 +59,19 @@ def _is_tie(a: Any, b: Any) -> Any:
 
 def best_places(x: Tensor, count: Size, largest: bool) -> Tensor:
     """Rank along the last axis. Of equal entries the earlier comes first."""
+    if heaps.has_keys(x.dtype):
 
-    def after(row: tuple[Any, ...], a: Any, b: Any) -> Any:
+        def key(row: Sequence[Any], place: Any) -> Any:
+            return heaps.sort_key(x[*row, place], place, largest)
+
+        return _ranking(x, x.shape, count, lambda _, a, b: a < b, key, heaps.place_of)
+
+    def after(row: Sequence[Any], a: Any, b: Any) -> Any:
         first, second = x[*row, a], x[*row, b]
         is_worse = _is_below(first, second) if largest else _is_below(second, first)
         return tirx.any(is_worse, tirx.all(_is_tie(first, second), a > b))
 
-    return _ranking(x, x.shape[:-1], x.shape[-1], count, after)
+    return _ranking(x, x.shape, count, after)
 
 
 @converts("TopK")
@@ -117,7 +109,7 @@ def true_places(mask: Tensor) -> Tensor:
     return sequential(graph, [([count], "int64")], write, "true_places")[0]
 
 
-def _coordinates(places: Tensor, shape: Sequence[Size]) -> list[Tensor]:
+def coordinates_of(places: Tensor, shape: Sequence[Size]) -> list[Tensor]:
     sizes = places.graph.sizes
     strides = [sizes.larger(sizes.product(shape[axis + 1 :]), 1) for axis in range(len(shape))]
     return [
@@ -128,7 +120,7 @@ def _coordinates(places: Tensor, shape: Sequence[Size]) -> list[Tensor]:
 
 @converts("NonZero")
 def non_zero(x: Tensor) -> Tensor:
-    return arrays.stack(_coordinates(true_places(x), x.shape or [1]))
+    return arrays.stack(coordinates_of(true_places(x), x.shape or [1]))
 
 
 @converts("Compress")
@@ -144,7 +136,7 @@ def _sorted_rows(rows: Tensor) -> Tensor:
     """Return the order that sorts the rows of a matrix as words are sorted."""
     count, width = rows.shape
 
-    def after(_: tuple[Any, ...], a: Any, b: Any) -> Any:
+    def after(_: Sequence[Any], a: Any, b: Any) -> Any:
         verdict = Variable(a > b, "bool")
         with loop(width) as step:
             first, second = rows[a, width - 1 - step], rows[b, width - 1 - step]
@@ -153,7 +145,7 @@ def _sorted_rows(rows: Tensor) -> Tensor:
             )
         return verdict.value
 
-    return _ranking(rows, [], count, count, after)
+    return _ranking(rows, [count], count, after)
 
 
 @converts("Unique")
@@ -180,64 +172,3 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tens
         first, counts = arrays.take(first, by_first, 0), arrays.take(counts, by_first, 0)
         inverse = arrays.take(best_places(by_first, count, largest=False), inverse, 0)
     return arrays.take(x, first, axis), first, inverse, counts
-
-
-def _corners(boxes: Tensor, is_centred: bool) -> tuple[Tensor, Tensor]:
-    first, second = arrays.split(boxes, 2, [2, 2])
-    if is_centred:
-        return first - second / 2, first + second / 2
-    return first.apply("minimum", second), first.apply("maximum", second)
-
-
-@converts("NonMaxSuppression")
-def suppress(
-    node: Node,
-    boxes: Tensor,
-    scores: Tensor,
-    most: Tensor | None,
-    overlap: Tensor | None,
-    least_score: Tensor | None,
-    *,
-    center_point_box: int = 0,
-) -> Tensor:
-    graph, (batch, classes, count) = node.graph, scores.shape
-    low, high = _corners(graph.require_shape(boxes, [batch, count, 4]), bool(center_point_box))
-    limit = arrays.reshape(most or graph.constant(0), [])
-    threshold = arrays.reshape(overlap or graph.constant(0, "float32"), [])
-    floor = least_score and arrays.reshape(least_score, [])
-    order = best_places(scores, count, largest=True)
-
-    def overlaps(image: Any, a: Any, b: Any) -> Any:
-        def area(*chosen: Any) -> Any:
-            ends = [[high[image, box, axis] for box in chosen] for axis in (0, 1)]
-            starts = [[low[image, box, axis] for box in chosen] for axis in (0, 1)]
-            sides = [
-                tirx.max(tirx.min(end[0], end[-1]) - tirx.max(start[0], start[-1]), 0.0)
-                for start, end in zip(starts, ends, strict=True)
-            ]
-            return sides[0] * sides[1]
-
-        shared = area(a, b)
-        return tirx.all(shared > 0, shared / (area(a) + area(b) - shared) > threshold[()])
-
-    def write(is_kept: Any, kept: Any) -> None:
-        with loops([batch, classes]) as row:
-            found = Variable(0)
-            with loop(count) as rank:
-                box = order[*row, rank]
-                stays = Variable(found.value < limit[()], "bool")
-                if floor:
-                    stays.set(tirx.all(stays.value, scores[*row, box] > floor[()]))
-                other = Variable(0)
-                with repeat_while(tirx.all(stays.value, other.value < found.value)):
-                    stays.set(tirx.Not(overlaps(row[0], box, kept[other.value])))
-                    other.set(other.value + 1)
-                store(is_kept, (*row, rank), stays.value)
-                with when(stays.value):
-                    store(kept, found.value, box)
-                    found.set(found.value + 1)
-
-    is_kept, _ = sequential(graph, [(scores.shape, "bool"), ([count], "int64")], write, "suppress")
-    image, kind, rank = _coordinates(true_places(is_kept), scores.shape)
-    box = graph.compute(rank.shape, lambda i: order[image[i], kind[i], rank[i]], "boxes")
-    return arrays.stack([image, kind, box], 1)
