@@ -11,6 +11,7 @@ from tvm.target import Target
 
 from tunebook._ir.arithmetic import revealed, with_exact_arithmetic
 from tunebook._ir.extremes import start_at_infinity
+from tunebook._ir.guards import with_whole_vectors
 
 #: The attribute of a kernel whose loops and buffers were placed by hand.
 HANDWRITTEN = "tunebook.handwritten"
@@ -42,6 +43,7 @@ def _pipeline() -> tuple[Any, ...]:
         if not is_llvm:  # this pass must still recognise each reduction's operator
             mod = s_tir.transform.LowerCrossThreadReduction()(mod)
         mod = _each(mod, start_at_infinity)
+        mod = _each(mod, with_whole_vectors) if is_llvm else mod
         mod = lower(_each(mod, lambda func: with_exact_arithmetic(func, is_llvm=is_llvm)))
         return _each(mod, _with_small_buffers_on_stack) if is_llvm else mod
 

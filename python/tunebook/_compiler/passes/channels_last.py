@@ -16,6 +16,8 @@ from tvm.target import Target
 from tunebook._compiler.passes.pack_integers import is_integer_product
 from tunebook._ir.analysis import describe, position
 from tunebook._ir.calls import op_name, rewrite, with_attrs
+from tunebook._ir.flow import Flow, sizes_of
+from tunebook._ir.statements import is_equal
 from tunebook._kernels.dense.operators import is_packable
 from tunebook._tvm.messages import TVM_ERRORS
 
@@ -162,6 +164,7 @@ _OPERATORS: dict[str, _Entry] = {
 def channels_last(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
     # Only dataflow variables are listed. Their users are in their own block, and so see the twin.
     twins: dict[Any, Any] = {}
+    flow = Flow(mod)
 
     def relaid(builder: relax.BlockBuilder, var: Any, call: Any) -> Any:
         """Give a kernel that only moves or blends elements the new layout."""
@@ -187,6 +190,12 @@ def channels_last(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
             if isinstance(var, relax.DataflowVar) and isinstance(call.args[0], relax.Var):
                 twins[var] = call.args[0]
             return None
+        if name == "reshape" and (tokens := _tokens_of(flow, var, call)) is not None:
+            batch, channels, *pixels = var.ty.shape.values
+            twins[var] = builder.emit(relax.op.reshape(tokens, [batch, *pixels, channels]))
+            return relax.op.permute_dims(twins[var], _inverse(_channels_last(_rank(var))))
+        if name == "permute_dims" and (image := _image_of(flow, var)) in twins:
+            return relax.op.reshape(twins[image], var.ty.shape)
         lead = _leading_operand(call, twins) if name in _OPERATORS else None
         if lead is None or not (name in _SOURCES or lead in twins):
             return None
@@ -226,6 +235,30 @@ def _comes_from_channels_last(transpose: Any) -> bool:
     """Some models keep images with channels last themselves, between their convolutions."""
     axes = [int(axis) for axis in transpose.attrs.axes or ()]
     return len(axes) == 4 and axes == _inverse(_channels_last(4))
+
+
+def _swaps_tokens(call: Any) -> bool:
+    return call is not None and [int(axis) for axis in call.attrs.axes or ()] == [0, 2, 1]
+
+
+def _keeps_channels(reshape: Any) -> bool:
+    """Tell whether a reshape leaves the batch and the channels, and only regroups the pixels."""
+    before, after = sizes_of(reshape.args[0]) or [], sizes_of(reshape) or []
+    return min(len(before), len(after)) > 2 and all(map(is_equal, before[:2], after[:2]))
+
+
+def _tokens_of(flow: Flow, var: Any, reshape: Any) -> Any:
+    """Return the tokens that an image is made from. They are that image with channels last."""
+    swap = flow.maker(reshape.args[0], "permute_dims")
+    is_image = isinstance(var, relax.DataflowVar) and _swaps_tokens(swap)
+    return swap.args[0] if is_image and _keeps_channels(reshape) else None
+
+
+def _image_of(flow: Flow, tokens: Any) -> Any:
+    """Return the image whose pixels these tokens are, if there is one."""
+    swap = flow.maker(tokens, "permute_dims")
+    reshape = flow.maker(swap.args[0], "reshape") if _swaps_tokens(swap) else None
+    return reshape.args[0] if reshape is not None and _keeps_channels(reshape) else None
 
 
 def _in_order(func: Any, operands: Sequence[int], order: Order) -> Any:

@@ -1,8 +1,8 @@
 """Finds the blocks of keys that a mask hides from all of a job's queries, so that it skips them.
 
 A mask may be any steps on the scores, and may come as data. So the steps are applied to bounds on a
-block's scores, and it is skipped if even the higher bound would get a weight of zero. A block with a
-NaN or an infinity is never skipped, since those reach the results through any mask.
+block's scores, and it is skipped if even the higher bound would get a weight of zero. A block with
+a NaN or an infinity is never skipped, since those reach the results through any mask.
 """
 
 import math

@@ -195,7 +195,11 @@ class Panels(Kind):
         if anchor.loads(stage.write.buffer) and (not stage.is_copy or self.shape.format.group > 1):
             return False
         is_epilogue = stage.index > anchor.index and not stage.reduced and not stage.is_output
-        return is_epilogue or is_worth_inlining(stage, self._stages)
+        # A gate that is spread over an image would be computed again for each pixel.
+        is_spread = stage.is_costly and any(
+            user.loads(stage.write.buffer) and user.size() > stage.size() for user in self._stages
+        )
+        return (is_epilogue and not is_spread) or is_worth_inlining(stage, self._stages)
 
     def _tile_for_stock(self, sch: Schedule, block: Any, point: Point) -> None:
         """Give stock TVM parallel tiles, by steps that leave the formulas as they are."""

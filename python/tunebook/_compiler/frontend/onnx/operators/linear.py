@@ -1,6 +1,7 @@
 """Matrix products."""
 
 import functools
+import math
 from collections import Counter
 from typing import Any
 
@@ -77,6 +78,15 @@ def _contracted(left: Term, right: Term, kept: set[str]) -> Term:
     inner = [letter for letter in first if letter in second and letter not in kept]
     rows = [letter for letter in first if letter not in second]
     columns = [letter for letter in second if letter not in first]
+
+    def most(letters: list[str]) -> int:
+        return math.prod(a.graph.sizes.bounds(sizes[own])[1] for own in letters)
+
+    # A matmul wants the sum along its left operand's last axis, so a large operand that has it
+    # there goes on the left, where it needs no transpose. Constant weights are packed instead.
+    is_large = most(second) > 2 * (most(first) + most(batch + rows + columns))
+    if is_large and second[-1] in inner and not b.is_constant and most(rows) >= 8:
+        return _contracted((b, second), (a, first), kept)
 
     def as_matrices(x: Tensor, letters: list[str], *groups: list[str]) -> Tensor:
         x = x.graph.require_shape(x, [sizes[letter] for letter in letters])
