@@ -30,6 +30,7 @@ bench: .venv/bench.stamp
 	$(if $(ZOO),$(BIN)/python benches/zoo_speed.py $(ZOO) --one-thread,@echo $(NO_ZOO))
 	$(if $(ZOO),$(BIN)/python benches/zoo_table.py)
 	$(if $(ZOO),$(BIN)/python benches/quantised_error.py $(ZOO))
+	$(if $(ZOO),$(BIN)/python benches/max_error.py $(ZOO))
 	$(if $(ZOO),$(BIN)/python benches/ranges.py $(ZOO),@echo $(NO_ZOO))
 	$(BIN)/python benches/serving.py
 	$(BIN)/python benches/compile_memory.py

@@ -49,9 +49,9 @@ def peak_mb(engine, path, inputs):
     return int(done.stdout) / 1024
 
 
-def compiled(model, inputs, library):
+def compiled(model, inputs, library, *flags):
     shapes = [f"--shape={n}={'x'.join(map(str, a.shape))}" for n, a in inputs.items() if a.ndim]
-    return tunebook("compile", model, *shapes, "-o", library)[1]
+    return tunebook("compile", model, *shapes, *flags, "-o", library)[1]
 
 
 def on_one_core(model, inputs, library, rounds):
