@@ -7,7 +7,7 @@
 #include <string.h>
 #include <ucontext.h>
 
-enum { VPDPBUSD = 0x50, VPDPWSSD = 0x52, STATE_BITS = 512, UPPER_HALVES = 576 };
+enum { VPDPBUSD = 0x50, VPDPWSSDS = 0x53, STATE_BITS = 512, UPPER_HALVES = 576 };
 typedef union {
   uint8_t u8[32];
   int8_t s8[32];
@@ -28,7 +28,7 @@ static Vector get(mcontext_t *state, int number) {
 static void emulate(int signal, siginfo_t *info, void *context) {
   mcontext_t *state = &((ucontext_t *)context)->uc_mcontext;
   const uint8_t *code = (uint8_t *)state->gregs[REG_RIP], *next = code + 5;
-  int is_known = code[3] == VPDPBUSD || code[3] == VPDPWSSD;
+  int is_known = code[3] == VPDPBUSD || code[3] == VPDPWSSDS;
   if (code[0] != 0xC4 || (code[1] & 31) != 2 || (code[2] & 7) != 5 || !is_known) abort();
   // The prefix holds the inverse of each register number's top bit.
   int top = ~code[1], mode = code[4] >> 6, base = code[4] & 7;
@@ -51,6 +51,7 @@ static void emulate(int signal, siginfo_t *info, void *context) {
     if (has_no_base && !has_index) address += (intptr_t)next;
     memcpy(&b, (void *)address, sizeof b);
   }
+  // A sum that would saturate wraps here, which is as wrong and is noticed as well.
   for (int i = 0; i < 32; i++) {
     if (code[3] == VPDPBUSD) total.u32[i / 4] += a.u8[i] * b.s8[i];
     else if (i < 16) total.u32[i / 2] += a.s16[i] * b.s16[i];

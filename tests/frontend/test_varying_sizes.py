@@ -49,7 +49,7 @@ def test_attention_stays_one_kernel_beside_a_mask_with_sizes_of_its_own():
     sizes = [dict(zip(dims, case, strict=True)) for case in cases]
     compiled = assert_agrees(g, y, dims=dims, at=sizes)
     assert compiled.outputs[0].shape == ("batch", "length", 32)
-    assert any(kernel.source == "built in" for kernel in compiled.signature.kernels)
+    assert any(kernel.name == "attention" for kernel in compiled.signature.kernels)
 
 
 def test_one_name_may_stand_for_two_sizes_unless_the_graph_relates_them():

@@ -158,7 +158,7 @@ def on_another_processor(monkeypatch, format, runner, target, folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "used"), [("int16", "vpdpwssd"), ("int8 weights", "vpdpwssd"), ("int8", "vpdpbusd")]
+    ("name", "used"), [("int16", "vpdpwssds"), ("int8 weights", "vpdpwssds"), ("int8", "vpdpbusd")]
 )
 def test_vnni_is_used_and_is_right_in_an_emulator(name, used, monkeypatch, tmp_path):
     target = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell"
@@ -173,7 +173,7 @@ def test_vnni_is_used_and_is_right_in_an_emulator(name, used, monkeypatch, tmp_p
 @pytest.mark.parametrize(
     ("processor", "name", "used"),
     [
-        ("cascadelake", "int16", "vpdpwssd"),
+        ("cascadelake", "int16", "vpdpwssds"),
         ("cascadelake", "int8", "vpdpbusd"),
         ("skylake-avx512", "int16", "vpmaddwd"),
     ],

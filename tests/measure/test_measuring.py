@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -81,7 +82,11 @@ def test_a_paused_worker_is_stopped_and_its_time_limit_waits_for_it(monkeypatch)
                 time.sleep(0.01)
         while worker.status() == psutil.STATUS_STOPPED:
             time.sleep(0.01)
-        worker.kill()
+        # A worker that dies before it has the job is replaced, so the next one is ended too.
+        while not hanging.done():
+            for busy in list(pool._busy):
+                busy.signal(signal.SIGKILL)
+            time.sleep(0.05)
         outcome = hanging.result()
     assert outcome.value.kind == "crash"
     assert outcome.wall_s < 3000

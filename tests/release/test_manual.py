@@ -153,7 +153,8 @@ def test_the_examples_of_a_page_run_in_order(
             for line, shown in re.findall(r"^\$ (.*)\n((?:[^$\n].*\n|\n)*)", block, re.MULTILINE):
                 printed = run_command(line, servers).splitlines()
                 if page.name in STEADY and not line.startswith("tunebook tune"):
-                    sentences = re.findall(r"^[A-Z].*\w\.$", shown, re.MULTILINE)
+                    # A stand-in is too small for the check to leave sizes out.
+                    sentences = re.findall(r"^(?!To save)[A-Z].*\w\.$", shown, re.MULTILINE)
                     assert set(map(wording, sentences)) <= set(map(wording, printed))
 
 

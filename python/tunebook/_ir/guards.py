@@ -37,7 +37,9 @@ def _in_loop(loop: Any) -> Any:
             {test: substituted(own, {loop.loop_var: lane}) for test, own in tests.items()}
             for lane in (loop.min, loop.min + loop.extent - 1)
         )
-        is_whole = tirx.all(*(tirx.EQ(firsts[test], lasts[test]) for test in tests))
+        # TVM cannot compare two booleans for equality.
+        ends = ((firsts[test], lasts[test]) for test in tests)
+        is_whole = tirx.all(*(tirx.any(tirx.all(a, b), tirx.Not(tirx.any(a, b))) for a, b in ends))
         whole = tvm_ffi.structural_map(store, (_ORDERS, lambda t: firsts.get(t, t)), order="pre")
         return tirx.IfThenElse(is_whole, tvm_ffi.structural_map(whole, (tirx.Let, _renamed)), store)
 
