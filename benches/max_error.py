@@ -2,9 +2,9 @@
 
     python benches/max_error.py ZOO [NAME ...] [--rounds N] [--reuse]
 
-Each model is compiled in float32, and at 1% with no samples. Where ZOO has real calls in the folders
-NAME.given and NAME.test, it is also compiled at 5% with the first, and errors are measured on the
-second. Otherwise they are measured on the model's one input.
+Each model is compiled in float32, and at 1% with no samples. Where ZOO has real calls in the
+folders NAME.given and NAME.test, it is also compiled at 5% with the first, and errors are measured
+on the second. Otherwise they are measured on the model's one input.
 """
 
 import argparse

@@ -160,3 +160,26 @@ def test_a_stored_plan_of_version_2_is_repeated(tmp_path):
     stored = choices.read(db / "tunebook_choices.jsonl")[-1]
     assert compiled.precision.error == stored.error
     assert {INT8, INT16} <= {kernel.format for kernel in compiled.signature.kernels}
+
+
+def test_a_length_that_is_made_up_does_not_mask_the_error_of_later_positions():
+    g, loud = Builder(), np.zeros((1, ROWS, WIDTH), "float32")
+    loud[:, 8:, 0], weights = 3e4, g.random((WIDTH, WIDTH))
+    weights[0] = 0
+    y = g.MatMul(g.Add(g.input(1, ROWS, WIDTH), loud), weights)
+    length = g.input(1, dtype="int64", values=[ROWS], name="input_lengths")
+    is_inside = g.Less(np.arange(ROWS).reshape(1, ROWS, 1), length)
+    model = g.model(g.Where(is_inside, y, 0.0))
+    with pytest.warns(UserWarning, match="keeps float32"):
+        library = tunebook.compile(model, max_error=0.01)
+    assert true_error(library, g, model) < 0.01
+
+
+def test_a_layer_that_acts_through_a_choice_stays_wide_in_a_plan_that_is_short_of_room():
+    g, loud = Builder(), np.zeros(WIDTH, "float32")
+    x, weights = g.input(ROWS, WIDTH), [g.random((WIDTH, WIDTH)) for _ in range(3)]
+    loud[0], weights[1][0] = 3e4, 0
+    gate = g.Sign(g.Add(g.ReduceMean(g.MatMul(g.Relu(x), weights[0])), 1e3))
+    y = g.Add(g.MatMul(g.Add(x, loud), weights[1]), g.MatMul(g.Tanh(x), weights[2]))
+    library = tunebook.compile(g.model(g.Mul(y, gate)), max_error=0.01)
+    assert library.precision.shares[INT16] == pytest.approx(1 / 3)

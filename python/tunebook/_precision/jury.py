@@ -107,8 +107,19 @@ def made_up(
             yield dict(zip(names, random_inputs(signature, seed), strict=True))
         return
     for kinds, seed in itertools.product(((0, 2), (2, 4)), range(_MADE_UP)):
-        inputs = usual_inputs(signature, sizes[seed % len(sizes)], traits, seed)
-        yield from itertools.islice(inputs, *kinds)
+        usual = usual_inputs(signature, sizes[seed % len(sizes)], traits, seed)
+        for inputs in itertools.islice(usual, *kinds):
+            yield inputs | _full_lengths(inputs) if kinds[0] == 0 else inputs
+
+
+def _full_lengths(inputs: Inputs) -> Inputs:
+    """Errors grow along a sequence, and a small made-up length would mask most of it."""
+    longest = max((size for array in inputs.values() for size in array.shape[1:]), default=0)
+    return {
+        name: np.full_like(array, longest)
+        for name, array in inputs.items()
+        if longest and "len" in name.lower() and array.ndim <= 1 and array.dtype in ("i4", "i8")
+    }
 
 
 def convene(

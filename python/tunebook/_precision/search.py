@@ -99,6 +99,13 @@ class Search:
             if not wide and not holds(0):
                 return order, 0
             errors = probe.squared_errors(jury.ranking, self.probing_s)
+            has_floats = any(own.values.dtype.kind == "f" for own in jury.ranking[0].expected)
+            if has_floats and not all(errors.values()):
+                # A layer that leaves floats exactly as they were reaches them through a rounding or
+                # a choice, such as a sound's duration. That may flip on other inputs.
+                order = [layer for layer in order if errors[layer]]
+                if not order or holds(len(order)):
+                    return order, len(order)
 
             def cost(layer: str) -> float:
                 times = self.times[layer]
