@@ -12,6 +12,7 @@ from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._runtime import processor
 from tunebook._runtime.arguments import Array, Parameters, contiguous
+from tunebook._runtime.destinations import Destinations
 from tunebook._runtime.dtypes import code_of, dtype_of
 from tunebook._runtime.library import open_ours
 from tunebook._runtime.signature import Signature, TensorInfo, output_names
@@ -24,6 +25,8 @@ class Model:
     An input is a NumPy array or anything with DLPack. The result is a dict of NumPy arrays in the
     model's order, which are the caller's to keep and to change. Any number of threads may call at
     once, as may a forked child.
+
+    ``out=`` takes the arrays to write the outputs into: one, a list, or a dict by name.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Model:
         self._executable, self._signature = executable, signature
         self._parameters = Parameters(signature) if signature else None
         self._output_names = [output.name for output in self.outputs]
+        self._takes_out = all(entry.name != "out" for entry in self.inputs)
         self._threads = min(thread_count(threads), cores or usable_cores())
         device = processor.device_of(signature) if signature else processor.CPU
         executable.configure(self._threads, device, bool(signature and signature.bounds))
@@ -59,9 +63,16 @@ class Model:
         return self._threads
 
     def __call__(self, /, *ordered: Any, **named: Any) -> dict[str, Array]:
+        out = named.pop("out", None) if named and self._takes_out else None
         arrays = self._bind(ordered, named)
+        if out is None:
+            return self._run(arrays, ())
+        destinations = Destinations(out, self.outputs, arrays)
+        return destinations.filled(self._run(arrays, destinations.places))
+
+    def _run(self, arrays: list[Array], places: Sequence[tuple[int, int]]) -> dict[str, Array]:
         try:
-            results = self._executable.call(arrays, [code_of(array.dtype) for array in arrays])
+            results = self._executable.call(arrays, [code_of(a.dtype) for a in arrays], places)
         except TunebookError as error:
             raise _failure(error) from None
         names, outputs = self._output_names, {}

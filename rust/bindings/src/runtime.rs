@@ -182,13 +182,19 @@ impl Executable {
         outputs.map(|outputs| returned(py, outputs)).transpose()
     }
 
+    #[pyo3(signature = (arrays, dtypes, destinations = Vec::new()))]
     fn call<'py>(
         &self,
         py: Python<'py>,
         arrays: Arrays<'py>,
         dtypes: Vec<DataType>,
+        destinations: Vec<model::Destination>,
     ) -> PyResult<Returned<'py>> {
-        let run = |inputs: Vec<Input>, watch: Watch| self.model.call(inputs, &self.settings, watch);
+        // SAFETY: `_runtime/destinations.py` checks the arrays, and holds them until it is done.
+        let run = |inputs: Vec<Input>, watch: Watch| unsafe {
+            self.model
+                .call(inputs, &destinations, &self.settings, watch)
+        };
         returned(py, with_inputs(py, arrays, dtypes, run)?)
     }
 

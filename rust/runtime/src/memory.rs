@@ -77,7 +77,12 @@ struct Blocks {
     call_bytes: usize,
     /// The most that one call has held at once. Twice this is kept spare, at most.
     peak_bytes: usize,
+    /// The caller's arrays for the latest call's outputs, and whether a storage has taken each.
+    destinations: Vec<(Destination, bool)>,
 }
+
+/// The address and the length in bytes of an array that the caller wants an output in.
+pub type Destination = (usize, usize);
 
 impl Arena {
     pub fn new(sizes_vary: bool) -> Arc<Arena> {
@@ -127,6 +132,28 @@ impl Arena {
     fn tensor(self: &Arc<Self>, shape: &[i64], dtype: ElementType, bytes: usize) -> Result<Owned> {
         let loan = self.take(bytes)?;
         dlpack::on(loan.start(), shape.to_vec(), dtype, loan)
+    }
+
+    /// Offers the caller's arrays, in the order of the outputs, to the next call.
+    pub fn write_into(&self, destinations: &[Destination]) {
+        self.blocks().destinations = destinations.iter().map(|&own| (own, false)).collect();
+    }
+
+    /// Tells whether an output lies exactly where the caller wants it.
+    pub fn is_destination(&self, output: usize, place: Destination) -> bool {
+        self.blocks().destinations.get(output) == Some(&(place, true))
+    }
+
+    /// A storage of an output's size is usually that output's. If not, the output is copied later.
+    fn storage(self: &Arc<Self>, bytes: usize) -> Result<Owned> {
+        let shape = [bytes as i64];
+        for ((address, size), is_taken) in &mut self.blocks().destinations {
+            if !*is_taken && *size == bytes && bytes > 0 && address.is_multiple_of(ALIGNMENT) {
+                *is_taken = true;
+                return dlpack::on(*address as *mut u8, shape.to_vec(), ElementType::BYTE, ());
+            }
+        }
+        self.tensor(&shape, ElementType::BYTE, bytes)
     }
 
     fn give_back(&self, block: Block, call: u64) {
@@ -220,7 +247,7 @@ unsafe extern "C" fn alloc_storage(
     let storage = if arena.sizes_vary && !is_modest {
         dlpack::on(std::ptr::null_mut(), vec![0], ElementType::BYTE, ())
     } else {
-        planned.and_then(|bytes| arena.tensor(&[bytes as i64], ElementType::BYTE, bytes))
+        planned.and_then(|bytes| arena.storage(bytes))
     };
     ffi::answer(storage, result)
 }

@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::ffi::{self, kind, Any, Owned};
+pub use crate::memory::Destination;
 use crate::memory::{self, Arena};
 use crate::stack::Stack;
 pub use crate::stack::Watch;
@@ -94,9 +95,14 @@ impl Model {
             .transpose()
     }
 
-    pub fn call(
+    /// Runs the model. An output may be computed in its destination, and then lies there.
+    ///
+    /// # Safety
+    /// Each destination must be writable, overlap no other and no input, and outlive the outputs.
+    pub unsafe fn call(
         &self,
         inputs: Vec<Input>,
+        destinations: &[Destination],
         settings: &Settings,
         watch: Watch,
     ) -> Result<Vec<Output>> {
@@ -104,6 +110,7 @@ impl Model {
         let idle = || self.idle.lock().expect("nothing panics under this lock");
         let spare = idle().pop();
         let mut machine = spare.map_or_else(|| self.machine(settings), Ok)?;
+        machine.arena.write_into(destinations);
         let outputs = machine.run(inputs, settings, watch);
         idle().push(machine);
         outputs

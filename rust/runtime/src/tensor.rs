@@ -115,7 +115,8 @@ unsafe fn from_tensor(value: &Any, arena: &Arena, earlier: &[Output]) -> Result<
     let is_own = arena.block_around(address).is_some_and(|n| n / 4 <= bytes);
     let overlaps =
         |other: &Output| other.address < address + bytes && address < other.address + other.bytes;
-    if !is_own || earlier.iter().any(overlaps) {
+    let is_in_place = arena.is_destination(earlier.len(), (address, bytes));
+    if !is_in_place && (!is_own || earlier.iter().any(overlaps)) {
         return Output::copy_of(ffi::slice(tensor.start(), bytes), shape, dtype);
     }
     let _tensor = Owned::share(*value);
