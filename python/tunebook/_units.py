@@ -1,5 +1,7 @@
 """How times and counts are written for people."""
 
+from collections.abc import Sequence
+
 
 def duration(seconds: float | None) -> str:
     if seconds is None:
@@ -19,3 +21,8 @@ def percent(share: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: Sequence[str], shown: int) -> str:
+    more = len(names) - shown
+    return ", ".join(names[:shown]) + (f" and {more} more" if more > 0 else "")

@@ -210,3 +210,11 @@ def test_the_memory_inside_a_run_counts(monkeypatch):
         return np.tanh(square, out=square).sum(0).nbytes
 
     assert 1024 < sizes.plan({"n": (1, 10**6)}, probe).points[-1]["n"] < 2**14
+
+
+def test_a_lone_value_that_may_be_all_rounding_fails_no_library(verdict):
+    def make(g, is_damaged):
+        return g.Mul(g.Tanh(g.input(1)), -1.5e-8 if is_damaged else 1.5e-8)
+
+    assert verdict(make, True).status == "skipped"
+    assert verdict(lambda g, is_damaged: g.Mul(make(g, is_damaged), 1e3), True).status == "failed"

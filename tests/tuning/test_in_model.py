@@ -16,11 +16,12 @@ import tunebook
 from tunebook._compiler.prepared import prepare_all
 from tunebook._dispatch.history import History
 from tunebook._measure.footprint import Footprint, footprints
-from tunebook._measure.jobs import Failure, InModel, Outcome, Rates
+from tunebook._measure.jobs import Failure, InModel, Outcome
 from tunebook._measure.measurer import Measurer
 from tunebook._measure.worker.cold import Arena
 from tunebook._records.notes import read_model_times
 from tunebook._records.sources import find_sources
+from tunebook._runtime.limits import Rates
 from tunebook._tuning.graph_search import GraphSearch
 
 pytestmark = pytest.mark.usefixtures("shared_forkserver")

@@ -64,6 +64,7 @@ def check_library(
         if given := str(Path(folder, "inputs")) if samples else None:
             write_samples(fitted(samples, signature), Path(given))
         job = Job(str(folder), str(library), str(model), given, signature.bounds, threads, is_timed)
+        job.finds_cliffs = not is_timed
         if origin.program is None:
             check = run_worker(job)
         else:
@@ -81,7 +82,7 @@ def _located(check: Check, job: Job, rebuild: Rebuild) -> Check:
         *(check.reference, check.reason, SEARCH_S),
     )
     failing = job.failing_inputs_path.rename(Path(job.folder, "first-failing.npz"))
-    job = replace(job, inputs=str(failing), is_timed=False)
+    job = replace(job, inputs=str(failing), is_timed=False, finds_cliffs=False)
     if (found := first_difference(job, rebuild, check.wrong_outputs)) is None:
         return check
     if found.is_rounding:

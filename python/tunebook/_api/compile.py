@@ -192,7 +192,7 @@ def _finished(
             f"the compiled model fails its check against {found.reference}: {found.reason}.\n"
             f"{advice}--no-check leaves the check out."
         )
-    return replace(compiled, check=found), request
+    return replace(compiled, check=found, warnings=[*compiled.warnings, *found.cliffs]), request
 
 
 def write_library(

@@ -17,6 +17,7 @@ class Job:
     bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
     threads: int | None = None
     is_timed: bool = False
+    finds_cliffs: bool = False
     keeps_outputs: bool = False
     #: The model's values that the library gives, if they are not its outputs.
     values: list[str] | None = None

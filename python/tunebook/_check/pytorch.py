@@ -64,11 +64,17 @@ def check_program(job: Job, program: Any, signature: Signature) -> Check:
     """The program runs here, where PyTorch is loaded already, and the library in a worker."""
     assert job.model is not None
     reference, scratch = program_engine(program), Path(job.folder, "given.npz")
+    runs: list[Check] = []
 
     def in_worker(inputs: Inputs, is_timed: bool) -> Check:
         write_arrays(scratch, inputs)
         alone = replace(job, model=None, inputs=str(scratch), is_timed=is_timed)
-        check = run_worker(replace(alone, keeps_outputs=not is_timed))
+        finds_cliffs = job.finds_cliffs and not runs
+        runs.append(
+            check := run_worker(
+                replace(alone, keeps_outputs=not is_timed, finds_cliffs=finds_cliffs)
+            )
+        )
         if check.reason:
             raise TunebookError(check.reason)
         return check
@@ -94,4 +100,4 @@ def check_program(job: Job, program: Any, signature: Signature) -> Check:
             reference_s=theirs,
             timed_at=sizes_of(used, signature),
         )
-    return check
+    return replace(check, cliffs=runs[0].cliffs) if runs else check

@@ -91,6 +91,8 @@ class Trial:
             return Finding(Outcome.RANDOM, result, tolerance)
         if result.mismatch:
             result = compared(outputs[place] for outputs in self._variants(traits.rounding))
+        if result.mismatch and _may_be_residue(got, wanted):
+            return Finding(Outcome.UNSTEADY, result, tolerance)
         if result.mismatch:
             is_open = self._doubts[place].excuses(got, wanted)
             return Finding(Outcome.OPEN if is_open else Outcome.WRONG, result, tolerance)
@@ -131,6 +133,13 @@ class Trial:
                         reference({name: nudged(x, rng, share) for name, x in self._inputs.items()})
                     )
         return self._nudged[share]
+
+
+def _may_be_residue(got: Array, wanted: Array) -> bool:
+    """Tell whether a lone value may be only the rounding error left when terms near 1 cancel."""
+    if got.shape != wanted.shape or wanted.size != 1 or wanted.dtype.kind != "f":
+        return False
+    return bool(np.abs([got, wanted]).max() <= np.finfo(np.float32).eps)
 
 
 def _is_telling(output: Array) -> bool:

@@ -46,6 +46,8 @@ class Check:
     wrong_outputs: list[int] = field(default_factory=list)
     #: Whether ``error`` and ``tolerance`` are in the sense of ``max_error``.
     has_budget: bool = False
+    #: A sentence on each kernel that takes much of the time, far from its limit.
+    cliffs: list[str] = field(default_factory=list)
 
 
 def judge(pair: Pair, signature: Signature, given: Sequence[Inputs]) -> tuple[Check, Inputs | None]:

@@ -18,14 +18,16 @@ from tunebook._check.traits import traits_of
 from tunebook._check.trial import Pair
 from tunebook._check.verdict import Check, judge
 from tunebook._errors import TunebookError
+from tunebook._runtime import processor
 from tunebook._runtime.arguments import Array
 from tunebook._runtime.inputs import write_arrays
 from tunebook._runtime.library import open_ours
 from tunebook._runtime.model import Model
+from tunebook._runtime.profile import cliffs, profile_of
 
 _ROUNDS, _TURN_S, _PAUSE_S = 5, 0.2, 0.1
 _LOOP_TIMEOUT_S = 30
-_VARIANTS = 3
+_VARIANTS = _PROFILED_RUNS = 3
 
 
 def _answer(job: Job, answer: dict[str, object]) -> None:
@@ -74,8 +76,18 @@ def work(job: Job) -> Check:
     def timed(inputs: Inputs) -> list[Array]:
         return list(loaded(inputs).values())
 
+    def with_cliffs(check: Check, inputs: Inputs) -> Check:
+        _answer(job, dataclasses.asdict(check))  # the verdict stands if timing takes too long
+        if not job.finds_cliffs or processor.device_of(signature) != processor.CPU:
+            return check
+        # The fastest run is the one that other work on the machine disturbed least.
+        profile = profile_of(loaded, signature, list(inputs.values()), _PROFILED_RUNS, min)
+        return dataclasses.replace(check, cliffs=cliffs(profile))
+
     if job.model is None:
         library(given[0])
+        if job.finds_cliffs:
+            return with_cliffs(Check("skipped"), given[0])
         return Check("skipped", median_s=_speeds([timed], given[0])[0] if job.is_timed else None)
 
     model = without_weights(job.model)
@@ -102,8 +114,10 @@ def work(job: Job) -> Check:
     del pair, reference
     if inputs is not None and check.status == "failed":
         write_arrays(job.failing_inputs_path, inputs)
+    elif inputs is not None:
+        check = with_cliffs(check, inputs)
     if inputs is not None and job.is_timed and check.error is not None:
-        _answer(job, dataclasses.asdict(check))  # the verdict stands if timing takes too long
+        _answer(job, dataclasses.asdict(check))
         with contextlib.suppress(TunebookError):  # its optimiser breaks some valid models
             ours, theirs = _speeds([timed, fastest(job.model, loaded.threads)], inputs)
             check = dataclasses.replace(

@@ -7,9 +7,9 @@ import click
 
 from tunebook._cli import options, precision
 from tunebook._cli.output import json_option, plain, print_json, print_table
-from tunebook._units import counted, duration
+from tunebook._units import counted, duration, some
 
-_NODES_SHOWN, _LONGEST_NAME = 1, 40
+_LONGEST_NAME = 40
 
 _library = click.argument("library", type=options.FILE)
 _repeat = click.option(
@@ -123,7 +123,7 @@ def info(library: Path, as_json: bool) -> None:
         facts |= {"Arithmetic": precision.formats(narrow), "Error": precision.error(narrow)}
     if any(kernel.format not in (None, "float32") for kernel in signature.kernels):
         click.echo()
-        kernels = ((_as_glob(k.name), k.format or "", _some(k.nodes)) for k in signature.kernels)
+        kernels = ((_as_glob(k.name), k.format or "", some(k.nodes, 1)) for k in signature.kernels)
         print_table(("kernel", "format", "nodes"), kernels, "<<<")
     click.echo()
     for title, fact in facts.items():
@@ -158,15 +158,16 @@ def profile(
             kernel.calls,
             duration(kernel.time_s),
             f"{kernel.share:.1%}",
+            *("" if own is None else duration(own) for own in (kernel.limit_s, kernel.lost_s)),
             "" if kernel.gflop_per_s is None else f"{kernel.gflop_per_s:.1f}",
             kernel.format or "",
             kernel.source or "",
-            _some(kernel.nodes),
+            some(kernel.nodes, 1),
         )
         for kernel in done.kernels
     )
-    header = "kernel", "calls", "time", "share", "GFLOP/s", "format", "schedule", "nodes"
-    print_table(header, rows, "<>>>><<<")
+    header = "kernel", "calls", "time", "share", "limit", "lost", "GFLOP/s", "format", "schedule"
+    print_table((*header, "nodes"), rows, "<>>>>>><<<")
     click.echo(
         f"\nA run takes {duration(done.total_s)}, with {duration(done.overhead_s)} of that between "
         f"kernels. Medians of {counted(done.runs, 'run')}, with {counted(done.threads, 'thread')}."
@@ -177,11 +178,6 @@ def _as_glob(name: str) -> str:
     """Put a star for the middle of a long name, so that it still serves for ``tune --only``."""
     half = _LONGEST_NAME // 2
     return name if len(name) <= _LONGEST_NAME else f"{name[:half]}*{name[1 - half :]}"
-
-
-def _some(nodes: list[str]) -> str:
-    more = len(nodes) - _NODES_SHOWN
-    return ", ".join(nodes[:_NODES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 COMMANDS = [run, info, profile]

@@ -39,6 +39,7 @@ from tunebook._compiler.passes.pack_blocks import pack_blocks
 from tunebook._compiler.passes.pack_integers import pack_integers
 from tunebook._compiler.passes.pack_weights import pack_weights
 from tunebook._compiler.passes.restore_clips import restore_clips
+from tunebook._compiler.passes.simplify_indices import simplify_indices
 from tunebook._compiler.passes.spell_sizes import spell_sizes
 from tunebook._compiler.passes.vector_math import with_vector_math
 from tunebook._compiler.passes.widen_long_sums import widen_long_sums
@@ -127,6 +128,7 @@ GRAPH_PASSES = (
 
 #: What no trace can say. These come after scheduling, so a kernel keeps its place in a database.
 KERNEL_PASSES = (
+    Pass("simplify_indices", (simplify_indices,)),
     Pass("write_loops", (write_loops,), is_required=True),
     Pass("vector_math", (lambda func, _: with_vector_math(func),)),
 )

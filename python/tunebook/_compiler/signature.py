@@ -1,6 +1,7 @@
 """Describes a model for the library that is built from it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.inputs import index_limit
 from tunebook._compiler.kernels import Kernel
 from tunebook._compiler.passes.fuse import variables_of
+from tunebook._compiler.work import weight_places, work_of
 from tunebook._core import __version__
 from tunebook._ir.analysis import constant
 from tunebook._ir.calls import NAME_SEPARATOR, dtype_of
 from tunebook._ir.lowering import is_handwritten
+from tunebook._kernels.formats.table import FLOAT32, named
 from tunebook._kernels.kinds import format_name
 from tunebook._runtime.signature import FUNCTION, KernelInfo, Signature, Size, TensorInfo
 from tunebook._tvm import targets
@@ -43,6 +46,7 @@ def signature_of(
 
     funcs = [f for f in model.mod.functions.values() if isinstance(f, tirx.PrimFunc)]
     limits = [limit for limit in map(index_limit, funcs) if limit is not None]
+    weights = weight_places(model.mod)
     return Signature(
         inputs=tuple(inputs),
         outputs=tuple(outputs),
@@ -51,8 +55,8 @@ def signature_of(
         features=targets.features(target),
         bounds=dict(model.bounds),
         kernels=[
-            *(_kernel(kernel, model, target, (sources or {})[kernel.name]) for kernel in kernels),
-            *_handwritten(model),
+            *(_kernel(k, model, target, (sources or {})[k.name], weights) for k in kernels),
+            *_handwritten(model, weights),
         ],
         model_sha256=model.sha256,
         tunebook=__version__,
@@ -98,20 +102,32 @@ def _flattened(expr: Any) -> Iterator[Any]:
         yield from _flattened(item)
 
 
-def _kernel(kernel: Kernel, model: Model, target: tvm.target.Target, source: str) -> KernelInfo:
+def _kernel(
+    kernel: Kernel,
+    model: Model,
+    target: tvm.target.Target,
+    source: str,
+    weights: Mapping[str, set[int]],
+) -> KernelInfo:
     # A lone kernel is renamed when it is wrapped in a graph.
     functions = [name if name != "main" else "kernel" for name in kernel.functions[0]]
     flops = kernel.flops if kernel.is_tunable else None
-    format = format_name(kernel.mod["main"], cpu_of(target)) if targets.is_cpu(target) else None
-    return KernelInfo(kernel.name, functions, flops, source, _nodes(model, functions), format)
+    info = KernelInfo(kernel.name, functions, flops, source, _nodes(model, functions))
+    if not targets.is_cpu(target):
+        return info
+    func, cpu = kernel.mod["main"], cpu_of(target)
+    format = format_name(func, cpu)
+    work = work_of(func, weights[functions[0]], (named(format, cpu) or FLOAT32).rate)
+    return replace(info, format=format, work=work)
 
 
-def _handwritten(model: Model) -> Iterator[KernelInfo]:
+def _handwritten(model: Model, weights: Mapping[str, set[int]]) -> Iterator[KernelInfo]:
     """Yield the kernels that take no schedule, such as sorts."""
     for var, func in model.mod.functions_items():
         if isinstance(func, tirx.PrimFunc) and is_handwritten(func):
             name = str(var.name_hint)
-            yield KernelInfo(name, [name], None, "built in", _nodes(model, [name]))
+            work = work_of(func, weights[name])
+            yield KernelInfo(name, [name], None, "built in", _nodes(model, [name]), work=work)
 
 
 def _nodes(model: Model, functions: Sequence[str]) -> list[str]:

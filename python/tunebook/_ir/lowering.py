@@ -11,6 +11,7 @@ from tvm.target import Target
 
 from tunebook._ir.arithmetic import revealed, with_exact_arithmetic
 from tunebook._ir.extremes import start_at_infinity
+from tunebook._ir.flattening import SafeFlattening
 from tunebook._ir.guards import with_whole_vectors
 
 #: The attribute of a kernel whose loops and buffers were placed by hand.
@@ -70,6 +71,6 @@ def build_kernels(mod: tvm.IRModule, target: Target, *, checks_arguments: bool =
     is_by_hand = all(map(is_handwritten, mod.functions.values()))
     config = (_LEAVE_AS_WRITTEN if is_by_hand else {}) | ({} if checks_arguments else _NO_CHECKS)
     contexts, skipped = tvm.transform.PassContext, _NEEDLESS_PASSES if is_by_hand else []
-    context = contexts(config=config, disabled_pass=skipped) if config else contexts.current()
+    context = contexts(config=config, disabled_pass=skipped, instruments=[SafeFlattening()])
     with target, context:  # NVRTC takes the architecture from the current target
         return tirx.build(mod, target, _PIPELINE)

@@ -11,11 +11,9 @@ from tunebook._compiler.kernels import Kernel
 from tunebook._compiler.prepared import Prepared
 from tunebook._ir.analysis import item_bytes
 from tunebook._ir.calls import calls, graphs, op_name, values_of
-from tunebook._measure.jobs import Rates
+from tunebook._runtime.limits import LARGEST_WORKING_SET, Rates
 from tunebook._tvm.processor import cpu_of
 
-# Beyond this a working set has left every cache, and a larger one would only cost memory.
-_LARGEST_WORKING_SET = 128 * 2**20
 # A smaller argument is read so fast that it does not matter whether it is in a cache.
 _SMALLEST_COLD = 8 * 2**10
 # Values of these types can be swapped for others. Wider integers may be sizes or indices.
@@ -38,8 +36,7 @@ class Footprint:
 
     def limit_s(self, rates: Rates) -> float:
         """Return the least time that a call can take, for its arithmetic or for its memory."""
-        memory_s = self.cold_bytes / rates.far_bytes + self.warm_bytes / rates.near_bytes
-        return max(self.flops / rates.flops, memory_s)
+        return rates.limit_s(self.flops, self.cold_bytes, self.warm_bytes)
 
 
 def footprints(prepared: Prepared, model_bytes: int | None = None) -> dict[str, Footprint]:
@@ -69,7 +66,7 @@ def footprints(prepared: Prepared, model_bytes: int | None = None) -> dict[str, 
             weights[name] |= own.keys()
             read |= {argument: sizes[name][at] for at, argument in own.items()}
             largest_rest = max(largest_rest, sum(sizes[name]) - sum(sizes[name][at] for at in own))
-        working_sets.append(min(sum(read.values()) + largest_rest, _LARGEST_WORKING_SET))
+        working_sets.append(min(sum(read.values()) + largest_rest, LARGEST_WORKING_SET))
 
     def footprint(kernel: Kernel) -> Footprint:
         own, working_set = sizes[kernel.name], max(working_sets[n] for n in kernel.calls)
@@ -94,7 +91,7 @@ def weight_bytes(mod: tvm.IRModule) -> int:
     tuples = (call.args[1] for call in calls(mod) if op_name(call) == "call_tir")
     operands = {operand for own in tuples for operand in getattr(own, "fields", ())}
     sizes = (values_of(x).nbytes for x in operands if isinstance(x, tvm.ir.GenericConst))
-    return min(sum(sizes), _LARGEST_WORKING_SET)
+    return min(sum(sizes), LARGEST_WORKING_SET)
 
 
 def _bytes(kernel: Kernel) -> list[int]:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tunebook._errors import TunebookError
 from tunebook._measure.tracker import Tracker
+from tunebook._runtime.limits import Rates
 
 if TYPE_CHECKING:
     from tunebook._kernels.sketch import Point, Sketch
@@ -218,16 +219,6 @@ class RaceInModel:
     other_graph: PrepareModel | None = None
     #: How long after the deadline a turn that is under way may still end.
     grace_s: float = 0.0
-
-
-@dataclass(frozen=True)
-class Rates:
-    """This machine's peak rates per second, on all the threads that kernels run on."""
-
-    flops: float
-    #: Bytes read from a model's working set, and from each core's own cache.
-    far_bytes: float
-    near_bytes: float
 
 
 @dataclass(frozen=True)

@@ -103,8 +103,8 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
     return Model(*open_ours(Path(path)), threads)
 
 
-def trace(model: Model, inputs: Sequence[Array]) -> list[tuple[str, float]]:
-    """Run a model once. Return each function that it called, in order, with the seconds it took."""
+def trace(model: Model, inputs: Sequence[Array]) -> list[tuple[str, float, list[int]]]:
+    """Run a model once. Return each call in it: the function, its seconds, its arguments' sizes."""
     arrays = model._bind(inputs, {})
     try:
         return model._executable.trace(arrays, [code_of(array.dtype) for array in arrays])

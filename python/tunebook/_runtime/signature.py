@@ -37,6 +37,9 @@ class KernelInfo:
     nodes: list[str]
     #: The number format of its arithmetic. Libraries before version 3 do not say.
     format: str | None = None
+    #: Since version 3, a call's ``flops``, those in ``float32_flops`` that take as long, its
+    #: ``weight_bytes`` and its other ``bytes``. Each is a number, or a formula of a call's sizes.
+    work: dict[str, int | str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

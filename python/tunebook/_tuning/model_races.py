@@ -22,13 +22,13 @@ from tunebook._measure.jobs import (
     Outcome,
     PrepareModel,
     RaceInModel,
-    Rates,
     value_of,
 )
 from tunebook._measure.measurer import Measurer
 from tunebook._measure.saved_model import with_names_of
 from tunebook._records.files import CHOICES_FILE
 from tunebook._records.notes import KernelInModel, ModelTimes
+from tunebook._runtime.limits import Rates
 from tunebook._tuning.leaderboard import FINALISTS, Candidate
 from tunebook._tuning.task import Task
 from tunebook.search._significance import clearly_beats, paired_ratio

@@ -35,6 +35,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(runtime::install_runtime, module)?)?;
     module.add_function(wrap_pyfunction!(runtime::allow_own_cores, module)?)?;
     module.add_function(wrap_pyfunction!(runtime::checksum, module)?)?;
+    module.add_function(wrap_pyfunction!(runtime::flop_rate, module)?)?;
+    module.add_function(wrap_pyfunction!(runtime::read_rate, module)?)?;
     module.add_function(wrap_pyfunction!(runtime::missing_features, module)?)?;
     module.add_function(wrap_pyfunction!(streams::plain_text, module)?)?;
     module.add_function(wrap_pyfunction!(streams::compression_suffix, module)?)?;

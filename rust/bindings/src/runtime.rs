@@ -207,7 +207,7 @@ impl Executable {
         py: Python<'_>,
         arrays: Arrays<'_>,
         dtypes: Vec<DataType>,
-    ) -> PyResult<Vec<(String, f64)>> {
+    ) -> PyResult<Vec<(String, f64, Vec<i64>)>> {
         with_inputs(py, arrays, dtypes, |inputs, watch| {
             self.model.trace(inputs, &self.settings, watch)
         })
@@ -237,6 +237,16 @@ pub fn checksum(
     let borrow = |descriptor| ManuallyDrop::new(unsafe { File::from_raw_fd(descriptor) });
     let (file, copy) = (borrow(file), copy.map(borrow));
     Ok(py.detach(|| tunebook_runtime::checksum::of(&file, start..end, copy.as_deref(), threads))?)
+}
+
+#[pyfunction]
+pub fn flop_rate(py: Python<'_>, threads: usize) -> f64 {
+    py.detach(|| tunebook_runtime::rates::flops(threads))
+}
+
+#[pyfunction]
+pub fn read_rate(py: Python<'_>, threads: usize, working_set: usize) -> f64 {
+    py.detach(|| tunebook_runtime::rates::bytes(threads, working_set))
 }
 
 #[pyfunction]

@@ -19,6 +19,7 @@ pub mod kind {
     pub const FLOAT: i32 = 3;
     pub const POINTER: i32 = 4;
     pub const DATA_TYPE: i32 = 5;
+    pub const TENSOR_POINTER: i32 = 7;
     pub const RAW_STR: i32 = 8;
     pub const SMALL_STR: i32 = 11;
     pub const FIRST_OBJECT: i32 = 64;

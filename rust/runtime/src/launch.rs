@@ -56,7 +56,7 @@ pub fn expect_output(bytes: usize) {
     });
 }
 
-unsafe extern "C" fn launch(body: Body, closure: Handle, tasks: c_int) -> c_int {
+pub unsafe extern "C" fn launch(body: Body, closure: Handle, tasks: c_int) -> c_int {
     let address = closure as usize;
     let part = |task: usize, tasks: usize| {
         let mut group = Group {

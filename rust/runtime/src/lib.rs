@@ -16,6 +16,7 @@ mod launch;
 mod memory;
 pub mod model;
 mod pool;
+pub mod rates;
 mod stack;
 pub mod tensor;
 mod trace;

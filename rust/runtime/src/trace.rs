@@ -5,11 +5,12 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::time::Instant;
 
-use crate::ffi::{new_function, Any, Handle, Owned};
+use crate::dlpack::Tensor;
+use crate::ffi::{kind, new_function, slice, Any, Handle, Owned};
 use crate::Result;
 
-/// The name of each function that was called, in order, and the seconds that it took.
-pub type Trace = Vec<(String, f64)>;
+/// Each function that was called, in order: its name, its seconds, and the sizes of its arguments.
+pub type Trace = Vec<(String, f64, Vec<i64>)>;
 
 #[derive(Default)]
 struct Recording {
@@ -32,8 +33,9 @@ pub fn take() -> Trace {
     RECORDING.take().trace
 }
 
-/// The machine passes the function, its name, and whether the call is still to come.
-unsafe extern "C" fn observe(_: Handle, arguments: *const Any, _: i32, _: *mut Any) -> c_int {
+/// The machine passes the function, its name, whether the call is still to come, its result, and
+/// then its arguments.
+unsafe extern "C" fn observe(_: Handle, arguments: *const Any, count: i32, _: *mut Any) -> c_int {
     let (name, is_before) = (*arguments.add(1), (*arguments.add(2)).bits != 0);
     RECORDING.with_borrow_mut(|Recording { open, trace }| {
         if is_before {
@@ -42,7 +44,18 @@ unsafe extern "C" fn observe(_: Handle, arguments: *const Any, _: i32, _: *mut A
             // A call that made others, such as a loop's body, is counted through them.
             if length == trace.len() {
                 let seconds = start.elapsed().as_secs_f64();
-                trace.push((name.to_text(), seconds));
+                let mut sizes = Vec::new();
+                for argument in &slice(arguments, count as usize)[4..] {
+                    match argument.kind {
+                        kind::TENSOR => sizes.extend(argument.fields::<Tensor>().shape()),
+                        kind::TENSOR_POINTER => {
+                            sizes.extend((*(argument.bits as *const Tensor)).shape())
+                        }
+                        kind::INT => sizes.push(argument.bits),
+                        _ => {}
+                    }
+                }
+                trace.push((name.to_text(), seconds, sizes));
             }
         }
     });

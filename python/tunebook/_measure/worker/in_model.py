@@ -9,19 +9,21 @@ import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from statistics import fmean, median
 from typing import Any
 
 import tvm
 from tvm import relax, tirx
 
+from tunebook import _core
 from tunebook._compiler.build import build, scheduled
 from tunebook._compiler.kernels import Kernel
 from tunebook._measure import saved_model
 from tunebook._measure.jobs import Allow, InModel, PrepareModel, RaceInModel
 from tunebook._measure.worker.devices import Report
-from tunebook._measure.worker.rates import Probes
 from tunebook._runtime.inputs import random_inputs
+from tunebook._runtime.limits import measure_rates
 from tunebook._schedules.backends import default_schedule
 from tunebook._tvm import targets
 
@@ -56,7 +58,6 @@ class _HollowModel:
         mod = scheduled(saved.mod, saved.kernels, target, saved.rewrite, schedule)
         self._left_out = {name for name, kernel in self._kernel_of.items() if kernel in tuned}
         self._executable = build(mod, target, self._left_out)
-        self.probes = Probes(target, threads)
 
     def machine(self, mains: _Mains) -> Any:
         for name in self._left_out:
@@ -124,7 +125,7 @@ def race(job: RaceInModel, threads: int, report: Report) -> InModel:
             runs[-1]()  # every other timed run also follows one with the same weights
             whole_s[places] = _time(runs[-1])
         if job.working_set:
-            flops.append(model.probes.flops())
+            flops.append(_core.flop_rate(0))
         turns_s.append(time.monotonic() - started)
         if turn < 0:
             continue
@@ -135,7 +136,10 @@ def race(job: RaceInModel, threads: int, report: Report) -> InModel:
             own[turn % len(own)].append(fmean(times))
             counts[kernel] = len(times)
     has_time = time.monotonic() + _PROBING_S < job.deadline + job.grace_s
-    rates = model.probes.rates(flops, job.working_set) if flops and has_time else None
+    rates = None
+    if flops and has_time:
+        measured = measure_rates(threads, job.working_set, on_tvm_pool=True)
+        rates = replace(measured, flops=median(flops))
     return InModel(samples, dict(others), counts, whole, median(turns_s[1:] or turns_s), rates)
 
 
