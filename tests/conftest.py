@@ -21,6 +21,15 @@ settings.load_profile("quick")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """No test fills the user's cache of libraries."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.delenv("TUNEBOOK_CACHE_DIR", raising=False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def forkserver():
     with Forkserver() as server:

@@ -43,6 +43,18 @@ def hold(path: Path, lock: int = fcntl.LOCK_SH, *, must_own: bool = False) -> in
                 return descriptor
 
 
+@contextlib.contextmanager
+def exclusive(lock: Path, *, waits: bool = True) -> Iterator[None]:
+    """Keep other threads and processes out. Unless it ``waits``, it may raise BlockingIOError."""
+    descriptor = hold(lock, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB), must_own=True)
+    try:
+        yield
+    finally:
+        lock.unlink(missing_ok=True)
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child forked meanwhile has the descriptor too
+        os.close(descriptor)
+
+
 def sweep(parent: Path) -> None:
     """Remove the abandoned files and folders in ``parent``."""
     for path in parent.glob(f"{PREFIX}*"):

@@ -38,7 +38,6 @@ def test_saved_and_scripted_modules_load_however_they_were_saved(tmp_path, form,
 @pytest.mark.parametrize(
     ("model", "shapes", "message"),
     [
-        ("net.onnx", {"image/0": [1, 3, 8, 8]}, "'ids' has the symbolic dimensions batch, length"),
         ("net.onnx", {"image/0": [1, 4, 8, 8]}, "is batchx3x8x8, which 1x4x8x8 is not"),
         (
             "net.onnx",

@@ -86,10 +86,9 @@ def test_bounded_dimensions_become_ranges(tmp_path):
         tunebook.prepare(program, shapes={"x": [30, 8], "longer": [31, 4]})
 
 
-def test_a_dimension_with_no_bound_needs_a_size():
+def test_a_dimension_with_no_bound_takes_any_size_or_a_range():
     program = export(dense, torch.randn(3, 8), varying=({0: Dim.DYNAMIC},))
-    with pytest.raises(tunebook.TunebookError, match="give its shape, as in --shape x="):
-        tunebook.prepare(program)
+    assert_close(tunebook.compile(program)(x := torch.randn(5000, 8)), program.module()(x))
     compiled = tunebook.compile(program, shapes={"x": [(1, 50), 8]}, check=False)
     assert_close(compiled(x := torch.randn(50, 8)), program.module()(x))
 

@@ -81,7 +81,6 @@ def test_a_named_dimension_is_fixed_in_every_input():
     g, y = positions_model()
     compiled = assert_agrees(g, y, dims={"batch": 2, "length": 7})
     assert [entry.shape for entry in compiled.inputs] == [(2, 7, 4), (2, 1, 4)]
-    assert "--dim length=SIZE" in refusal(g.model(y), dims={"batch": 2})
     given = {"batch": 2, "length": 7, "size": 3}
     assert "'size', which is no dimension. The named ones are batch" in refusal(
         g.model(y), dims=given
@@ -92,8 +91,8 @@ def test_a_named_dimension_is_fixed_in_every_input():
 def test_with_json_an_error_is_json_too(tmp_path):
     g, y = positions_model()
     onnx.save(g.model(y), model := tmp_path / "m.onnx")
-    for arguments, cause in (([], "--dim batch=SIZE"), (["--dim", "batch"], "a size or a range")):
-        done = invoke("tasks", model, *arguments, "--json", status=2 if arguments else 1)
+    for given, cause in (("size=1", "no dimension"), ("batch", "a size or a range")):
+        done = invoke("tasks", model, "--dim", given, "--json", status=1 if "=" in given else 2)
         assert cause in json.loads(done.stdout)["error"]
     assert invoke("tasks", model, "--dim", "batch=1", "--dim", "length=3", "--json").stdout
 

@@ -70,10 +70,8 @@ def test_one_name_may_stand_for_two_sizes_unless_the_graph_relates_them():
 def test_a_hyphen_in_a_name_is_a_minus_only_between_dimensions():
     g = Builder()
     model = g.model(g.Neg(g.input("batch-size", "n", "n-1")))
-    with pytest.raises(TunebookError, match="--dim batch-size=SIZE --dim n=SIZE,"):
-        tunebook.prepare(model)
-    with pytest.raises(TunebookError, match="symbolic dimensions batch-size:"):
-        tunebook.prepare(model, dims={"batch": 2, "n": 3})
+    compiled = tunebook.compile(model, dims={"n": 3}, check=False)
+    assert compiled.inputs[0].shape == ("batch-size", 3, 2)
     compiled = tunebook.compile(model, dims={"batch-size": (1, 4), "n": 3}, check=False)
     assert compiled.inputs[0].shape == ("batch-size", 3, 2)
 

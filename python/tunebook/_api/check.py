@@ -19,6 +19,7 @@ from tunebook._compiler.frontend.models import origin_of, read
 from tunebook._errors import TunebookError
 from tunebook._runtime.library import open_ours
 from tunebook._runtime.signature import Signature
+from tunebook._runtime.sizes import range_text
 
 _progress = logging.getLogger("tunebook.progress")
 
@@ -39,7 +40,7 @@ def check_file(
             continue  # It was fixed when the library was compiled.
         least, most = signature.bounds.get(name, (1, 0))
         if not least <= low <= high <= most:
-            ranges = ", ".join(f"{own}={a}..{b}" for own, (a, b) in signature.bounds.items())
+            ranges = ", ".join(f"{n}={range_text(ends)}" for n, ends in signature.bounds.items())
             takes = ranges or "fixed sizes"
             raise TunebookError(f"{library} takes {takes}, and not {name}={spell([extent])}")
         signature = replace(signature, bounds=signature.bounds | {name: (low, high)})
@@ -54,6 +55,7 @@ def check_library(
     threads: int | None = None,
     is_timed: bool = False,
     rebuild: Rebuild | None = None,
+    level: str | None = None,
 ) -> Check:
     """With ``rebuild``, a failure also names the first node that differs."""
     reference = "ONNX Runtime" if origin.program is None else "PyTorch"
@@ -64,7 +66,7 @@ def check_library(
         if given := str(Path(folder, "inputs")) if samples else None:
             write_samples(fitted(samples, signature), Path(given))
         job = Job(str(folder), str(library), str(model), given, signature.bounds, threads, is_timed)
-        job.finds_cliffs = not is_timed
+        job.finds_cliffs, job.level = not is_timed, level
         if origin.program is None:
             check = run_worker(job)
         else:

@@ -11,6 +11,7 @@ from typing import Any
 
 from tunebook import _scratch
 from tunebook._api.check import check_library
+from tunebook._api.levels import check_levels, other_targets
 from tunebook._api.precision import settle
 from tunebook._check.samples import GivenInputs, Samples, read_samples
 from tunebook._check.verdict import Check
@@ -19,22 +20,23 @@ from tunebook._compiler.build import scheduled
 from tunebook._compiler.executable import build_model, with_precision
 from tunebook._compiler.frontend.dimensions import Dims, Shapes
 from tunebook._compiler.frontend.model import Model, Origin
-from tunebook._compiler.frontend.models import ModelLike
+from tunebook._compiler.frontend.models import ModelLike, load_all
 from tunebook._compiler.kernels import Kernel
 from tunebook._compiler.prepared import Prepared, prepare_again, prepare_all
 from tunebook._compiler.ranges import sample_sizes, sampled
+from tunebook._compiler.shadowing import shadowing_warnings
 from tunebook._dispatch.lookup import Answer, Dispatch
 from tunebook._dispatch.ranged import answer_for_range
 from tunebook._errors import TunebookError
 from tunebook._kernels.choices import Answers, Question
 from tunebook._precision.budget import read_budget
-from tunebook._precision.plan import by_estimate, would_gain
+from tunebook._precision.plan import Formats, Plan, by_estimate, would_gain
 from tunebook._precision.planner import stored_budgets
 from tunebook._records.sources import PathLike, damage
 from tunebook._runtime import processor
 from tunebook._runtime.signature import Precision
 from tunebook._schedules.backends import backend_of
-from tunebook._tvm import machine, targets
+from tunebook._tvm import machine, portable, targets
 from tunebook._tvm.workloads import normalize
 from tunebook._units import percent
 
@@ -110,7 +112,9 @@ def compile(
     wrapped to be called in the same way.
 
     ``shapes`` gives whole inputs their shapes, and ``dims`` gives a named dimension its size in
-    every input. A size may be a pair: the lowest and the highest of a range.
+    every input. A size may be a pair: the lowest and the highest of a range. Any other
+    dimension that the model leaves open takes every size. The ``target`` "x86-64" gives a library
+    for every such processor that has AVX2.
 
     With ``check``, the result is run once beside ONNX Runtime or PyTorch, on ``inputs`` or on
     made-up ones, and a mismatch raises. A check that cannot decide warns. The result's attribute
@@ -161,9 +165,10 @@ def _checked(compiled: Compiled, request: Request, samples: Samples, library: Pa
             return Check("skipped", reason=str(obstacle))
         signature, threads = compiled.executable.signature, target.attrs.get("num-cores")
         locates = None if _is_narrow(compiled) else rebuild
-        return check_library(
-            origin, library, signature, samples, threads and int(threads), rebuild=locates
-        )
+        run = partial(check_library, origin, library, signature, samples, threads and int(threads))
+        if not compiled.executable.others:
+            return run(rebuild=locates)
+        return check_levels(compiled.executable, run, locates)
 
 
 def _is_narrow(compiled: Compiled) -> bool:
@@ -184,7 +189,8 @@ def _finished(
     if (found := verdict(compiled)).status == "failed" and _is_narrow(compiled):
         assert request.max_error is not None
         note = f"Every layer keeps float32: the plan failed the check, as {found.reason}."
-        compiled = _noting(compile_model(source, request), Precision(request.max_error, note=note))
+        wide, _ = _compile_for(source, replace(request, max_error=None), {})
+        compiled = _noting(replace(wide, would_gain=False), Precision(request.max_error, note=note))
         found = verdict(compiled)
     if found.status == "failed":
         advice = "" if samples else "Made-up inputs were used; --inputs gives real ones. "
@@ -203,7 +209,8 @@ def write_library(
     link.require_linker(request.target, path)
     samples = read_samples(inputs)
     with _scratch.replacing(path) as draft:
-        return _finished(source, request, samples, check, draft)[0]
+        compiled, _ = _finished(source, request, samples, check, draft)
+    return replace(compiled, warnings=[*compiled.warnings, *shadowing_warnings(path)])
 
 
 def _taking(request: Request, defaults: Shapes, names: Iterable[str]) -> Request:
@@ -222,23 +229,44 @@ def _compile_for(source: ModelLike, request: Request, samples: Samples) -> tuple
         return first(question)
 
     keeps = request.max_error is not None or bool(stored.plans)
-    prepared = _prepare(source, request, answers, keeps)
+    # The levels of x86-64 all start from one conversion of the model.
+    is_portable = portable.level_of(request.target) is not None
+    loaded = load_all([source], request.shapes, request.dims)[0] if is_portable else source
+    prepared = _prepare(loaded, request, answers, keeps)
     defaults = prepared.models[0].defaults
     if names := defaults.keys() & {name for sample in samples.values() for name in sample}:
         return _compile_for(source, _taking(request, defaults, names), samples)
     build = partial(build_prepared, dispatch=request.dispatch)
     if request.max_error is None:
         gains, budgets = would_gain(prepared, questions), stored_budgets(prepared, stored)
+        chosen = {str(q.site): stored(q) for q in questions if is_portable and not q.layer}
         questions.clear()
-        prepared = replace(prepared, asked=[])
-        return replace(build(prepared, budgets=budgets), would_gain=gains and not budgets), request
+        compiled = build(replace(prepared, asked=[]), budgets=budgets)
+        if is_portable:
+            _add_levels(compiled, loaded, request, {}, chosen)
+        return replace(compiled, would_gain=gains and not budgets), request
     settled = settle(prepared, stored, request.max_error, samples, request.dispatch, build)
     if settled.library:
-        compiled = settled.library.compiled
+        prepared, compiled = settled.library.prepared, settled.library.compiled
     else:
-        compiled = build(prepare_again(prepared, settled.plan))
+        compiled = build(prepared := prepare_again(prepared, settled.plan))
+    if is_portable:
+        chosen = {str(a.question.site): a.answer for a in prepared.asked[0] if not a.question.layer}
+        _add_levels(compiled, loaded, request, settled.plan.formats, chosen)
     compiled = replace(compiled, warnings=[*compiled.warnings, *settled.warnings])
     return _noting(compiled, settled.precision), request
+
+
+def _add_levels(
+    compiled: Compiled, model: Model, request: Request, formats: Formats, chosen: dict[str, str]
+) -> None:
+    """Build the other levels of ``x86-64``. The same choices give them the same weights."""
+    others = []
+    for target in other_targets(compiled.executable):
+        answers = Plan(formats, request.dispatch.choices(target), chosen)
+        prepared = _prepare(model, replace(request, target=target), answers)
+        others.append(build_prepared(prepared, request.dispatch).executable)
+    compiled.executable.others = others
 
 
 def _noting(compiled: Compiled, precision: Precision) -> Compiled:

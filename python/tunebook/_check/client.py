@@ -12,6 +12,7 @@ from tunebook._check.job import Job
 from tunebook._check.verdict import Check
 from tunebook._compiler.frontend.onnx.noise import FIXED_NOISE
 from tunebook._errors import TunebookError
+from tunebook._runtime.signature import LEVEL_VARIABLE
 
 
 def worker_environment() -> dict[str, str]:
@@ -38,7 +39,7 @@ def run_worker(job: Job) -> Check:
             capture_output=True,
             text=True,
             errors="replace",
-            env=worker_environment(),
+            env=worker_environment() | ({LEVEL_VARIABLE: job.level} if job.level else {}),
             timeout=job.timeout_s,
         )
     except subprocess.TimeoutExpired:

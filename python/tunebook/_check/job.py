@@ -21,6 +21,8 @@ class Job:
     keeps_outputs: bool = False
     #: The model's values that the library gives, if they are not its outputs.
     values: list[str] | None = None
+    #: For a library for ``x86-64``, the level to run. With none, it picks the best.
+    level: str | None = None
     #: The worker is stopped after this long.
     timeout_s: float = 300.0
 

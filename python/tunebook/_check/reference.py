@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from tunebook import _real_onnxruntime as real
 from tunebook._check.editing import Replacement, replace_nodes
 from tunebook._check.exact import make_exact
 from tunebook._check.inputs import Engine, Inputs, nudged
@@ -65,11 +66,9 @@ def onnx_runtime(
 
     With a ``nudge_seed``, the model's scales and shifts are moved by a few roundings.
     """
-    import onnxruntime
-
     options = _options(threads)
     # Its optimiser fuses some graphs that only look like a layer norm or an attention.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = real.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False  # it would keep the memory of the largest run
     model = without_weights(path)
     # Given a model as bytes, it refuses links that leave the folder, as in a Hugging Face cache.
@@ -103,24 +102,18 @@ def onnx_runtime(
 
 
 def _options(threads: int) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
+    options = real.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     return options
 
 
 def _session(source: str | bytes, options: Any) -> Any:
-    import onnxruntime
-
     providers = ["CPUExecutionProvider"]
-    return _attempt(onnxruntime.InferenceSession, source, options, providers, enable_fallback=False)
+    return _attempt(real.InferenceSession, source, options, providers, enable_fallback=False)
 
 
 def _run(session: Any, names: list[str], inputs: Inputs, timeout_s: float | None) -> list[Array]:
-    import onnxruntime
-
-    switch = onnxruntime.RunOptions()
+    switch = real.RunOptions()
     timer = threading.Timer(
         timeout_s or threading.TIMEOUT_MAX, setattr, (switch, "terminate", True)
     )

@@ -3,12 +3,15 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import psutil
 
+from tunebook._check.open_sizes import modest_sizes
 from tunebook._runtime.formulas import is_formula, terms_of, with_formulas
+from tunebook._runtime.signature import Signature
+from tunebook._runtime.sizes import Bounds, is_open
 
 Sizes = dict[str, int]
 #: Runs the reference at some sizes. Returns the bytes of its outputs, or None if it cannot run.
@@ -20,6 +23,9 @@ _MEMORY_BYTES, _PROCESSOR_S = 2**28, 2.0
 # Comparing outputs takes several times their memory.
 _COPIES = 8
 _SAMPLE_S = 0.002
+# While open dimensions are tried, the others stay this near their lowest sizes.
+_MODEST = 64
+_MOST_SPELLED = 6
 
 
 @dataclass(frozen=True)
@@ -30,9 +36,24 @@ class Plan:
     ends: list[Sizes]
     #: Says which sizes are left out, if any are.
     note: str = ""
+    #: Those of the points that are so small that a library may refuse them, as a pool does.
+    tiny: Sequence[Sizes] = ()
 
 
-def plan(bounds: Mapping[str, tuple[int, int]], probe: Probe) -> Plan:
+def plan(signature: Signature, probe: Probe) -> Plan:
+    """Return the sizes to check at: the ends of ranges, and modest sizes of open dimensions."""
+    ranges = {name: ends for name, ends in signature.bounds.items() if not is_open(ends)}
+    if len(ranges) == len(signature.bounds):
+        return _plan_ranges(ranges, probe)
+    inside = {name: _awkward(low, min(high, low + _MODEST)) for name, (low, high) in ranges.items()}
+    first, *others = modest_sizes(signature, lambda sizes: probe(with_formulas(inside | sizes)))
+    ranged = _plan_ranges(ranges, lambda sizes: probe(with_formulas(first | sizes)))
+    points = [*(first | sizes for sizes in ranged.points), *(inside | sizes for sizes in others)]
+    tiny = [with_formulas(inside | s) for s in others if sum(s.values()) < sum(first.values())]
+    return Plan(list(map(with_formulas, points)), [], ranged.note, tiny)
+
+
+def _plan_ranges(bounds: Bounds, probe: Probe) -> Plan:
     """Return awkward sizes, the lowest and the highest, as far as memory and time allow."""
     lowest, highest = ({name: ends[side] for name, ends in bounds.items()} for side in (0, 1))
     derived = {name for name in filter(is_formula, bounds) if bounds.keys() >= {*terms_of(name)}}
@@ -54,7 +75,8 @@ def plan(bounds: Mapping[str, tuple[int, int]], probe: Probe) -> Plan:
 
 
 def spelled(sizes: Sizes) -> str:
-    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+    shown = [f"{name}={size}" for name, size in sizes.items()]
+    return ", ".join(shown[:_MOST_SPELLED]) + " and so on" * (len(shown) > _MOST_SPELLED)
 
 
 def _awkward(low: int, high: int) -> int:

@@ -62,13 +62,18 @@ class _Judge:
         self._names = output_names(signature.outputs, len(pair.traits.outputs))
         self._evidence = list(map(Evidence, pair.traits.outputs))
         self._used: Inputs | None = None
+        self._failing: Inputs | None = None
+        #: A lone boolean chooses a branch, and only the last of the usual inputs has it false.
+        self._has_switch = any(
+            entry.dtype == "bool" and entry.shape in ((), (1,)) for entry in signature.inputs
+        )
         precision = signature.precision
         self._budget = precision if precision and precision.is_narrow else None
         #: With a budget, the errors at each of the sizes so far.
         self._errors: list[Errors] = []
 
     def verdict(self) -> tuple[Check, Inputs | None]:
-        sizes = plan(self._signature.bounds, self._probe) if not self._given else Plan([{}], [])
+        sizes = plan(self._signature, self._probe) if not self._given else Plan([{}], [])
         notes, refusals = [sizes.note], list[TunebookError]()
         for point in sizes.points:
             where = f"at {spelled(point)}" if point else ""
@@ -85,9 +90,11 @@ class _Judge:
                 refusals.append(refusal)
                 notes.append(f"The model itself cannot run {where}")
                 continue
-            if failure:
+            if failure and failure.tolerance is None and point in sizes.tiny:
+                notes.append(f"It takes no call {where}: {failure.reason}")
+            elif failure:
                 reason = f"{where}, {failure.reason}" if where else failure.reason
-                return replace(failure, reason=reason), self._used
+                return replace(failure, reason=reason), self._failing or self._used
         if self._used is None:
             advice = _ADVICE if not self._given else ""
             return Check(
@@ -125,7 +132,8 @@ class _Judge:
             return
         is_first = self._used is None
         yield from usual_inputs(self._signature, sizes, self._pair.traits)
-        if is_first and self._used is not None:
+        is_shown = self._has_switch and all(evidence.is_shown for evidence in self._evidence)
+        if is_first and self._used is not None and not is_shown:
             yield from extreme_inputs(self._signature, sizes, self._pair.traits)
 
     def _try_sizes(self, sizes: Sizes) -> Check | None:
@@ -134,12 +142,13 @@ class _Judge:
         for evidence in self._evidence:
             evidence.begin_sizes()
         self._errors.append(Errors())
+        self._failing = None
         for inputs, wanted in self._accepted(self._offered(sizes)):
             if failure := self._try_inputs(inputs, wanted, pending):
-                self._used = inputs
+                self._failing = inputs
                 return failure
             self._used = inputs if self._used is None else self._used
-            if not self._given:
+            if not self._given and not self._has_switch:
                 pending = [place for place in pending if not self._evidence[place].is_settled]
             if not pending:
                 break

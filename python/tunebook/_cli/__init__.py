@@ -9,6 +9,7 @@ import click
 
 from tunebook import __version__
 from tunebook._cli import libraries, logs, models, reports, reuse, tuning
+from tunebook._cli.cache import cache
 from tunebook._cli.doctor import doctor
 from tunebook._cli.guesses import advice_for
 from tunebook._cli.output import plain, print_json
@@ -26,7 +27,7 @@ _SECTIONS: dict[str, list[click.Command]] = {
     "Look at a library or a model": [*libraries.COMMANDS, models.tasks],
     "Read and rewrite tuning logs": [*logs.COMMANDS, reports.diff],
     "Reuse earlier tuning": [*reuse.COMMANDS, tuning.train, tuning.plan],
-    "Set up a machine": [doctor, serve],
+    "Set up a machine": [doctor, cache, serve],
 }
 
 _REMEDIES = {

@@ -94,12 +94,15 @@ def info(library: Path, as_json: bool) -> None:
       tunebook info model.so
     """
     from tunebook._runtime.library import open_ours
-    from tunebook._runtime.signature import shape_text
+    from tunebook._runtime.signature import device_name, shape_text
+    from tunebook._runtime.sizes import is_open, range_text
 
     _, signature = open_ours(library, in_place=True)
     if as_json:
         fields = dataclasses.asdict(signature)
         del fields["index_limit"]
+        fields["bounds"] |= {n: (e[0], None) for n, e in signature.bounds.items() if is_open(e)}
+        fields["targets"] = signature.targets or [device_name(signature.target)]
         print_json(fields)
         return
     sides = {"input": signature.inputs, "output": signature.outputs}
@@ -113,8 +116,9 @@ def info(library: Path, as_json: bool) -> None:
     details = [f"-{key}={target[key]}" for key in ("mtriple", "mcpu", "arch") if key in target]
     details += [f"-mattr={','.join(target['mattr'])}"] if target.get("mattr") else []
     facts = {
-        "Sizes": ", ".join(f"{name}={a}..{b}" for name, (a, b) in signature.bounds.items()),
-        "Target": " ".join([target["kind"], *details]),
+        "Sizes": ", ".join(f"{name}={range_text(ends)}" for name, ends in signature.bounds.items()),
+        "Targets": ", ".join(signature.targets),
+        "Target here" if signature.targets else "Target": " ".join([target["kind"], *details]),
         "Schedules": ", ".join(f"{sources.count(name)} {name}" for name in sorted(set(sources))),
         "Model's SHA-256": signature.model_sha256,
         "Built by": signature.tvm and f"tunebook {signature.tunebook} with TVM {signature.tvm}",

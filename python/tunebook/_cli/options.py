@@ -23,7 +23,7 @@ PATH_HELP = (
 )
 MODEL_HELP = (
     "MODEL is an ONNX or .pt2 file, a saved or TVMScript module, or a kernel such as "
-    "matmul:128x768x768. If its sizes vary, give each with --dim, as in --dim length=1..512."
+    "matmul:128x768x768. A dimension that varies takes any size, unless --dim narrows it."
 )
 #: A file, or else a name. As a path, the shell completes it.
 MODEL = click.Path()
@@ -169,7 +169,10 @@ model = _together(
         metavar="NAME=1x128",
         help="The whole shape of one input. A size may be a range, as in 1x1..512.",
     ),
-    click.option("--target", help="Such as 'llvm -mcpu=skylake'.  [default: this machine]"),
+    click.option(
+        "--target",
+        help="x86-64 for all with AVX2, or such as 'llvm -mcpu=skylake'.  [default: this machine]",
+    ),
     click.option(
         "--rewrite/--no-rewrite",
         default=True,

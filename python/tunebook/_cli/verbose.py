@@ -18,7 +18,7 @@ class _Everything(logging.Handler):
         click.echo(plain(line), err=True)
 
 
-class _Progress(logging.Handler):
+class ProgressLines(logging.Handler):
     """Prints each step as it begins, but a step that counts its parts only now and then.
 
     A command that ends soon prints none.
@@ -57,7 +57,7 @@ def _show_log(ctx: click.Context, _: click.Parameter, is_given: bool) -> None:
     if is_given and not _is_verbose():
         _attach(ctx, "tunebook", _Everything(), logging.DEBUG)
     elif ctx.parent is None and sys.stderr.isatty():
-        _attach(ctx, "tunebook.progress", _Progress(), logging.INFO)
+        _attach(ctx, "tunebook.progress", ProgressLines(), logging.INFO)
 
 
 verbose_option = click.option(

@@ -8,7 +8,7 @@ from tvm import relax
 
 from tunebook._ir.analysis import find
 from tunebook._ir.calls import calls, graphs, op_name
-from tunebook._ir.flow import Flow, number_of, sizes_of
+from tunebook._ir.flow import USUAL_RANGES, Flow, number_of, sizes_of
 from tunebook._ir.statements import as_expr
 
 _VIEWS = {"broadcast_to", "expand_dims", "permute_dims", "reshape", "squeeze"}
@@ -21,7 +21,7 @@ _AFTER = {
     *("nn.gelu", "nn.gelu_tanh", "nn.leakyrelu", "nn.prelu", "nn.relu", "nn.silu"),
     *("sigmoid", "tanh"),
 }
-_BOUNDS = ("tir_var_lower_bound", "tir_var_upper_bound")
+_BOUNDS = ("tir_var_lower_bound", "tir_var_upper_bound", USUAL_RANGES)
 
 
 def cut_out(mod: tvm.IRModule, variables: Sequence[Any]) -> tvm.IRModule | None:

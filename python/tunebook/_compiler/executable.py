@@ -3,7 +3,8 @@
 import functools
 import os
 import tarfile
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from tunebook._compiler.build import Built, as_graph, build
 from tunebook._compiler.passes.check_indices import check_indices
 from tunebook._compiler.pipeline import has_main, is_graph
 from tunebook._compiler.prepared import Prepared
+from tunebook._compiler.shadowing import shadowing_warnings
 from tunebook._compiler.signature import attach, signature_of
 from tunebook._errors import TunebookError
 from tunebook._runtime.arguments import Array
@@ -24,13 +26,15 @@ from tunebook._runtime.model import Model
 from tunebook._runtime.signature import FUNCTION, Precision, Signature, TensorInfo
 from tunebook._runtime.threads import usable_cores
 from tunebook._schedules.backends import backend_of
-from tunebook._tvm import targets
+from tunebook._tvm import portable, targets
 from tunebook._tvm.lock import tvm_lock
 from tunebook._tvm.messages import reason
 
 
 class CompiledModel(Built):
     """An executable for ``relax.VirtualMachine``, which can also be called as a loaded model is."""
+
+    others: "Sequence[CompiledModel]"
 
     def __init__(self, built: Built, signature: Signature) -> None:
         self.__dict__.update(built.__dict__)  # making the program again would hash every weight
@@ -64,6 +68,10 @@ class CompiledModel(Built):
 
     def export_library(self, file_name: str | os.PathLike[str], **options: Any) -> Any:
         """Write a library as ``tunebook compile`` does. With any of TVM's options, TVM does it."""
+        for message in shadowing_warnings(Path(file_name)):
+            warnings.warn(message, stacklevel=2)
+        if options and self.others:
+            raise TunebookError(f"a library for {portable.NAME} takes none of TVM's options")
         if options:
             return super().export_library(os.fspath(file_name), **options)
         return link.export(self, self.target, Path(file_name))
@@ -94,8 +102,15 @@ def build_model(prepared: Prepared, scheduled: tvm.IRModule, sources: Mapping[st
     if targets.is_cpu(target):
         check_indices(scheduled, model.mod)
     signature = signature_of(model, target, prepared.kernels, sources)
+    prefix = ""
+    if level := portable.level_of(target):
+        prefix = f"{level.name.replace('-', '_')}_"
+        kernels = [
+            replace(k, functions=[prefix + f for f in k.functions]) for k in signature.kernels
+        ]
+        signature = replace(signature, kernels=kernels, targets=[e.name for e in portable.LEVELS])
     attach(signature, scheduled)
-    return CompiledModel(build(scheduled, target), signature)
+    return CompiledModel(build(scheduled, target, prefix=prefix), signature)
 
 
 def with_precision(model: CompiledModel, precision: Precision) -> CompiledModel:
@@ -105,7 +120,9 @@ def with_precision(model: CompiledModel, precision: Precision) -> CompiledModel:
     lowered = model.lowered.clone()
     with tvm_lock, model.target:
         lowered[FUNCTION] = backend_of(model.target).lowering()(alone)[FUNCTION]
-    return CompiledModel(Built(lowered, model.target, model.code), signature)
+    noted = CompiledModel(Built(lowered, model.target, model.code), signature)
+    noted.others = [with_precision(other, precision) for other in model.others]
+    return noted
 
 
 def open_archive(path: Path) -> tuple[_core.Executable, Signature | None]:

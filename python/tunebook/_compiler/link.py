@@ -18,14 +18,14 @@ import tvm
 from tvm.target import Target
 
 from tunebook import _scratch
-from tunebook._compiler import cubins, weights
+from tunebook._compiler import cubins, selection, weights
 from tunebook._compiler.build import Built
 from tunebook._compiler.memory import release_freed_memory
 from tunebook._errors import TunebookError
 from tunebook._runtime import elf
 from tunebook._runtime.threads import usable_cores
 from tunebook._schedules.backends import backend_of
-from tunebook._tvm import targets
+from tunebook._tvm import portable, targets
 from tunebook._tvm.messages import reason
 
 # An archive of object files, which TVM links on the machine that loads it.
@@ -43,7 +43,11 @@ _LITTLE_ENDIAN = re.compile(r"(x86_64|i.86|aarch64|arm(v.*)?(?<!eb)|riscv\d+|\w+
 _progress = logging.getLogger("tunebook.progress")
 
 
-class NoLinkerError(TunebookError):
+class LinkerError(TunebookError):
+    """The fault lies with this machine's tools, and not with the model."""
+
+
+class NoLinkerError(LinkerError):
     pass
 
 
@@ -74,10 +78,10 @@ def _command(value: str, complaint: str) -> list[str]:
     try:
         program, *arguments = [value] if shutil.which(value) else shlex.split(value)
     except ValueError as error:
-        raise TunebookError(f"{complaint} is no command: {error}") from None
+        raise LinkerError(f"{complaint} is no command: {error}") from None
     if path := shutil.which(program):
         return [path, *arguments]
-    raise TunebookError(
+    raise LinkerError(
         f"{complaint} names {program}, which is not a program. Correct that variable, or unset it."
     )
 
@@ -97,6 +101,8 @@ def require_linker(target: Target, path: Path) -> None:
     """Raise if a library of this name cannot be linked, so that no work is done in vain."""
     if path.suffix != _UNLINKED:
         linker(target)
+    elif portable.level_of(target):
+        raise TunebookError(f"the target {portable.NAME} needs a linked library. Name it .so")
 
 
 def link_kernel(built: Any, target: Target, path: Path) -> None:
@@ -116,6 +122,7 @@ def link_kernel(built: Any, target: Target, path: Path) -> None:
 
 def export(built: Any, target: Target, path: Path) -> None:
     """Write a library. An existing file is replaced only once the new one is complete."""
+    require_linker(target, path)
     cubins.warn_of_source(target, is_linked=path.suffix != _UNLINKED)
     with _scratch.replacing(path) as draft:
         _export(built, target, draft, path)
@@ -131,13 +138,19 @@ def _export(built: Any, target: Target, draft: Path, path: Path) -> None:
         if path.suffix == _UNLINKED:
             module.export_library(str(draft), workspace_dir=str(folder))
             return
-        if is_elf and all(code.kind == "llvm" for code in module._collect_dso_modules()):
-            code = list(_write_code(module, folder))
+        if isinstance(built, Built) and built.others:
+            # The oldest level comes first, as the linker keeps the first copy of a shared helper.
+            levels = sorted([built, *built.others], key=lambda b: len(targets.features(b.target)))
+            parts = [code for each in levels for code in each.mod._collect_dso_modules()]
+            code = list(_write_code([part for part in parts if part.kind == "llvm"], folder))
+            link(str(draft), [*code, *_write_levels(levels, folder)])
+        elif is_elf and all(code.kind == "llvm" for code in module._collect_dso_modules()):
+            code = list(_write_code(module._collect_dso_modules(), folder))
             link(str(draft), [*code, *_write_data(built, module, target, folder)])
         else:
             module.export_library(str(draft), fcompile=link, workspace_dir=str(folder))
     except RuntimeError as error:
-        raise TunebookError(f"cannot link {path}: {reason(error)}") from error
+        raise LinkerError(f"cannot link {path}: {reason(error)}") from error
     if is_elf:
         elf.add_checksum(draft)
 
@@ -146,9 +159,8 @@ def _is_apple(target: Target) -> bool:
     return sys.platform == "darwin" and targets.is_native(target)
 
 
-def _write_code(module: Any, folder: Path) -> Iterator[str]:
+def _write_code(codes: Sequence[Any], folder: Path) -> Iterator[str]:
     """Yield the object files of the kernels. TVM's own export writes them on one core."""
-    codes = module._collect_dso_modules()
 
     def write(number: int) -> str:
         path = str(folder / f"code{number}.o")
@@ -167,21 +179,56 @@ def _write_data(built: Any, module: Any, target: Target, folder: Path) -> Iterat
     TVM's own export passes the weights through LLVM, which holds several more copies of them. Here
     the assembler includes them from a file.
     """
-    files = {}
+    files: dict[str, Path] = {}
     if not module._collect_from_import_tree(lambda part: not part.is_compilation_exportable()):
         return
     _progress.info("writing the weights")
     if isinstance(built, Built) and _can_map_weights(target):
-        lowered, tensors = weights.take_out(built.lowered)
+        (lowered,), tensors = weights.take_out([built.lowered])
         if tensors:
-            module, files[weights.SYMBOL] = built.program(lowered), folder / "weights.bin"
-            with files[weights.SYMBOL].open("wb") as file:
-                (folder / "weights.c").write_text(weights.write(tensors, file))
-            yield str(folder / "weights.c")
-    program = str(tvm.get_global_func("runtime.ModuleImportsBlobName")())
-    files[program] = folder / "program.bin"
-    with files[program].open("wb") as file:
+            module = built.program(lowered)
+            yield _write_weights(tensors, folder, files)
+    files[_program_symbol()] = _write_program(module, target, folder / "program.bin")
+    yield from _write_assembly(files, target, folder)
+
+
+def _write_levels(levels: Sequence[Built], folder: Path) -> Iterator[str]:
+    """As ``_write_data``, for the levels of ``x86-64``. The oldest comes first."""
+    _progress.info("writing the weights")
+    files, programs, oldest = dict[str, Path](), dict[str, tuple[str, int]](), levels[0]
+    lowered, tensors = weights.take_out([built.lowered for built in levels])
+    if tensors:
+        yield _write_weights(tensors, folder, files)
+    names = [level.name for built in levels if (level := portable.level_of(built.target))]
+    each = [*zip(names, levels, lowered, strict=True), ("", oldest, selection.refusing(oldest))]
+    for number, (name, built, mod) in enumerate(each):
+        symbol = f"tunebook_program{number}"
+        files[symbol] = _write_program(built.program(mod), built.target, folder / symbol)
+        programs[name] = symbol, files[symbol].stat().st_size
+    (folder / "selection.c").write_text(selection.source(_program_symbol(), programs))
+    yield str(folder / "selection.c")
+    yield from _write_assembly(files, oldest.target, folder)
+
+
+def _program_symbol() -> str:
+    return str(tvm.get_global_func("runtime.ModuleImportsBlobName")())
+
+
+def _write_weights(tensors: Sequence[Any], folder: Path, files: dict[str, Path]) -> str:
+    """Add the weights to ``files``. Return the path of the source that describes them."""
+    files[weights.SYMBOL] = folder / "weights.bin"
+    with files[weights.SYMBOL].open("wb") as file:
+        (folder / "weights.c").write_text(weights.write(tensors, file))
+    return str(folder / "weights.c")
+
+
+def _write_program(module: Any, target: Target, path: Path) -> Path:
+    with path.open("wb") as file:
         file.writelines(cubins.with_cubins(_serialized(module), module, target))
+    return path
+
+
+def _write_assembly(files: dict[str, Path], target: Target, folder: Path) -> Iterator[str]:
     section = ".rodata"
     if sum(path.stat().st_size for path in files.values()) > _LARGE_BYTES:
         if targets.triple(target).startswith("x86_64"):
@@ -208,7 +255,7 @@ def _assembly(files: dict[str, Path], section: str) -> str:
     for symbol, path in files.items():
         escaped = "".join(f"\\{byte:03o}" for byte in os.fsencode(path))
         lines += [f".globl {symbol}", f".type {symbol},%object", f".balign {weights.ALIGNMENT}"]
-        if symbol == weights.SYMBOL:  # or else another library's weights could take their place
+        if symbol != _program_symbol():  # or else another library's data could take its place
             lines.append(f".hidden {symbol}")
         lines.append(f'{symbol}: .incbin "{escaped}"')
     return "\n".join([*lines, ""])
@@ -234,4 +281,4 @@ def _link(target: Target, output: str, inputs: Sequence[str], options: Sequence[
     done = subprocess.run(arguments, capture_output=True, text=True, errors="replace", env=env)
     if done.returncode:
         failure = f"{shlex.join(command)} failed with status {done.returncode}"
-        raise TunebookError(f"{failure}: {done.stderr.strip()}")
+        raise LinkerError(f"{failure}: {done.stderr.strip()}")

@@ -9,7 +9,7 @@ import math
 import tvm
 from tvm import relax
 
-from tunebook._ir.flow import shape_at
+from tunebook._ir.flow import USUAL_RANGES, shape_at
 
 _HIGHEST = "tir_var_upper_bound"
 # A gigabyte of float32.
@@ -25,7 +25,9 @@ def with_modest_plan(mod: tvm.IRModule) -> tvm.IRModule:
     values = (binding.var for block in main.body.blocks for binding in block.bindings)
     tensors = (value for value in values if isinstance(value.ty, relax.TensorType))
     shapes = (shape_at(tensor, highest) or () for tensor in tensors)
-    if all(math.prod(shape) <= _MOST_PLANNED_ELEMENTS for shape in shapes):
+    if USUAL_RANGES not in main.attrs and all(
+        math.prod(s) <= _MOST_PLANNED_ELEMENTS for s in shapes
+    ):
         return mod
     mod = mod.clone()
     mod["main"] = main.without_attr(_HIGHEST)

@@ -10,16 +10,20 @@ import tvm
 from tvm import relax, tirx
 
 from tunebook._compiler.frontend.model import Model
+from tunebook._compiler.signature import inputs_of
 from tunebook._errors import TunebookError
 from tunebook._ir.analysis import constant
 from tunebook._ir.calls import op_name, rewrite
-from tunebook._ir.flow import likely_size, shape_at, sizes_of
+from tunebook._ir.flow import USUAL_RANGES, bounds_of, likely_size, shape_at, sizes_of
 from tunebook._ir.statements import scalar
 from tunebook._kernels.kind import SAMPLE
 from tunebook._runtime.formulas import with_formulas
+from tunebook._runtime.sizes import Bounds, is_open, usual_ranges
 
 #: For some dimensions, the sizes that matter most.
 Wanted = Mapping[str, Sequence[int]]
+# An open dimension is taken to fill every tensor by this size.
+_LONGEST_WINDOW = 2**14
 
 
 def with_bounds(model: Model) -> Model:
@@ -28,18 +32,22 @@ def with_bounds(model: Model) -> Model:
         return model
     mod = model.mod.clone()
     lowest, highest = ({name: ends[side] for name, ends in model.bounds.items()} for side in (0, 1))
-    mod["main"] = mod["main"].with_attrs(
-        {"tir_var_lower_bound": lowest, "tir_var_upper_bound": highest}
-    )
+    attrs: dict[str, Any] = {"tir_var_lower_bound": lowest, "tir_var_upper_bound": highest}
+    if any(map(is_open, model.bounds.values())):
+        attrs[USUAL_RANGES] = usual_ranges((i.shape for i in inputs_of(model)), model.bounds)
+    mod["main"] = mod["main"].with_attrs(attrs)
     return replace(model, mod=mod)
 
 
 def sample_sizes(model: Model, wanted: Wanted | None = None) -> list[dict[str, int]]:
     """Return the sizes at which to tune: the wanted ones, or else a middling and a larger one."""
     lists: dict[str, Sequence[int]] = {}
+    usual = {**model.bounds, **bounds_of(model.mod)}
     for name, (low, high) in model.bounds.items():
-        middle = likely_size(_least_filling(model, name), high)
-        lists[name] = [middle] if wanted else [likely_size(middle, high), middle]
+        least = _least_filling(model, name, usual)
+        top = max(usual[name][1], 4 * least) if is_open((low, high)) else high
+        middle = likely_size(least, top)
+        lists[name] = [middle] if wanted else [likely_size(middle, top), middle]
         if wanted and name in wanted:
             lists[name] = wanted[name]
         if outside := [size for size in lists[name] if not low <= size <= high]:
@@ -51,12 +59,13 @@ def sample_sizes(model: Model, wanted: Wanted | None = None) -> list[dict[str, i
     return points
 
 
-def _least_filling(model: Model, name: str) -> int:
+def _least_filling(model: Model, name: str, usual: Bounds) -> int:
     """Return a dimension's lowest size that leaves no tensor empty, as a wide window may."""
-    main, (low, high) = model.mod["main"], model.bounds[name]
+    main, (low, high) = model.mod["main"], usual[name]
+    high = max(high, _LONGEST_WINDOW) if is_open(model.bounds[name]) else high
     values = [binding.var for block in main.body.blocks for binding in block.bindings]
     tensors = {str(sizes_of(value)): value for value in values}.values()
-    highest = {own: ends[1] for own, ends in model.bounds.items()}
+    highest = {own: ends[1] for own, ends in usual.items()}
 
     def count_empty(size: int) -> int:
         shapes = (shape_at(tensor, highest | {name: size}) for tensor in tensors)
@@ -73,7 +82,9 @@ def sampled(model: Model, sizes: Mapping[str, int]) -> tuple[Model, dict[str, st
 
     A sample is an ordinary kernel of fixed sizes, which can be timed and stored like any other.
     """
-    values = {name: scalar(size, "int64") for name, size in sizes.items()}
+    inputs = (entry for entry in inputs_of(model) if entry.name not in model.branch_inputs)
+    named = {size for entry in inputs for size in entry.shape or ()}
+    values = {name: scalar(size, "int64") for name, size in sizes.items() if name in named}
     mod = relax.transform.BindSymbolicVars(values, "main")(model.mod)
     samples, numbers = dict[str, str](), itertools.count()
     made: dict[tuple[Any, ...], Any] = {}

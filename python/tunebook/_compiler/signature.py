@@ -33,13 +33,9 @@ def signature_of(
 ) -> Signature:
     """Describe a model. ``sources`` says, by name, where each kernel's schedule came from."""
     main = model.mod["main"]
-    names = model.inputs or [str(param.name) for param in main.params]
-    sizes = (size for param in main.params for size in _sizes(param.ty) or ())
-    variables = [size for size in sizes if isinstance(size, tvm.ir.Var)]
-    inputs = [_describe(n, p, variables) for n, p in zip(names, main.params, strict=True)]
-
+    variables = _variables(main)
     results = list(_flattened(main.body.body))
-    names = model.outputs or ()
+    names: Sequence[str] = model.outputs or ()
     if len(names) != len(results):
         names = [f"output_{number}" for number in range(len(results))]
     outputs = [_describe(n, result, variables) for n, result in zip(names, results, strict=True)]
@@ -48,7 +44,7 @@ def signature_of(
     limits = [limit for limit in map(index_limit, funcs) if limit is not None]
     weights = weight_places(model.mod)
     return Signature(
-        inputs=tuple(inputs),
+        inputs=inputs_of(model),
         outputs=tuple(outputs),
         index_limit=min(limits, default=None),
         target=targets.as_json(target),
@@ -61,7 +57,20 @@ def signature_of(
         model_sha256=model.sha256,
         tunebook=__version__,
         tvm=str(tvm.__version__),
+        branch_inputs=list(model.branch_inputs),
     )
+
+
+def inputs_of(model: Model) -> tuple[TensorInfo, ...]:
+    main = model.mod["main"]
+    names, variables = model.inputs or [str(param.name) for param in main.params], _variables(main)
+    inputs = (_describe(n, p, variables) for n, p in zip(names, main.params, strict=True))
+    return tuple(replace(i, shape=model.branch_inputs.get(i.name, i.shape)) for i in inputs)
+
+
+def _variables(main: Any) -> list[Any]:
+    sizes = (size for param in main.params for size in _sizes(param.ty) or ())
+    return [size for size in sizes if isinstance(size, tvm.ir.Var)]
 
 
 def attach(signature: Signature, mod: tvm.IRModule) -> None:

@@ -53,12 +53,13 @@ int weight(void *self, const struct any *arguments, int count, struct any *resul
 """
 
 
-def take_out(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[Any]]:
-    """Return a lowered module that asks for its weights by number, and the tensors in that order.
+def take_out(mods: Sequence[tvm.IRModule]) -> tuple[list[tvm.IRModule], list[Any]]:
+    """Return lowered modules that ask for their weights by number, and the distinct tensors.
 
     Only kernels' arguments are replaced, since another function might keep or return the tensor.
     """
-    kernels = {var for var, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)}
+    functions = (item for mod in mods for item in mod.functions_items())
+    kernels = {var for var, func in functions if isinstance(func, tirx.PrimFunc)}
     numbers: dict[tvm_ffi.StructuralKey, int] = {}
     weights: list[Any] = []
 
@@ -76,10 +77,11 @@ def take_out(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[Any]]:
             return call
         return tvm.ir.Call(call.op, [asked_for(each) for each in call.args], ret_ty=call.ty)
 
-    result = mod.clone()
-    for var, func in graphs(mod):
-        result[var] = tvm_ffi.structural_map(func, (tvm.ir.Call, rewritten))
-    return result, weights
+    results = [mod.clone() for mod in mods]
+    for mod, result in zip(mods, results, strict=True):
+        for var, func in graphs(mod):
+            result[var] = tvm_ffi.structural_map(func, (tvm.ir.Call, rewritten))
+    return results, weights
 
 
 def write(weights: Sequence[Any], file: BinaryIO) -> str:

@@ -12,6 +12,8 @@ from tunebook._ir.analysis import constant, find
 from tunebook._ir.calls import array_of, graphs, op_name
 from tunebook._ir.statements import as_expr, substituted
 
+#: The attribute of ``main`` with the ranges to tile for, if some dimension has no upper bound.
+USUAL_RANGES = "tunebook.usual_ranges"
 _SIZE_FROM_DATA = 256
 
 
@@ -75,9 +77,11 @@ def likely_size(low: int, high: int) -> int:
     return max(low, round(math.sqrt(max(low, 1) * high)))
 
 
-def bounds_of(mod: tvm.IRModule) -> dict[str, tuple[int, int]]:
-    """Return the range of each of a model's dimensions that vary."""
+def bounds_of(mod: tvm.IRModule, *, are_sure: bool = False) -> dict[str, tuple[int, int]]:
+    """Return each varying dimension's range. Unless they ``are_sure``, some are guesses."""
     attrs = mod["main"].attrs if "main" in mod else {}
+    if not are_sure and (usual := attrs.get(USUAL_RANGES)):
+        return {str(name): (int(low), int(high)) for name, (low, high) in usual.items()}
     lowest, highest = (attrs.get(f"tir_var_{side}_bound") or {} for side in ("lower", "upper"))
     return {str(name): (int(lowest.get(name, 1)), int(highest[name])) for name in highest}
 

@@ -13,6 +13,7 @@ from tunebook._ir.arithmetic import revealed, with_exact_arithmetic
 from tunebook._ir.extremes import start_at_infinity
 from tunebook._ir.flattening import SafeFlattening
 from tunebook._ir.guards import with_whole_vectors
+from tunebook._ir.ramps import with_whole_ramps
 
 #: The attribute of a kernel whose loops and buffers were placed by hand.
 HANDWRITTEN = "tunebook.handwritten"
@@ -46,6 +47,7 @@ def _pipeline() -> tuple[Any, ...]:
         mod = _each(mod, start_at_infinity)
         mod = _each(mod, with_whole_vectors) if is_llvm else mod
         mod = lower(_each(mod, lambda func: with_exact_arithmetic(func, is_llvm=is_llvm)))
+        mod = _each(mod, with_whole_ramps) if is_llvm else mod
         return _each(mod, _with_small_buffers_on_stack) if is_llvm else mod
 
     return lower_exactly, finish_host, lambda: lambda mod: _each(finish_device()(mod), revealed)

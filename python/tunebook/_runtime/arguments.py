@@ -10,6 +10,7 @@ from tunebook._errors import TunebookError
 from tunebook._runtime.dtypes import from_dlpack, numpy_dtype
 from tunebook._runtime.formulas import is_formula, terms_of, value_of
 from tunebook._runtime.signature import Signature, TensorInfo, shape_text
+from tunebook._runtime.sizes import is_open
 
 Array = npt.NDArray[Any]
 
@@ -17,13 +18,16 @@ Array = npt.NDArray[Any]
 class Parameters:
     """The inputs of a model, ready for checking many calls."""
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, *, is_strict: bool = False) -> None:
+        """Unless ``is_strict``, an input that a call's branch may not read can have any shape."""
         self._inputs, self._bounds = signature.inputs, signature.bounds
-        named = {size for entry in self._inputs for size in entry.shape or ()}
+        self._unchecked = set() if is_strict else set(signature.branch_inputs)
+        checked = (entry for entry in self._inputs if entry.name not in self._unchecked)
+        named = {size for entry in checked for size in entry.shape or ()}
         self._formulas = [
             name
             for name in filter(is_formula, self._bounds)
-            if named.issuperset([name, *terms_of(name)])
+            if named.issuperset([name, *terms_of(name)]) and not is_open(self._bounds[name])
         ]
         self._names = [entry.name for entry in self._inputs]
         self._dtypes = [entry.dtype and numpy_dtype(entry.dtype) for entry in self._inputs]
@@ -44,7 +48,7 @@ class Parameters:
                 array = contiguous(array, entry.name)
             if dtype is not None and array.dtype != dtype:
                 raise TunebookError(f"input {entry.name!r} must be {dtype}, not {array.dtype}")
-            if array.shape != entry.shape:
+            if array.shape != entry.shape and entry.name not in self._unchecked:
                 self._check_sizes(array.shape, entry, sizes)
             arrays.append(array)
         for name in self._formulas:
@@ -93,7 +97,8 @@ class Parameters:
             low, high = self._bounds.get(name, (size, size))
             first_size, first_input = seen.setdefault(name, (size, entry.name))
             if not low <= size <= high:
-                cause = f"the library was compiled for {low} to {high}"
+                cause = f"the library was compiled for {low} "
+                cause += "or more" if is_open((low, high)) and size < low else f"to {high}"
             elif size != first_size:
                 cause = f"{first_size} in input {first_input!r}"
             else:

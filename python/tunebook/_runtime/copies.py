@@ -5,10 +5,9 @@ content, so all of a user's processes map one file and share its pages. The last
 """
 
 import contextlib
-import fcntl
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from tunebook import _scratch
@@ -35,7 +34,8 @@ def held_copy(content: str, size: int, fill: Fill, release: contextlib.ExitStack
 
 
 def _share(path: Path, size: int, fill: Fill, release: contextlib.ExitStack) -> None:
-    with _only_maker(path):
+    # Processes that start together wait for one copy, and do not write one each.
+    with _scratch.exclusive(path.with_suffix(".lock")):
         # A copy that no process holds may be one that a crash left unfinished.
         _scratch.sweep(path.parent)
         release.callback(_scratch.sweep, path.parent)
@@ -47,16 +47,3 @@ def _share(path: Path, size: int, fill: Fill, release: contextlib.ExitStack) -> 
             except BaseException:
                 path.unlink()  # before the next maker can take it for a whole one
                 raise
-
-
-@contextlib.contextmanager
-def _only_maker(path: Path) -> Iterator[None]:
-    """Make processes that start together wait for one copy, and not write one each."""
-    lock = path.with_suffix(".lock")
-    descriptor = _scratch.hold(lock, fcntl.LOCK_EX, must_own=True)
-    try:
-        yield
-    finally:
-        lock.unlink(missing_ok=True)
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child forked meanwhile has the descriptor too
-        os.close(descriptor)

@@ -11,8 +11,8 @@ from tunebook import _scratch
 from tunebook._errors import TunebookError
 from tunebook._runtime.arguments import Array, Parameters
 from tunebook._runtime.dtypes import numpy_dtype
-from tunebook._runtime.formulas import with_formulas
 from tunebook._runtime.signature import Signature, TensorInfo
+from tunebook._runtime.sizes import timing_sizes
 
 
 def choose_inputs(
@@ -27,13 +27,10 @@ def choose_inputs(
 
 
 def random_inputs(signature: Signature, seed: int = 0) -> list[Array]:
-    """A dimension that varies gets its largest size, unless a formula gives it another."""
     rng, arrays = np.random.default_rng(seed), []
-    largest: dict[Any, int] = with_formulas(
-        {name: high for name, (_, high) in signature.bounds.items()}
-    )
+    sizes: dict[Any, int] = timing_sizes(signature)
     for entry in signature.inputs:
-        shape: list[Any] = [largest.get(size, size) for size in entry.shape or ()]
+        shape: list[Any] = [sizes.get(size, size) for size in entry.shape or ()]
         if entry.shape is None or entry.dtype is None or not all(type(n) is int for n in shape):
             raise TunebookError(f"input {entry.name!r} has no fixed shape, so give --inputs")
         arrays.append(random_array(rng, shape, entry.dtype, signature.index_limit))

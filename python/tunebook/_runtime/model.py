@@ -74,6 +74,9 @@ class Model:
         try:
             results = self._executable.call(arrays, [code_of(a.dtype) for a in arrays], places)
         except TunebookError as error:
+            if self._signature and self._signature.branch_inputs and "match_cast" in str(error):
+                # The branch has read an input of the wrong shape. This says which.
+                Parameters(self._signature, is_strict=True).bind(arrays, {})
             raise _failure(error) from None
         names, outputs = self._output_names, {}
         if len(names) != len(results):

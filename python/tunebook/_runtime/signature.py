@@ -10,6 +10,8 @@ FUNCTION = "tunebook_signature"
 VERSION = 3
 #: The function of a library that its program calls for each weight.
 WEIGHT_FUNCTION = "tunebook_weight"
+#: In the environment, a level for a library for ``x86-64`` to pick, if the processor has it.
+LEVEL_VARIABLE = "TUNEBOOK_X86_TARGET"
 
 #: A fixed size, the name of a dimension that varies, or None for a size that is not known.
 Size = int | str | None
@@ -82,6 +84,11 @@ class Signature:
     tvm: str | None = None
     #: Since version 3, for a library that was compiled with ``max_error``.
     precision: Precision | None = None
+    #: The inputs that only some branches read. The library checks their shapes in those branches.
+    branch_inputs: list[str] = field(default_factory=list)
+    #: The levels of processor that a library for ``x86-64`` serves, the best first. The rest of
+    #: the signature is then that of the level which was picked.
+    targets: list[str] = field(default_factory=list)
 
     def to_json(self) -> bytes:
         return json.dumps({"version": VERSION, **asdict(self)}).encode()
@@ -105,6 +112,11 @@ class Signature:
 
 def _tensor(name: str, shape: list[Size] | None = None, dtype: str | None = None) -> TensorInfo:
     return TensorInfo(name, None if shape is None else tuple(shape), dtype)
+
+
+def device_name(config: dict[str, Any] | None) -> str:
+    names = ((config or {}).get(name) for name in ("mcpu", "arch", "model", "device", "kind"))
+    return str(next(filter(None, names), "an unnamed device"))
 
 
 def shape_text(shape: tuple[Size, ...] | None) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tvm.target import Target
 
+from tunebook._tvm.portable import level_of
 from tunebook._tvm.targets import has_feature
 
 
@@ -27,12 +28,24 @@ class Cpu:
     has_float16: bool = False
     #: Whether it multiplies half as many vectors of integers in a cycle as of floats.
     has_one_multiplier: bool = False
+    #: Whether its code shares a library, and so its weights, with that of other x86-64 processors.
+    shares_weights: bool = False
 
     def lanes(self, item_bytes: int) -> int:
         return max(1, self.vector_bytes // item_bytes)
 
+    def block_lanes(self, channels: int) -> int:
+        """Return how many of a layer's output channels lie side by side in its packed weights.
+
+        Shared weights have the blocks of the widest vectors, unless those would pad a thin layer.
+        """
+        is_shared = self.shares_weights and (channels % _WIDEST == 0 or channels > 16 * _WIDEST)
+        return _WIDEST if is_shared else self.lanes(4)
+
 
 _KIB = 1024
+# The float32 lanes of AVX-512.
+_WIDEST = 16
 _FAMILIES: Mapping[str, tuple[int, int, int, int]] = {
     "avx512f": (64, 32, 32 * _KIB, 1024 * _KIB),
     "avx": (32, 16, 32 * _KIB, 512 * _KIB),
@@ -54,5 +67,6 @@ def cpu_of(target: Target) -> Cpu:
             sets = (name for name in _PRODUCTS[feature] if has_feature(target, name))
             has_float16 = feature == "neon" or has_feature(target, "f16c")
             has_one_multiplier = str(target.attrs.get("mcpu")) in _ONE_MULTIPLIER
-            return Cpu(*sizes, cores, next(sets, ""), has_float16, has_one_multiplier)
+            traits = has_float16, has_one_multiplier, level_of(target) is not None
+            return Cpu(*sizes, cores, next(sets, ""), *traits)
     return Cpu(16, 16, 32 * _KIB, 256 * _KIB, cores)

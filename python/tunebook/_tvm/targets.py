@@ -11,8 +11,9 @@ from tvm.target import Target, codegen
 from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._runtime.library import load_cuda
+from tunebook._runtime.signature import device_name as device_name
 from tunebook._runtime.threads import thread_count
-from tunebook._tvm import nvrtc
+from tunebook._tvm import nvrtc, portable
 from tunebook._tvm.messages import reason
 
 TargetLike = Any  # a Target, a dict, its JSON, an option string, or None for this machine
@@ -43,6 +44,8 @@ def resolve(
     """Return a TVM target, with what schedules depend on: a CPU's cores, or a GPU's limits."""
     if target is None:
         target = _this_machine()
+    elif isinstance(target, str) and target.strip().replace("_", "-") == portable.NAME:
+        target = portable.leading_level().config()
     try:
         if isinstance(target, str) and " -" in target and not target.lstrip().startswith("{"):
             target = _from_options(target)
@@ -55,7 +58,7 @@ def resolve(
     except (ValueError, TypeError, RuntimeError) as error:
         raise TunebookError(
             f"cannot use the target {target!r}: {reason(error)}. "
-            "Give one such as 'llvm -mcpu=skylake', or leave it out for this machine."
+            "Give one such as x86-64 or 'llvm -mcpu=skylake', or leave it out for this machine."
         ) from error
     load_runtime(resolved)
     cpu = config.get("mcpu")
@@ -130,11 +133,6 @@ def _from_options(text: str) -> dict[str, Any]:
 def as_json(target: Target) -> dict[str, Any]:
     config: dict[str, Any] = json.loads(str(target))
     return config
-
-
-def device_name(config: dict[str, Any] | None) -> str:
-    names = ((config or {}).get(name) for name in ("mcpu", "arch", "model", "device", "kind"))
-    return str(next(filter(None, names), "an unnamed device"))
 
 
 def is_cpu(target: Target) -> bool:

@@ -17,7 +17,7 @@ from tunebook._api.torch_backend.weights import Snapshot
 from tunebook._check.errors import Errors, Expected
 from tunebook._comparing import compare
 from tunebook._errors import TunebookError
-from tunebook._runtime.model import Model, load
+from tunebook._runtime.model import Model
 from tunebook._units import percent
 
 #: For one graph. Beyond this its weights or sizes change too often for compiling to pay.
@@ -128,13 +128,13 @@ class CompiledGraph:
         snapshot = Snapshot([arguments[place] for place in frozen], self._options.trust_weights)
         threads = self._options.threads or torch.get_num_threads()
         try:
-            path = library_for(graph.export(arguments, inputs), threads, self._options)
+            model = library_for(graph.export(arguments, inputs), threads, self._options)
         except TunebookError:
             if not graph.fix_sizes():
                 raise
             self._libraries.clear()
-            path = library_for(graph.export(arguments, inputs), threads, self._options)
-        return _Library(load(path, threads=threads), frozen, inputs, snapshot, changes)
+            model = library_for(graph.export(arguments, inputs), threads, self._options)
+        return _Library(model, frozen, inputs, snapshot, changes)
 
     def _give_up(self, cause: Exception) -> None:
         self._graph = None

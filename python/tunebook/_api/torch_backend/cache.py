@@ -1,7 +1,6 @@
-"""Keeps the libraries of exported programs on disk, named by their content and their target."""
+"""Keeps exported programs' libraries in the cache, named by their content and their target."""
 
 import hashlib
-import importlib.metadata
 import os
 import warnings
 from dataclasses import dataclass
@@ -12,10 +11,11 @@ import torch
 
 from tunebook._api.compile import compile
 from tunebook._api.tune import tune
+from tunebook._cache.store import Cache, Notes, database_state, key_of, toolchain
 from tunebook._compiler import link
-from tunebook._core import __version__
 from tunebook._errors import TunebookError
 from tunebook._precision.budget import read_budget
+from tunebook._runtime.model import Model
 from tunebook._tvm import targets
 
 
@@ -45,30 +45,34 @@ class Options:
             raise TunebookError("tuning needs the option 'db', a folder to keep its records in")
 
 
-def library_for(program: Any, threads: int, options: Options) -> Path:
-    """Return the path of the program's library, after tuning and compiling it if need be."""
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    folder = Path(options.cache_dir or Path(home, "tunebook"))
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # a library is code
-    target = targets.resolve(threads=threads)
-    versions = __version__, torch.__version__, importlib.metadata.version("apache-tvm")
-    content = _digest(_content(program), str(target), versions, options.budget)
+def library_for(program: Any, threads: int, options: Options) -> Model:
+    """Load the program's library, after tuning and compiling it if need be."""
+    cache, target = Cache(options.cache_dir), targets.resolve(threads=threads)
+    content = key_of(_content(program), str(target), toolchain(), torch.__version__, options.budget)
     db = None if options.db is None else Path(options.db).resolve()
     shared: dict[str, Any] = {"db": db, "threads": threads, "max_error": options.budget}
-    if db is not None and (options.time_s or options.trials):
-        mark = folder / f"{_digest(content, db, options.time_s, options.trials)}.tuned"
-        if not (mark.exists() and db.exists()):
-            tune(program, time_s=options.time_s, trials=options.trials, **shared)
-            mark.touch()
-    records = sorted(db.glob("*.json*")) if db else []
-    state = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in records]
-    path = folder / f"{_digest(content, db, state)}.so"
-    if not path.exists():
+
+    def run_tuning(_: Path) -> Notes:
+        tune(program, time_s=options.time_s, trials=options.trials, **shared)
+        return {}
+
+    def make(library: Path) -> Notes:
         with warnings.catch_warnings():
             # Most graphs of a model have no layer that could be narrower.
             warnings.filterwarnings("ignore", "Every layer keeps float32: no layer")
-            link.export(compile(program, check=False, **shared), target, path)
-    return path
+            link.export(compile(program, check=False, **shared), target, library)
+        return {
+            "model": "a graph of torch.compile",
+            "threads": threads,
+            "max_error": options.budget,
+        }
+
+    if db is not None and (options.time_s or options.trials):
+        # This entry only notes that the graph was tuned. It holds while the database is there.
+        key = key_of(content, db, options.time_s, options.trials)
+        cache.fetch(key, run_tuning, lambda _: db.stat())
+    key = key_of(content, database_state(db))
+    return cache.fetch(key, make, lambda entry: entry.load(threads))
 
 
 def _content(program: Any) -> str:
@@ -81,7 +85,3 @@ def _content(program: Any) -> str:
         digest.update(name.encode())
         digest.update(tensor.detach().contiguous().numpy())
     return digest.hexdigest()
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +16,6 @@ Shapes = Mapping[str, Sequence[Extent]]
 Dims = Mapping[str, Extent]
 #: An input's sizes, each a number or a name ("?" where it has none). None if its rank is unknown.
 Declared = Sequence[int | str] | None
-#: For a dimension such as ``mask[1]``, the earlier dimension that it must equal.
-Ties = Mapping[str, str]
 
 # Exporters write these where they know nothing of a dimension.
 _PLACEHOLDER = re.compile(r"none|null|unk|unknown|dynamic|-1|[?*]", re.IGNORECASE)
@@ -33,6 +31,16 @@ class GivenSizes:
     dims: Dims = field(default_factory=dict)
     #: Whether dimensions of one name are sure to be equal, as in a PyTorch program.
     trusts_names: bool = False
+
+
+@dataclass(frozen=True)
+class Learned:
+    """What converting the graph has shown of the inputs' dimensions, such as ``mask[1]``."""
+
+    #: The earlier dimension that each must equal.
+    ties: Mapping[str, str] = field(default_factory=dict)
+    #: The one size that the graph allows for an open dimension, as for an image's channels.
+    pins: Mapping[str, int] = field(default_factory=dict)
 
 
 def limits(extent: Any, subject: str) -> tuple[int, int]:
@@ -53,16 +61,27 @@ class InputSizes:
     """Gives each dimension of each input a number, or a variable with bounds."""
 
     def __init__(
-        self, sizes: Sizes, declared: Mapping[str, Declared], given: GivenSizes, ties: Ties
+        self,
+        sizes: Sizes,
+        declared: Mapping[str, Declared],
+        given: GivenSizes,
+        learned: Learned,
+        in_branches: Collection[str] = (),
     ) -> None:
-        self._sizes, self._given, self._ties = sizes, given, ties
-        #: For each range that a shape gave to a named dimension: its variable, by place.
+        """``in_branches`` are the inputs that only some branches read."""
+        self._sizes, self._given, self._learned = sizes, given, learned
+        self.in_branches = in_branches
+        #: The variable of each open dimension, by place.
+        self._open: dict[str, Size] = {}
+        #: For each named dimension that no ``--dim`` sets, and its range: its variable, by place.
         self._namesakes: dict[tuple[str, int, int], dict[str, Size]] = {}
         self._variables: dict[str, Size] = {}
         #: The lowest and the highest size of each dimension that varies.
         self.bounds: dict[str, tuple[int, int]] = {}
         named = [n for shape in declared.values() for n in shape or () if isinstance(n, str)]
         self._own = set(named)
+        always = (shape for name, shape in declared.items() if name not in in_branches)
+        self._always = {size for shape in always for size in shape or ()}
         #: The names that a user can give a size for.
         self.names = tuple(
             dict.fromkeys(t for n in named if n != "?" for t in (*self._terms(n), n))
@@ -70,12 +89,19 @@ class InputSizes:
         self._formulas: dict[Size, Size] = {}
         self._check(declared)
         self.shapes = {name: self._shape(name, shape) for name, shape in declared.items()}
+        set_first = {n for name in declared if name not in in_branches for n in self.shapes[name]}
+        #: The variables that have a value only in a branch.
+        self.of_branches = frozenset(self._variables.values()) - set_first
 
     def related(self, name: str) -> list[Size]:
         """Return an input's shape, with each dependent dimension as its formula of the others."""
         return [self._formulas.get(size, size) for size in self.shapes[name]]
 
-    def ties(self, compared: Iterable[tuple[Size, Size]]) -> Ties:
+    def learn(self, compared: Iterable[tuple[Size, Size]], pinned: Mapping[Size, int]) -> Learned:
+        pins = {place: pinned[size] for place, size in self._open.items() if size in pinned}
+        return Learned(self._ties(compared), {**self._learned.pins, **pins})
+
+    def _ties(self, compared: Iterable[tuple[Size, Size]]) -> dict[str, str]:
         """Return the dimensions to make one: those of a name and a range that the graph relates.
 
         A name alone proves nothing, since ONNX Runtime lets it stand for different sizes. But a
@@ -86,7 +112,7 @@ class InputSizes:
             used = self._sizes.variables_in([self._sizes.expanded(size) for size in pair])
             group = set().union(*(related.get(size, {size}) for size in used))
             related |= dict.fromkeys(group, group)
-        ties = dict(self._ties)
+        ties = dict(self._learned.ties)
         for places in self._namesakes.values():
             for place, size in places.items():
                 first = next(p for p, other in places.items() if other in related[size])
@@ -102,33 +128,33 @@ class InputSizes:
         return name in self._given.dims or all(t in self._given.dims for t in self._terms(name))
 
     def _check(self, declared: Mapping[str, Declared]) -> None:
-        problems = []
-        wanted: dict[str, None] = {}
-        for name, shape in declared.items():
-            if (given := self._given.shapes.get(name)) is not None:
-                check_shape(name, shape, given)
-            elif shape is None:
-                problems.append(
-                    f"input {name!r} has an unknown rank: give its shape, as in --shape {name}=1x8"
-                )
-            elif unset := [n for n in shape if isinstance(n, str) and not self._is_given(n)]:
-                example = spell([str(size).upper().replace(" ", "") for size in shape])
-                problems.append(
-                    f"input {name!r} has the symbolic dimensions {', '.join(unset)}: "
-                    f"give its shape, as in --shape {name}={example}"
-                )
-                wanted |= dict.fromkeys(t for n in unset for t in self._terms(n) if n != "?")
-        if not problems:
-            return
-        text = ";\n".join(problems)
-        if names := [name for name in wanted if name not in self._given.dims]:
-            options = " ".join(f"--dim {name}=SIZE" for name in names)
-            text += f".\nOr set them in every input at once: {options}, or LOW..HIGH for a range."
-        raise TunebookError(text)
+        for name in declared.keys() & self._given.shapes.keys():
+            check_shape(name, declared[name], self._given.shapes[name])
+        unset = [
+            n for n, shape in declared.items() if shape is None and n not in self._given.shapes
+        ]
+        if unset:
+            others = f" Do the same for {some_of(unset[1:])}." if unset[1:] else ""
+            raise TunebookError(
+                f"input {unset[0]!r} has an unknown rank: give its shape, as in "
+                f"--shape {unset[0]}=1x8.{others}"
+            )
+
+    def _declared(self, size: int | str, place: str) -> Size:
+        """Return a dimension of an input that was given no shape."""
+        if isinstance(size, int):
+            return size
+        if self._is_given(size):
+            return self._named(size)
+        if place in self._learned.pins:
+            return self._learned.pins[place]
+        # With no size for its terms, a formula is only a name, as it is to ONNX Runtime.
+        name = place if _PLACEHOLDER.fullmatch(size) else size
+        return self._open.setdefault(place, self._namesake(name, place, 0, LARGEST))
 
     def _shape(self, name: str, declared: Declared) -> list[Size]:
         if (given := self._given.shapes.get(name)) is None:
-            return [self._named(n) if isinstance(n, str) else n for n in declared or ()]
+            return [self._declared(n, f"{name}[{axis}]") for axis, n in enumerate(declared or ())]
         shape = []
         for axis, extent in enumerate(given):
             own, label = declared[axis] if declared else "?", f"{name}[{axis}]"
@@ -141,9 +167,10 @@ class InputSizes:
         return shape
 
     def _namesake(self, name: str, place: str, low: int, high: int) -> Size:
-        """Return the variable for a range that a shape gives. Its name goes to the first."""
+        """Return the variable of one place that has this name. The name goes to the first."""
         places = self._namesakes.setdefault((name, low, high), {})
-        if first := next(iter(places), None) if self._given.trusts_names else self._ties.get(place):
+        tied = self._learned.ties.get(place)
+        if (first := next(iter(places), None) if self._given.trusts_names else tied) in places:
             return places.setdefault(place, places[first])
         size = self._size(place if name in self.bounds else name, low, high)
         if not _PLACEHOLDER.fullmatch(name):
@@ -155,10 +182,10 @@ class InputSizes:
             return self._size(name, *limits(self._given.dims[name], f"the dimension {name}"))
         value = self._sizes.simplify(value_of(name, self._named))
         low, high = self._sizes.bounds(value)
-        size = self._size(name, *limits((low, high), f"the dimension {name}"))
+        size = self._size(name, *limits((low, min(high, LARGEST)), f"the dimension {name}"))
         # A formula can stand in for the dimension only if the inputs' shapes give all its terms.
         if not is_fixed(size) and all(
-            t in self._own or t not in self.bounds for t in terms_of(name)
+            t in self._always or t not in self.bounds for t in terms_of(name)
         ):
             self._formulas[size] = value
         return size
@@ -170,6 +197,10 @@ class InputSizes:
             self._variables[name] = self._sizes.variable(name, low, high)
             self.bounds[name] = low, high
         return self._variables[name]
+
+
+def some_of(names: Sequence[str], most: int = 6) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def check_shape(name: str, declared: Declared, given: Sequence[Extent]) -> None:

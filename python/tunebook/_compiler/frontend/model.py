@@ -38,6 +38,8 @@ class Model:
     bounds: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     #: The names of the inputs' dimensions, as the model's file has them.
     dimensions: tuple[str, ...] = ()
+    #: The inputs that only some branches read, with the shapes that they must have there.
+    branch_inputs: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
     origin: Origin | None = None
     #: The shape of each initialiser that the file lists as an input, and that became a constant.
     defaults: Mapping[str, tuple[int, ...]] = field(default_factory=dict)

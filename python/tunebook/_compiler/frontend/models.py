@@ -13,7 +13,7 @@ import webencodings
 from tvm import relax, tirx
 
 from tunebook._compiler.frontend import pytorch
-from tunebook._compiler.frontend.dimensions import Dims, GivenSizes, Shapes
+from tunebook._compiler.frontend.dimensions import Dims, GivenSizes, Shapes, some_of
 from tunebook._compiler.frontend.model import Model, Origin
 from tunebook._compiler.frontend.modules import from_module
 from tunebook._compiler.frontend.named import named_kernel
@@ -38,17 +38,19 @@ def load_all(
     inputs = [name for model in models for name in model.inputs or ()]
     for name in given.shapes:
         if name not in inputs:
-            hint = f"The inputs are {', '.join(inputs)}." if inputs else "A lone kernel takes none."
+            hint = f"The inputs are {some_of(inputs)}." if inputs else "A lone kernel takes none."
             raise TunebookError(f"a shape was given for {name!r}, which is no input. {hint}")
     named = list(dict.fromkeys(name for model in models for name in model.dimensions))
     for name in given.dims:
         if name not in named:
-            hint = f"The named ones are {', '.join(named)}." if named else "None has a name."
+            hint = f"The named ones are {some_of(named, 12)}." if named else "None has a name."
             raise TunebookError(f"a size was given for {name!r}, which is no dimension. {hint}")
     return models
 
 
 def _load(source: ModelLike, given: GivenSizes) -> Model:
+    if isinstance(source, Model):
+        return source
     if isinstance(source, str | os.PathLike):
         if not Path(source).exists() and re.fullmatch(r"\w\w+:[^/\\]*", str(source)):
             return Model(named_kernel(str(source)), str(source))

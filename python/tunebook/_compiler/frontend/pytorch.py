@@ -106,6 +106,8 @@ def with_bounds(program: Any, given: GivenSizes) -> GivenSizes:
         for axis, (size, extent) in enumerate(pairs):
             asked.append((str(size), f"dimension {axis} of input {name!r}", extent))
     dims = dict(given.dims)
+    sizes = (n for value in input_values(program).values() for n in getattr(value, "shape", ()))
+    of_inputs = {s for n in sizes if not isinstance(n, int) for s in n.node.expr.free_symbols}
     for symbol, allowed in program.range_constraints.items():
         if not symbol.is_integer or allowed.lower < 0:
             continue
@@ -119,6 +121,6 @@ def with_bounds(program: Any, given: GivenSizes) -> GivenSizes:
                 raise TunebookError(
                     f"{subject} cannot be {spell([extent])}: it was exported for sizes {ends}"
                 )
-        if symbol.is_Symbol and not own and high < LARGEST:
+        if symbol.is_Symbol and not own and (high < LARGEST or symbol in of_inputs):
             dims[str(symbol)] = min(max(low, 1), high), high
     return replace(given, dims=dims)

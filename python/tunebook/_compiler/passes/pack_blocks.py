@@ -28,7 +28,7 @@ _MANTISSA_BITS, _EXPONENT_OF_ONE = 23, 127
 def pack_blocks(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     if not any(op_name(call) == "call_tir" and quantized_weights(mod, call) for call in calls(mod)):
         return mod
-    flow, lanes = Flow(mod), cpu_of(target).lanes(4)
+    flow, cpu = Flow(mod), cpu_of(target)
 
     def rule(builder: relax.BlockBuilder, _: Any, call: Any) -> Any:
         if op_name(call) != "matmul" or dtype_of(call) != "float32" or call.args[1].ty.ndim != 2:
@@ -36,6 +36,7 @@ def pack_blocks(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
         weights = quantized_weights(mod, flow.value(call.args[1]))
         if weights is None or (shape_of(call.args[0]) or [None])[-1] != len(weights.values):
             return None
+        lanes = cpu.block_lanes(weights.values.shape[1])
         if (packed := _packed(weights.transposed((1, 0)), lanes)) is None:
             return None
         formula = functools.partial(_matmul, packed)

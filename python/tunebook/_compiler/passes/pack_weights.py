@@ -54,7 +54,7 @@ def pack_weights(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 def _packed(weights: Array, cpu: Cpu) -> Packed:
     """Pack weights that are ``[output channel, ..., input channel]``."""
     format, stored = halves.narrowest(weights, cpu)
-    return pack(stored, format, cpu.lanes(4))
+    return pack(stored, format, cpu.block_lanes(len(stored)))
 
 
 def _matmul(builder: relax.BlockBuilder, data: Any, packed: Packed) -> Any:

@@ -27,7 +27,8 @@ _MOST_TERMS_OF_MATMUL = 2**16
 
 
 def widen_long_sums(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
-    mod, largest = mod.clone(), {name: high for name, (_, high) in bounds_of(mod).items()}
+    largest = {name: high for name, (_, high) in bounds_of(mod, are_sure=True).items()}
+    mod = mod.clone()
     for var, func in mod.functions_items():
         is_open = isinstance(func, tirx.PrimFunc) and not settings_of(func)
         if is_open and any(map(_is_sum, blocks := find(func.body, s_tir.SBlock))):

@@ -103,7 +103,8 @@ class Dense:
         if format is None or not np.isfinite(self._weights).all():
             return None
         whole, steps = rounded_weights(self._weights, format)
-        packed, (data, *scales) = pack(whole, format, cpu.lanes(4)), self._rounded(builder, format)
+        packed = pack(whole, format, cpu.block_lanes(len(whole)))
+        data, *scales = self._rounded(builder, format)
         constants = [relax.const(steps)]
         if len(scales) > 1:
             constants.append(relax.const(whole.reshape(len(whole), -1).sum(1).astype("float32")))

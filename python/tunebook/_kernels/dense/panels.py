@@ -43,6 +43,9 @@ _FEW_ROWS = 64
 _MANY_ROWS = 1024
 # A slice of fewer steps spends too long on putting its sums away.
 _LEAST_STEPS = 64
+# Where a block of weights holds two vectors, a tile takes this much longer if it reads half of a
+# block, which wastes cache, or only one block, as memory is fastest for several streams.
+_HALF_LINES, _ONE_BLOCK = 1.1, 1.03
 
 
 def _is_thin(shape: PanelShape, cpu: Cpu) -> bool:
@@ -115,7 +118,10 @@ class Panels(Kind):
             return max(busy, _MULTIPLY_ADD_LATENCY) + (loads + vectors) / 8 if height else 0
 
         whole, rest = divmod(shape.rows or _LIKELY_ROWS, rows)
-        return (whole * step(rows) + step(rest)) * -(-shape.blocks // vectors)
+        cycles = (whole * step(rows) + step(rest)) * -(-shape.blocks // vectors)
+        if (together := shape.vectors_in_block(self._cpu)) == 1:
+            return cycles
+        return cycles * (_HALF_LINES if vectors % together else _ONE_BLOCK ** (vectors == together))
 
     def guesses(self) -> list[Point]:
         tiles = sorted(

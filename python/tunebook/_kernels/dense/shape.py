@@ -63,6 +63,11 @@ class PanelShape:
     def blocks(self) -> int:
         return self.anchor.size([self.vector]) // self.lanes
 
+    def vectors_in_block(self, cpu: Cpu) -> int:
+        """Count the vectors that lie side by side in the weights. Shared weights may have two."""
+        block = cpu.block_lanes(self.blocks * self.lanes) if self.is_packed else self.lanes
+        return block // self.lanes if self.lanes == cpu.lanes(4) else 1
+
     @property
     def rows(self) -> int | None:
         sizes = [self.anchor.extents[axis] for axis in self.row_axes]

@@ -204,12 +204,15 @@ class _Writer:
         shape, tile = self.shape, self.tile
         if not self.point["prefetch"] or shape.shared is None:
             return lambda *_: []
-        each, parts = -(-self.vectors // self.likely_tiles), self.likely_tiles // self.vectors
+        # Vectors that share a block of weights share their cache lines too.
+        together = shape.vectors_in_block(self.cpu)
+        streams = -(-self.vectors // together)
+        each, parts = -(-streams // self.likely_tiles), self.likely_tiles // streams
         parts = 1 << max(parts, 1).bit_length() - 1
         first = (panel + (self.part == self.slices - 1).astype(panel.ty.dtype)) * self.vectors
-        blocks = (first + (tile * each + n) % self.vectors for n in range(each))
+        blocks = (first + (tile * each + n) % streams * together for n in range(each))
         columns = [self.held(tirx.truncmod(block, shape.blocks) * shape.lanes) for block in blocks]
-        start = (self.part + 1) % self.slices * parts + tile // self.vectors % parts
+        start = (self.part + 1) % self.slices * parts + tile // streams % parts
         start = self.held(start * self.depth)
         return lambda step, number: [
             {**step, shape.vector: column, shape.cut: (start + number) // parts}

@@ -6,7 +6,7 @@ import numpy as np
 
 from tunebook._ir.calls import Array
 from tunebook._kernels.formats.packing import Packed, pack
-from tunebook._kernels.formats.table import INT8, INT16, Format
+from tunebook._kernels.formats.table import INT8, INT16, Format, as_shared
 from tunebook._tvm.processor import Cpu
 
 # With data of up to 255, two weights of one sign may add up to this, and the sum fits in 16 bits.
@@ -28,14 +28,16 @@ class IntegerWeights:
 def integer_weights(weights: Array, cpu: Cpu, may_repeat: bool) -> IntegerWeights:
     """Pack ``[output channel, ..., input channel]``, with values that int8 holds."""
     weights, repeated = weights.astype("int16"), np.zeros(0, "int32")
-    for format in (f for f in (*INT8, *INT16) if f.weights == "int8" and f.runs_on(cpu)):
+    formats = [f for f in (*INT8, *INT16) if f.weights == "int8" and f.runs_on(cpu)]
+    for format in dict.fromkeys([as_shared(formats[0], cpu), *formats]):
         whole = _filled(weights, format.group)
         if not format.saturates or not _excess(whole).any():
             break
         if may_repeat and (spread := _without_excess(weights)) is not None:
             whole, repeated = spread
             break
-    return IntegerWeights(format, pack(whole.astype("int8"), format, cpu.lanes(4)), repeated)
+    packed = pack(whole.astype("int8"), format, cpu.block_lanes(len(whole)))
+    return IntegerWeights(format, packed, repeated)
 
 
 def _filled(array: Array, multiple: int) -> Array:

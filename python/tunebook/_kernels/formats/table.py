@@ -4,7 +4,7 @@ A kernel names its format by the types of its operands, and a dot product by an 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
@@ -107,7 +107,13 @@ FORMATS = (FLOAT32, FLOAT16_WEIGHTS, BFLOAT16_WEIGHTS, BLOCK_WEIGHTS, *INT8, *IN
 
 def named(name: str, cpu: Cpu) -> Format | None:
     """Return a processor's fastest way to run one of a plan's formats, if it has one."""
-    return next((own for own in FORMATS if own.name == name and own.runs_on(cpu)), None)
+    fitting = (own for own in FORMATS if own.name == name and own.runs_on(cpu))
+    return next((as_shared(own, cpu) for own in fitting), None)
+
+
+def as_shared(format: Format, cpu: Cpu) -> Format:
+    """Shared weights of 8 bits must suit the processors that add pairs in 16 bits too."""
+    return replace(format, saturates=True) if cpu.shares_weights and format.group == 4 else format
 
 
 def gain(format: Format, cpu: Cpu) -> float:

@@ -155,7 +155,8 @@ class _Convolution:
             return None
         (tile, is_whole), padding = _WAYS[way], [int(n) for n in call.attrs.padding][:2]
         steps = Steps(sizes_of(call) or [], padding, tile, format)
-        weights = list(map(relax.const, packed_weights(self.weights, tile, format, lanes)))
+        block = lanes if self._filters % 16 else self._cpu.block_lanes(self._filters)
+        weights = list(map(relax.const, packed_weights(self.weights, tile, format, block)))
         if not is_whole:
             return _in_three_kernels(builder, call.args[0], weights, steps, format)
         image = operand_of(self._around.flow, call.args[0], lanes, may_choose=True)

@@ -26,7 +26,7 @@ class Winograd(Kind):
     write = staticmethod(writer.write)
 
     def __init__(self, func: tirx.PrimFunc, cpu: Cpu) -> None:
-        size, _, blocks, _, _ = map(int, writer.weights_of(func).shape)
+        size, blocks = int(writer.weights_of(func).shape[0]), writer.vectors_of(func, cpu)
         self._cpu, self._patches = cpu, settings_of(func).get("patches")
         self._format = writer.format_of(func, cpu)
         depth = formulas_of(func)[0].stage.size([3]) * item_bytes(self._format.data)

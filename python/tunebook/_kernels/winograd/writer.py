@@ -42,6 +42,12 @@ def format_of(func: tirx.PrimFunc, cpu: Cpu) -> Format:
     return named(settings_of(func).get("format", FLOAT32.name), cpu) or FLOAT32
 
 
+def vectors_of(func: tirx.PrimFunc, cpu: Cpu) -> int:
+    """Count the vectors of filters. A block of packed weights may hold more than one."""
+    *_, blocks, _, width = map(int, weights_of(func).shape)
+    return blocks * width // format_of(func, cpu).group // cpu.lanes(4)
+
+
 def write(func: tirx.PrimFunc, point: Point, cpu: Cpu) -> None:
     writer = _Writer(func, point, cpu)
     jobs = ceiling(writer.patches, writer.count)
@@ -54,7 +60,7 @@ class _Writer:
         by_name = {formula.name: formula for formula in formulas_of(func)}
         self.image, self.result = by_name["source"], by_name["untiled"]
         self.weights, self.padding = weights_of(func), settings_of(func)["padding"]
-        self.size, _, self.blocks, _, _ = map(int, self.weights.shape)
+        self.size, self.blocks = int(self.weights.shape[0]), vectors_of(func, cpu)
         self.depth, self.lanes = self.image.stage.size([3]), cpu.lanes(4)
         self.format = format_of(func, cpu)
         #: For whole numbers, the step of each filter at each point.
@@ -128,6 +134,7 @@ class _Writer:
         """Multiply all the job's patches by the weights, at one of the points."""
         rows, vectors, lanes, group = self.rows, self.vectors, self.lanes, self.format.group
         dtype = "float32" if self.filter_steps is None else "int32"
+        in_block = self.blocks // int(self.weights.shape[2])
         with loop(self.blocks // vectors) as panel, loop(self.count // rows) as part:
             tile = RegisterTile(rows, vectors, lanes, self.cpu, self.format, dtype)
             top, left, zero = part * rows, panel * vectors, as_expr(0)
@@ -136,7 +143,13 @@ class _Writer:
             with loop(self.depth // group) as c:
                 tile.multiply_add(
                     lambda row, _: self.values[point, top + row, c * group],
-                    lambda vector, lane: self.weights[zero, point, left + vector, c, lane],
+                    lambda vector, lane: self.weights[
+                        zero,
+                        point,
+                        (left + vector) // in_block,
+                        c,
+                        (left + vector) % in_block * lanes * group + lane,
+                    ],
                 )
 
             def put(row: Expr, vector: Expr, lane: Expr, total: Expr) -> None:

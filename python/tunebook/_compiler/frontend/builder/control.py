@@ -37,13 +37,15 @@ def _loose(kind: Any) -> Any:
 
 def _block(graph: Graph, build: Callable[[], Any]) -> Any:
     """Collect what ``build`` emits, and the expression that it returns, in a block of their own."""
-    named = list(graph.named_sizes)
+    named, unset = list(graph.named_sizes), graph.unset
+    graph.depth += 1
     graph.builder._begin_binding_block()
     try:
         result = graph.bind(build())
     finally:
         bindings = graph.builder._end_block()
-        graph.named_sizes = named
+        graph.named_sizes, graph.unset = named, unset
+        graph.depth -= 1
     return relax.SeqExpr([bindings], result)
 
 
@@ -93,6 +95,7 @@ def _function(
     ]
     # The body already speaks of the outer variables, so casts at its top define them anew.
     sizes = graph.sizes.variables_in([sequence, *(var.ty for var in outer)], until=mark)
+    sizes = [size for size in sizes if size not in graph.unset]
     shape = relax.ShapeExpr(sizes)
     inner = [relax.Var("sizes", relax.ShapeType(sizes)), *outer]
     outer_params = [relax.Var(var.name, _loose(var.ty)) for var in inner]
@@ -102,12 +105,16 @@ def _function(
     func = relax.utils.copy_with_new_vars(
         relax.Function([*params, *outer_params], sequence, returns)
     )
-    shapes = [
-        [None if graph.sizes.variables_in(as_expr(n), since=mark) else n for n in result.shape]
-        for result in results
-    ]
+    shapes = [[None if _is_inner(graph, [n], mark) else n for n in r.shape] for r in results]
     function = graph.builder.add_func(func, name)
     return _Function(function, [shape, *outer], shapes, [result.dtype for result in results])
+
+
+def _is_inner(graph: Graph, shape: Sequence[Size], mark: int) -> bool:
+    """Tell whether a shape uses a variable that has a value only in the body begun at ``mark``."""
+    sizes = [as_expr(size) for size in shape]
+    is_unset = graph.unset and not graph.unset.isdisjoint(graph.sizes.variables_in(sizes))
+    return bool(is_unset or graph.sizes.variables_in(sizes, since=mark))
 
 
 def _if(graph: Graph, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
@@ -146,7 +153,7 @@ def loop(
     element_shapes: list[list[Size]] = []
 
     def is_inner(shape: Sequence[Size]) -> bool:
-        return bool(graph.sizes.variables_in([as_expr(n) for n in shape], mark))
+        return _is_inner(graph, shape, mark)
 
     def body(number: Tensor, *given: Tensor) -> list[Tensor]:
         again, after, elements = step(number, list(given))

@@ -14,6 +14,7 @@ from tunebook._compiler.frontend.builder.sizes import (
     Size,
     Sizes,
     has_value,
+    is_fixed,
     is_plain,
     spell,
 )
@@ -37,6 +38,12 @@ class Emitter:
         self.label = "value"
         #: Expressions that have been given a variable of their own, and that variable.
         self.named_sizes: list[tuple[Size, Size]] = []
+        #: The variables of inputs that only a branch reads, while they have no value yet.
+        self.unset: frozenset[Size] = frozenset()
+        #: How many blocks lie around what is emitted next: that of ``main``, branches and loops.
+        self.depth = 0
+        #: For variables that every call compares with a number, that number.
+        self.pinned: dict[Size, int] = {}
 
     def bind(self, expr: Any) -> Any:
         # TVM merges a variable with its alias, and keeps the alias's name.
@@ -70,6 +77,9 @@ class Emitter:
         if pairs:
             self._match(*zip(*pairs, strict=True))
             self.compared += pairs
+        for own, size in pairs if self.depth <= 1 else ():
+            if isinstance(own, tvm.ir.Var) and is_fixed(size):
+                self.pinned[own] = size
 
     def _differ(self, a: Size, b: Size) -> bool:
         return self.sizes.proves(a < b) or self.sizes.proves(a > b)

@@ -14,6 +14,9 @@ from tunebook._ir.statements import scalar
 
 # Shapes are short. A longer tensor of expressions is better computed by a kernel.
 _MOST_EXPRESSIONS = 64
+# Any product of open dimensions could overflow in theory, though no tensor is that large. So shape
+# arithmetic is followed if it fits at these sizes. ``Graph.known`` has each call test an int32.
+_MODEST_SIZES = {"int32": 2**5, "int64": 2**12}
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -73,9 +76,16 @@ def fits(sizes: Sizes, elements: Array, dtype: str) -> bool:
         return True
     # TVM's bounds stop at the ends of int64, so a value that reaches one may lie beyond it.
     low, high = max(np.iinfo(dtype).min, 2 - 2**63), min(np.iinfo(dtype).max, 2**63 - 2)
-    ends = (sizes.bounds(e) for e in elements.flat if isinstance(e, tvm.ir.Expr))
+    expressions = (e for e in elements.flat if isinstance(e, tvm.ir.Expr))
     numbers = (e for e in elements.flat if isinstance(e, int))
-    return all(low <= a and b <= high for a, b in ends) and all(
+
+    def is_inside(expression: Any) -> bool:
+        least, most = sizes.bounds(expression)
+        if (least < low or most > high) and dtype in _MODEST_SIZES:
+            least, most = sizes.bounds_within(expression, _MODEST_SIZES[dtype])
+        return bool(low <= least and most <= high)
+
+    return all(map(is_inside, expressions)) and all(
         np.iinfo(dtype).min <= n <= np.iinfo(dtype).max for n in numbers
     )
 

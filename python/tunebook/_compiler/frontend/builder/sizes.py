@@ -9,11 +9,10 @@ from tvm import tirx
 
 from tunebook._ir.analysis import find
 from tunebook._ir.statements import as_expr, substituted
+from tunebook._runtime.sizes import LARGEST as LARGEST
 
 #: An ``int``, or one of TVM's integer expressions.
 Size = Any
-#: The bound of a size about which nothing is known.
-LARGEST = 2**31 - 1
 
 
 class RefusalError(Exception):
@@ -101,6 +100,16 @@ class Sizes:
 
     def bounds(self, size: Size) -> tuple[int, int]:
         bound = self._analyzer.const_int_bound(as_expr(size))
+        return int(bound.min_value), int(bound.max_value)
+
+    def bounds_within(self, size: Size, most: int) -> tuple[int, int]:
+        """Return a size's bounds, if no variable without an upper bound exceeds ``most``."""
+        analyzer, expanded = tvm.sym.Analyzer(), self.expanded(size)
+        for variable in self.variables_in(expanded):
+            low, high = self.bounds(variable)
+            high = high if high < LARGEST else max(low, most)
+            analyzer.update(variable, tvm.sym.ConstIntBound(low, high))
+        bound = analyzer.const_int_bound(expanded)
         return int(bound.min_value), int(bound.max_value)
 
     def proves(self, condition: Any) -> bool:

@@ -13,7 +13,7 @@ from tvm import relax, te, tirx
 
 from tunebook._compiler.frontend.builder import folding
 from tunebook._compiler.frontend.builder.broadcasts import Dominance
-from tunebook._compiler.frontend.builder.emitter import Emitter
+from tunebook._compiler.frontend.builder.emitter import Emitter, tensor_type
 from tunebook._compiler.frontend.builder.sizes import (
     LARGEST,
     RefusalError,
@@ -213,6 +213,9 @@ class Graph(Emitter):
             elements = boxed
         if elements.dtype == object and not any(isinstance(e, tvm.ir.Expr) for e in elements.flat):
             elements = elements.astype(dtype)
+        if elements.dtype == object and dtype == "int32":
+            for element in elements.flat:
+                self.require_between(element, -LARGEST - 1, LARGEST)
         return Tensor(self, elements.shape, dtype, elements)
 
     def wrap(self, var: Any) -> Tensor:
@@ -223,6 +226,23 @@ class Graph(Emitter):
         if is_fixed(*shape) and 0 in shape:
             return self.known(np.empty(shape, dtype), dtype)
         return Tensor(self, shape, dtype, expr=var)
+
+    def shaped(self, param: Any, shape: Sequence[Size]) -> Tensor:
+        """Give a shape to an input that has none. Only a call that comes here checks it."""
+        kind = tensor_type(shape, str(param.ty.dtype.dtype))
+        tensor = self.wrap(self.builder.match_cast(param, kind, str(param.name)))
+        for size in dict.fromkeys(size for size in shape if size in self.unset):
+            self.unset = self.unset - {size}
+            low, high = self.sizes.bounds(size)
+            if (low, high) != (0, LARGEST):
+                self._match([_clipped(size, low, high)], [size])
+        return tensor
+
+    def require_between(self, size: Size, low: int, high: int) -> None:
+        if isinstance(size, tvm.ir.Expr) and str(size.ty.dtype) == "int64":
+            least, most = self.sizes.bounds(size)
+            if least < low or most > high:
+                self._match([tirx.abs(size - _clipped(size, low, high))], [0])
 
     def emit(self, expr: Any) -> Tensor:
         return self.wrap(self.bind(expr))
@@ -374,6 +394,10 @@ class Graph(Emitter):
         return self.emit(
             operator.attrgetter(name)(relax.op)(*(self.conform(t, shape).expr for t in tensors))
         )
+
+
+def _clipped(size: Size, low: int, high: int) -> Size:
+    return tirx.max(tirx.min(size, as_expr(high)), as_expr(low))
 
 
 def _in_bfloat16(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """Gives an ONNX model's inputs their shapes, has its graph converted, and types its outputs."""
 
-import itertools
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,12 +13,13 @@ from tvm import relax
 from tunebook._compiler.frontend.builder import control
 from tunebook._compiler.frontend.builder.broadcasts import Dominance
 from tunebook._compiler.frontend.builder.emitter import tensor_type
-from tunebook._compiler.frontend.builder.sizes import RefusalError
+from tunebook._compiler.frontend.builder.sizes import RefusalError, is_fixed
 from tunebook._compiler.frontend.builder.tensor import WIDER, Graph, Tensor
-from tunebook._compiler.frontend.dimensions import Declared, GivenSizes, InputSizes, Ties
+from tunebook._compiler.frontend.dimensions import Declared, GivenSizes, InputSizes, Learned
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.frontend.onnx import files
 from tunebook._compiler.frontend.onnx.importer import (
+    BranchInput,
     Importer,
     MissingValueError,
     Refusal,
@@ -26,12 +27,14 @@ from tunebook._compiler.frontend.onnx.importer import (
     opsets_of,
 )
 from tunebook._compiler.frontend.onnx.node import STANDARD
+from tunebook._compiler.frontend.onnx.order import always_read, names_read
 from tunebook._errors import TunebookError
 from tunebook._tvm.messages import reason
 
 # Before this opset, operators broadcast by attributes of their own.
 _OLDEST_OPSET = 7
-_MOST_CONVERSIONS = 3
+_MOST_CONVERSIONS = 4
+_MOST_NODES_NAMED, _MOST_MISFITS = 4, 3
 _progress = logging.getLogger("tunebook.progress")
 
 
@@ -59,15 +62,19 @@ def from_onnx(source: Path | Any, given: GivenSizes, outputs: Sequence[str] | No
     dtypes = {value.name: _input_dtype(value) for value in inputs}
     declared = {value.name: _declared(value) for value in inputs}
     wanted = [*map(onnx.helper.make_empty_tensor_value_info, outputs or ())] or proto.graph.output
+    in_branches = _read_in_branches(proto.graph, wanted) & declared.keys()
 
     # Converting a graph shows which varying sizes are equal, and knowing that makes a faster graph.
-    known: tuple[Dominance, Ties] = set(), {}
+    known: tuple[Dominance, Learned] = set(), Learned()
     for _ in range(_MOST_CONVERSIONS):
         graph = Graph(known[0])
-        sizes = InputSizes(graph.sizes, declared, given, known[1])
+        sizes = InputSizes(graph.sizes, declared, given, known[1], in_branches)
         importer = Importer(proto, path, graph)
         mod = _module(graph, importer, sizes, dtypes, wanted)
-        before, known = known, (graph.broadcasts.dominance, sizes.ties(graph.compared))
+        before, known = (
+            known,
+            (graph.broadcasts.dominance, sizes.learn(graph.compared, graph.pinned)),
+        )
         if known == before:
             break
     if mod is None:
@@ -80,7 +87,18 @@ def from_onnx(source: Path | Any, given: GivenSizes, outputs: Sequence[str] | No
         bounds=sizes.bounds,
         dimensions=sizes.names,
         defaults=defaults,
+        branch_inputs={
+            name: tuple(size if is_fixed(size) else str(size.name) for size in shape)
+            for name, shape in sizes.shapes.items()
+            if name in in_branches
+        },
     )
+
+
+def _read_in_branches(graph: Any, wanted: Sequence[Any]) -> set[str]:
+    """Return the values that some branches read and others do not."""
+    read = set[str]().union(*(names_read(node) for node in graph.node if node.op_type == "If"))
+    return read and read - always_read(graph.node, [value.name for value in wanted])
 
 
 def _module(
@@ -92,16 +110,26 @@ def _module(
 ) -> tvm.IRModule | None:
     """Return the graph from these inputs to these outputs, or None if there are refusals."""
     params = [
-        relax.Var(f"input{place}", tensor_type(sizes.shapes[name], dtype))
+        relax.Var(
+            f"input{place}",
+            relax.TensorType(dtype=dtype)
+            if name in sizes.in_branches
+            else tensor_type(sizes.shapes[name], dtype),
+        )
         for place, (name, dtype) in enumerate(dtypes.items())
     ]
 
+    def read(name: str, param: Any) -> Tensor:
+        return _widened(graph.shaped(param, sizes.shapes[name]))
+
     def body() -> Any:
-        graph.inputs = [graph.wrap(param) for param in params]
-        tensors = {
-            name: graph.require_shape(_widened(tensor), sizes.related(name))
-            for name, tensor in zip(dtypes, graph.inputs, strict=True)
-        }
+        graph.unset, tensors = sizes.of_branches, dict[str, Tensor | BranchInput]()
+        for name, param in zip(dtypes, params, strict=True):
+            if name in sizes.in_branches:
+                tensors[name] = BranchInput(functools.partial(read, name, param))
+            else:
+                graph.inputs.append(tensor := graph.wrap(param))
+                tensors[name] = graph.require_shape(_widened(tensor), sizes.related(name))
         results = importer.convert(tensors, [value.name for value in wanted])
         typed = [_output(value, result) for value, result in zip(wanted, results, strict=True)]
         return typed[0] if len(typed) == 1 else relax.Tuple(typed)
@@ -170,17 +198,23 @@ def _output(value: Any, result: Any) -> Any:
 
 
 def _refusal_text(refusals: Sequence[Refusal]) -> str:
-    def kind(refusal: Refusal) -> tuple[str, str, int, str]:
-        return refusal.operator, refusal.domain or "ai.onnx", refusal.opset, refusal.cause
-
-    lines = []
-    for (operator, domain, opset, cause), group in itertools.groupby(
-        sorted(refusals, key=kind), kind
-    ):
-        names = [repr(refusal.node) for refusal in group]
-        nodes = f"node{'s' if len(names) > 1 else ''} {', '.join(names)}"
-        lines.append(f"  {operator} (domain {domain}, opset {opset}), {nodes}: {cause}")
+    """Name every unsupported operator, but few misfits, since one wrong size makes many."""
+    kinds: dict[tuple[str, str, int, str], list[Refusal]] = {}
+    for refusal in refusals:
+        kind = refusal.operator, refusal.domain or "ai.onnx", refusal.opset, refusal.cause
+        kinds.setdefault(kind, []).append(refusal)
+    unsupported, misfits = list[str](), list[str]()
+    for (operator, domain, opset, cause), group in kinds.items():
+        names = ", ".join(repr(refusal.node) for refusal in group[:_MOST_NODES_NAMED])
+        more = f" and {len(group) - _MOST_NODES_NAMED} more" * (len(group) > _MOST_NODES_NAMED)
+        nodes = f"node{'s' if len(group) > 1 else ''} {names}{more}"
+        line = f"  {operator} (domain {domain}, opset {opset}), {nodes}: {cause}"
+        (misfits if group[0].is_misfit else unsupported).append(line)
+    if len(misfits) > _MOST_MISFITS:
+        misfits[_MOST_MISFITS:] = ["  Later nodes do not fit their inputs either."]
     count = len(refusals)
     subject = "1 node of the model is" if count == 1 else f"{count} nodes of the model are"
     remedy = "Change what is named in the model's source, or cut the model there, and export again."
-    return "\n".join([f"{subject} not supported:", *lines, remedy])
+    if not unsupported:
+        remedy = "Check the sizes that were given, or leave them out: then any size is taken."
+    return "\n".join([f"{subject} not supported:", *sorted(unsupported), *misfits, remedy])

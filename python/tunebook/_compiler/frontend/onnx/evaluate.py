@@ -11,7 +11,7 @@ from tunebook._compiler.frontend.builder.tensor import Array
 
 def evaluate(proto: Any, opset: int, inputs: Sequence[Array | None]) -> list[Array | None] | None:
     """Return the node's outputs, or None if ONNX Runtime cannot compute them as tensors."""
-    import onnxruntime
+    from tunebook import _real_onnxruntime as onnxruntime
 
     helper = onnx.helper
     names = ["" if array is None else f"in{place}" for place, array in enumerate(inputs)]

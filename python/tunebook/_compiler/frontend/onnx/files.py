@@ -9,23 +9,16 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError, Message
 
 from tunebook._compiler.frontend.builder.sizes import RefusalError
 from tunebook._compiler.frontend.builder.tensor import WIDER, Array
 from tunebook._errors import TunebookError
+from tunebook._external_weights import external, locations_in, read_model, tensors_in
 
 
 def open_model(source: Path | Any) -> tuple[Any, Path | None]:
     """Return a model, without its external weights, and the path beside which they lie."""
-    if not isinstance(source, Path):
-        return source, None
-    try:
-        return onnx.load(source, format="protobuf", load_external_data=False), source
-    except DecodeError as error:
-        raise TunebookError(
-            f"cannot read {source}: it is damaged or cut short. Download or export it again."
-        ) from error
+    return (read_model(source), source) if isinstance(source, Path) else (source, None)
 
 
 def dtype_of(code: int) -> str:
@@ -40,9 +33,7 @@ def dtype_of(code: int) -> str:
 
 def weights_files(path: Path) -> set[Path]:
     """Return the files that a model names for its external weights, whether they exist or not."""
-    model, _ = open_model(path)
-    locations = {_external(tensor) for tensor in _tensors_in(model) if tensor.external_data}
-    return {path.parent / os.path.normpath(location) for location in locations}
+    return {path.parent / os.path.normpath(location) for location in locations_in(path)}
 
 
 def readable_weights_files(path: Path) -> list[Path]:
@@ -62,25 +53,10 @@ def resolve_weights(model: Any, path: Path) -> Path:
 
 
 def _readable_weights(model: Any, path: Path) -> Iterator[tuple[Any, Path]]:
-    for tensor in _tensors_in(model):
+    for tensor in tensors_in(model):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             with contextlib.suppress(TunebookError):
                 yield tensor, weights_path(tensor, path)
-
-
-def _tensors_in(message: Any) -> Iterator[Any]:
-    """Yield every tensor, be it in an attribute, a subgraph, a function or a sparse tensor."""
-    if isinstance(message, onnx.TensorProto):
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type:
-            for part in [value] if isinstance(value, Message) else value:
-                yield from _tensors_in(part)
-
-
-def _external(tensor: Any, key: str = "location") -> str:
-    return str({entry.key: entry.value for entry in tensor.external_data}.get(key, ""))
 
 
 def weights_path(tensor: Any, model: Path | None) -> Path:
@@ -90,7 +66,7 @@ def weights_path(tensor: Any, model: Path | None) -> Path:
     may lead only into the model's folder, or into the folder where the model's file really lies. In
     a Hugging Face cache, both files are links into one folder of blobs.
     """
-    location = _external(tensor)
+    location = external(tensor)
     subject = f"the weights {tensor.name!r} are in {location!r}"
     relative = Path(os.path.normpath(location))
     if relative.is_absolute() or relative.parts[:1] == ("..",):
@@ -118,7 +94,7 @@ def read_tensor(tensor: Any, model: Path | None) -> Array:
     dtype = dtype_of(tensor.data_type)
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         path = weights_path(tensor, model)
-        offset = int(_external(tensor, "offset") or 0)
+        offset = int(external(tensor, "offset") or 0)
         is_packed = dtype.endswith("int4")
         count = math.prod(tensor.dims)
         length = (count + 1) // 2 if is_packed else count * np.dtype(dtype).itemsize

@@ -51,6 +51,13 @@ class Refusal:
 
 
 @dataclass(frozen=True)
+class BranchInput:
+    """An input that is given its shape in each branch that reads it."""
+
+    read: Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
 class _Scope:
     #: A value is a tensor, a list, a function that reads a weight, or None after a refusal.
     values: ChainMap[str, Any]
@@ -79,7 +86,9 @@ class Importer:
         #: For each name of a Relax variable, the node that made it.
         self.nodes: dict[str, str] = {}
 
-    def convert(self, inputs: Mapping[str, Tensor], wanted: Sequence[str]) -> list[Any]:
+    def convert(
+        self, inputs: Mapping[str, Tensor | BranchInput], wanted: Sequence[str]
+    ) -> list[Any]:
         """Return these values of the model, or raise ``MissingValueError`` after any refusal."""
         scope = _Scope(ChainMap(), opsets_of(self._model), {})
         outputs = self._run_graph(self._model.graph, scope, inputs, wanted)
@@ -118,6 +127,9 @@ class Importer:
         holder = next((values for values in scope.values.maps if name in values), None)
         if holder is None:
             raise TunebookError(f"the model uses the value {name!r}, which nothing in it makes")
+        if isinstance(holder[name], BranchInput):
+            scope.values[name] = holder[name].read()  # in the innermost scope
+            return scope.values[name]
         if callable(holder[name]):
             holder[name] = self._graph.constant(holder[name](self._path))
         if holder[name] is None:

@@ -30,6 +30,18 @@ def names_read(node: Any) -> set[str]:
     return names - {""}
 
 
+def always_read(nodes: Sequence[Any], outputs: Iterable[str]) -> set[str]:
+    """Return the values that these outputs need, whichever branch each If takes."""
+    names = set(outputs)
+    for node in needed_nodes(nodes, names):
+        if node.op_type == "If" and (branches := subgraphs(node)):
+            each = (always_read(b.node, [value.name for value in b.output]) for b in branches)
+            names |= {*node.input} | (set.intersection(*each) & names_read(node))
+        else:
+            names |= names_read(node)
+    return names
+
+
 def needed_nodes(nodes: Sequence[Any], outputs: Iterable[str]) -> list[Any]:
     """Return the nodes that the outputs depend on, in the file's order as far as that is valid.
 

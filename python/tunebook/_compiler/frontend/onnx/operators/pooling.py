@@ -7,6 +7,7 @@ from typing import Any
 from tvm import relax, te, tirx
 
 from tunebook._compiler.frontend.builder import arrays
+from tunebook._compiler.frontend.builder.checks import require
 from tunebook._compiler.frontend.builder.kernels import reduction_axis
 from tunebook._compiler.frontend.builder.sizes import RefusalError, Size, is_fixed
 from tunebook._compiler.frontend.builder.tensor import Tensor
@@ -37,7 +38,9 @@ def _pool(kind: str, x: Tensor, window: Window, pads: Pads, count_pads: bool = F
     rank = x.rank - 2
     if rank > 3:
         raise RefusalError("it has more than three spatial axes")
-    window.counts(x, pads)
+    for count in window.counts(x, pads):
+        if not x.graph.sizes.proves(count > 0):  # ONNX Runtime may pool what there is
+            require(x.graph.known(count) > 0, "an input is too small for the window of a pool")
     if not is_fixed(*relax_padding(pads)):
         x, pads = arrays.pad(x, pads, arrays.limits(x.dtype)[0] if kind == "max" else 0), []
     operator = getattr(relax.op.nn, f"{kind}_pool{rank}d")
