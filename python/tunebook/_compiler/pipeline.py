@@ -21,6 +21,7 @@ from tunebook._compiler.memory import release_freed_memory
 from tunebook._compiler.passes.channels_last import channels_last
 from tunebook._compiler.passes.compare_bools import compare_bools
 from tunebook._compiler.passes.cut_long_formulas import cut_long_formulas
+from tunebook._compiler.passes.cut_tails import cut_tails
 from tunebook._compiler.passes.equal_ranks import equal_ranks
 from tunebook._compiler.passes.fold_constants import fold_constants, fold_the_rest
 from tunebook._compiler.passes.fold_into_weights import fold_into_weights
@@ -41,12 +42,13 @@ from tunebook._compiler.passes.pack_weights import pack_weights
 from tunebook._compiler.passes.restore_clips import restore_clips
 from tunebook._compiler.passes.simplify_indices import simplify_indices
 from tunebook._compiler.passes.spell_sizes import spell_sizes
+from tunebook._compiler.passes.trim_windows import trim_windows
 from tunebook._compiler.passes.vector_math import with_vector_math
 from tunebook._compiler.passes.widen_long_sums import widen_long_sums
 from tunebook._errors import TunebookError
 from tunebook._ir.calls import graphs
 from tunebook._kernels.choices import Answers, Asked, Question, answering, by_rule
-from tunebook._kernels.kind import Kind
+from tunebook._kernels.kind import Kind, with_noted_settings
 from tunebook._kernels.kinds import KINDS, write_loops
 from tunebook._schedules.backends import backend_of
 from tunebook._tvm.messages import TVM_ERRORS, reason
@@ -105,6 +107,7 @@ GRAPH_PASSES = (
     Pass("fold_constants", (_TO_DATAFLOW, *_FOLD)),
     Pass("restore_clips", (restore_clips,)),
     Pass("fold_into_weights", (fold_into_weights, *_TIDY)),
+    Pass("trim_windows", (trim_windows,)),
     Pass("fuse_norms", (fuse_norms, *_TIDY)),
     Pass("merge_projections", (merge_projections, *_TIDY)),
     *_carving(early=True),
@@ -119,7 +122,14 @@ GRAPH_PASSES = (
     Pass("cut_long_formulas", (cut_long_formulas,), is_required=True),
     Pass(
         "fuse",
-        (spell_sizes, fuse_operators, _stock(_tvm.FuseTIR), order_bindings, _DROP_UNUSED),
+        (
+            spell_sizes,
+            fuse_operators,
+            _stock(_tvm.FuseTIR),
+            with_noted_settings,
+            order_bindings,
+            _DROP_UNUSED,
+        ),
         is_required=True,
     ),
     Pass("narrow_indices", (narrow_indices,)),
@@ -130,6 +140,7 @@ GRAPH_PASSES = (
 KERNEL_PASSES = (
     Pass("simplify_indices", (simplify_indices,)),
     Pass("write_loops", (write_loops,), is_required=True),
+    Pass("cut_tails", (cut_tails,)),
     Pass("vector_math", (lambda func, _: with_vector_math(func),)),
 )
 

@@ -28,9 +28,27 @@ def _in_loop(loop: Any) -> Any:
         axes = (axis.var for axis in realize.block.iter_vars)
         bound |= dict(zip(axes, realize.iter_values, strict=True))
 
+    def in_division(division: Expr) -> Expr:
+        """All lanes have one quotient if the divisor and the first lane are multiples of them."""
+        dividend, lanes = substituted(division.a, bound), constant(loop.extent)
+        if not lanes or (constant(division.b) or 1) % lanes or _step(dividend, loop.loop_var) != 1:
+            return division
+        first = substituted(dividend, {loop.loop_var: loop.min})
+        form, dtype = tvm.sym.Analyzer().modular_set(first), str(first.ty.dtype)
+        if form.coeff % lanes or form.base % lanes:
+            return division
+        if isinstance(division, tirx.FloorDiv):
+            return tirx.FloorDiv(first, division.b)
+        return tirx.FloorMod(first, division.b) + (loop.loop_var - loop.min).astype(dtype)
+
     def in_store(store: Any) -> Any:
+        store = tvm_ffi.structural_map(store, ((tirx.FloorDiv, tirx.FloorMod), in_division))
         tests = {test: substituted(test, bound) for test in _tests(store.value)}
-        tests = {test: own for test, own in tests.items() if _has_border(own, loop.loop_var)}
+        tests = {
+            test: own
+            for test, own in tests.items()
+            if _step(own.a - own.b, loop.loop_var) is not None
+        }
         if not tests:
             return store
         firsts, lasts = (
@@ -59,13 +77,13 @@ def _tests(value: Expr) -> list[Expr]:
     ]
 
 
-def _has_border(test: Expr, lane: Expr) -> bool:
-    """Tell whether a comparison's sides move apart by a fixed step from each lane to the next."""
-    if position(find(test, tvm.ir.Var), lane) is None:
-        return False
-    gap, other = test.a - test.b, tirx.Var("lane", str(lane.ty.dtype))
-    step = substituted(gap, {lane: other + 1}) - substituted(gap, {lane: other})
-    return constant(tvm.sym.Analyzer().simplify(step)) is not None
+def _step(value: Expr, lane: Expr) -> int | None:
+    """Return by how much a value grows from each lane to the next, if it moves by a fixed step."""
+    if position(find(value, tvm.ir.Var), lane) is None:
+        return None
+    other = tirx.Var("lane", str(lane.ty.dtype))
+    step = substituted(value, {lane: other + 1}) - substituted(value, {lane: other})
+    return constant(tvm.sym.Analyzer().simplify(step))
 
 
 def _renamed(let: Any) -> Any:

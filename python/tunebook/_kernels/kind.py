@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import tvm
-from tvm import tirx
+from tvm import s_tir, tirx
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
-from tunebook._ir.analysis import Stage, constant
+from tunebook._ir.analysis import Stage, constant, find
 from tunebook._ir.kernel_calls import ALONE
 from tunebook._kernels.layers import Layer, Surroundings
 from tunebook._kernels.sketch import Point, Sketch, fuse
@@ -68,7 +68,22 @@ class Kind(Sketch):
 
 def reserved(func: tirx.PrimFunc, kind: str, **settings: Any) -> tirx.PrimFunc:
     """Keep a kernel for one kind. No pass changes its stages, and nothing is fused with it."""
-    return func.with_attrs({**ALONE, _SETTINGS: json.dumps({"kind": kind, **settings})})
+    return func.with_attrs(ALONE | as_note(kind, **settings))
+
+
+def as_note(kind: str, **settings: Any) -> dict[str, str]:
+    """Return the annotation of a stage that keeps a kernel for one kind, even after fusion."""
+    return {_SETTINGS: json.dumps({"kind": kind, **settings})}
+
+
+def with_noted_settings(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
+    """Fusion keeps a stage's annotations, but not its kernel's attributes."""
+    mod = mod.clone()
+    for var, func in mod.functions_items():
+        for block in find(func.body, s_tir.SBlock) if isinstance(func, tirx.PrimFunc) else ():
+            if _SETTINGS in block.annotations:
+                mod[var] = func.with_attr(_SETTINGS, block.annotations[_SETTINGS])
+    return mod
 
 
 def settings_of(func: tirx.PrimFunc) -> dict[str, Any]:

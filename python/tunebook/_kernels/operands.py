@@ -22,17 +22,21 @@ class Operand:
     #: Takes something that can be indexed for each source, and an index. Returns that element.
     element: Callable[[Mapping[Any, Any], list[Expr]], Expr]
 
+    def placeholders(self) -> dict[Any, te.Tensor]:
+        """Return a kernel's parameter for each source."""
+        return {
+            x: te.placeholder(_shape(x), "float32", f"in{n}") for n, x in enumerate(self.sources)
+        }
+
     def as_stage(self, tensor: Any) -> tuple[te.Tensor, list[te.Tensor]]:
         """Return a stage named "source" that makes ``tensor``, and a parameter for each source."""
-
-        def shape(of: Any) -> list[Expr]:
-            return [as_expr(size) for size in sizes_of(of) or ()]
-
-        held = {
-            x: te.placeholder(shape(x), "float32", f"in{n}") for n, x in enumerate(self.sources)
-        }
-        stage = te.compute(shape(tensor), lambda *at: self.element(held, list(at)), "source")
+        held = self.placeholders()
+        stage = te.compute(_shape(tensor), lambda *at: self.element(held, list(at)), "source")
         return stage, list(held.values())
+
+
+def _shape(tensor: Any) -> list[Expr]:
+    return [as_expr(size) for size in sizes_of(tensor) or ()]
 
 
 def padded(

@@ -13,6 +13,9 @@ from tunebook._ir.analysis import constant
 from tunebook._kernels import knob_names
 from tunebook._records.old_tiles import Extents, Tiling
 
+#: The annotation of a loop whose last step is partial.
+PEEL = "pragma_loop_partition_hint"
+
 Point = dict[str, Any]
 
 
@@ -153,7 +156,7 @@ def try_inline(sch: Schedule, block: Any) -> bool:
 
 def peel(sch: Schedule, loop: Any) -> None:
     """Have lowering cut off the loop's last, partial step, so the rest runs with no bounds test."""
-    sch.annotate(loop, "pragma_loop_partition_hint", 1)
+    sch.annotate(loop, PEEL, 1)
 
 
 def vectorize(sch: Schedule, loop: Any, width: int) -> list[Any]:

@@ -221,15 +221,21 @@ class _Cutter:
         only_tests = all(store.buffer.same_as(self.fault) for store in find(body, tirx.BufferStore))
         if only_tests and not _uses(body, loop.loop_var):
             return tirx.IfThenElse(loop.extent > 0, body, None)
-        serial = tirx.ForKind.SERIAL
-        return tirx.For(loop.loop_var, loop.min, loop.extent, serial, body, step=loop.step)
+        # A lone test does no harm after a fault, and LLVM vectorises a loop that never stops.
+        is_lone = only_tests and len(find(body, tirx.BufferStore)) == 1
+        is_lone = (
+            is_lone and isinstance(body, tirx.IfThenElse) and _uses(body.condition, self.fault)
+        )
+        body, serial = body.then_case if is_lone else body, tirx.ForKind.SERIAL
+        loop = tirx.For(loop.loop_var, loop.min, loop.extent, serial, body, step=loop.step)
+        return self.unless_failed(loop) if is_lone else loop
 
     def _after_tests(self, expr: Expr, body: Stmt | None) -> Stmt | None:
         tests = [
             self._test(is_valid, f"{cause}, in kernel {self._name}", guards)
             for node, guards in _hazards(expr)
             for is_valid, cause in self._conditions(node)
-            if not tvm.sym.Analyzer().can_prove(is_valid)  # as when the kernel clamps an index
+            if not tvm.sym.Analyzer().can_prove(is_valid)
         ]
         return _sequence([*tests, self.unless_failed(body)]) if tests else body
 
@@ -245,8 +251,13 @@ class _Cutter:
         for index, size in zip(node.indices, node.source.shape, strict=True):
             if self._depends_on_data(index):
                 wide, text = index.astype("int64"), getattr(size, "value", size)
-                is_inside = tirx.And(wide >= 0, wide < size.astype("int64"))
-                yield is_inside, f"an index is out of range for a dimension of size {text}"
+                # The kernel may clamp the index itself.
+                if not tvm.sym.Analyzer().can_prove(
+                    tirx.And(wide >= 0, wide < size.astype("int64"))
+                ):
+                    # One comparison serves for both ends, and leaves the loop without a branch.
+                    is_inside = tirx.reinterpret("uint64", wide) < size.astype("uint64")
+                    yield is_inside, f"an index is out of range for a dimension of size {text}"
 
     def _test(self, is_valid: Expr, cause: str, guards: Sequence[Expr]) -> Stmt | None:
         if cause not in self.causes:

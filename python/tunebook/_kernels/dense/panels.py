@@ -5,7 +5,7 @@ register tile is a few ``rows`` of a few ``vectors``. From the outside in::
 
     parallel jobs: a ``chunk`` of rows x a panel (the tile's columns)
       slices of the reduction, each ``depth`` long
-        ``widen`` the slice's weights, if they are stored narrow; else each tile does so for itself
+        ``widen`` the slice's weights, if they are stored narrow or their rows lie apart
         row tiles; a partial one takes a lower tile, and repeats its last row to fill that
           the reduction, which may ``prefetch`` the next slice; then the fused epilogue
 """
@@ -24,9 +24,9 @@ from tunebook._kernels import register_tile
 from tunebook._kernels.dense import writer
 from tunebook._kernels.dense.narrow import Dense
 from tunebook._kernels.dense.shape import PanelShape, panel_shape
+from tunebook._kernels.epilogue import joins_epilogue
 from tunebook._kernels.kind import Kind, spread_for_stock, varies
 from tunebook._kernels.layers import Layer, Surroundings
-from tunebook._kernels.rows.layout import is_worth_inlining
 from tunebook._kernels.sketch import Point, Sketch, at_most, divisors, fuse, nearest, try_inline
 from tunebook._kernels.tiles.cost_model import SHORT_SUM
 from tunebook._tvm.processor import Cpu
@@ -67,7 +67,7 @@ def _leads(shape: PanelShape, cpu: Cpu) -> bool:
         # convolution whose lines are not whole vectors.
         is_better = not shape.row_axes and shape.lanes != cpu.lanes(4)
     else:
-        is_better = shape.is_packed
+        is_better = shape.is_packed or (shape.is_ragged and not shape.is_contraction)
     return is_better and not _is_thin(shape, cpu)
 
 
@@ -86,13 +86,14 @@ class Panels(Kind):
             "chunk": list(_CHUNKS),
             "depth": [n for n in divisors(length or 1) if n >= min(16, length or 1)],
             "prefetch": [0, 1],
-        } | ({"widen": [0, 1]} if shape.format.is_widened else {})
+        } | ({"widen": [0, 1]} if shape.may_copy_weights else {})
         self.leads = _leads(shape, cpu)
 
     @classmethod
     def match(cls, func: tirx.PrimFunc, stages: list[Stage], cpu: Cpu) -> list[Self]:
         shape = panel_shape(stages, cpu)
         is_suited = shape and (shape.is_packed or shape.is_channels_first or varies(func))
+        is_suited = is_suited or (shape and _leads(shape, cpu))
         return [cls(stages, shape, cpu)] if shape and is_suited else []
 
     @staticmethod
@@ -141,16 +142,16 @@ class Panels(Kind):
         is_resident = matrices * steps * shape.blocks * shape.lanes * item <= cache // 4
         rows = shape.rows or _LIKELY_ROWS
         is_reused = rows > tile["rows"]
-        fetches = shape.is_contraction and is_reused and not is_resident
+        fetches = shape.is_contraction and is_reused and not is_resident and bool(shape.columns)
         room = self._cpu.l1_bytes * 3 / 4 if fetches and rows <= _FEW_ROWS else cache / 8
         depth = at_most(self.knobs["depth"], room / (steps // length * width * item))
         if 8 * depth < length and depth * steps // length < _LEAST_STEPS:
             depth = self.knobs["depth"][-1]
         row_bytes = length * item * (1 if shape.inner is None else anchor.size([shape.inner]))
         chunk = max(144, at_most(_CHUNKS, cache / 2 / row_bytes))
-        chunk = 48 if is_resident and not shape.format.is_widened else chunk
+        chunk = 48 if is_resident and not shape.may_copy_weights else chunk
         point = tile | {"chunk": chunk, "depth": depth, "prefetch": int(fetches)}
-        return point | ({"widen": int(is_reused)} if shape.format.is_widened else {})
+        return point | ({"widen": int(is_reused)} if shape.may_copy_weights else {})
 
     def features(self, point: Point) -> dict[str, Any]:
         shape = self.shape
@@ -200,12 +201,7 @@ class Panels(Kind):
         # product loads a word at a time, so nothing may.
         if anchor.loads(stage.write.buffer) and (not stage.is_copy or self.shape.format.group > 1):
             return False
-        is_epilogue = stage.index > anchor.index and not stage.reduced and not stage.is_output
-        # A gate that is spread over an image would be computed again for each pixel.
-        is_spread = stage.is_costly and any(
-            user.loads(stage.write.buffer) and user.size() > stage.size() for user in self._stages
-        )
-        return (is_epilogue and not is_spread) or is_worth_inlining(stage, self._stages)
+        return joins_epilogue(stage, anchor, self._stages)
 
     def _tile_for_stock(self, sch: Schedule, block: Any, point: Point) -> None:
         """Give stock TVM parallel tiles, by steps that leave the formulas as they are."""

@@ -12,7 +12,7 @@ from tunebook._tvm.processor import Cpu
 @dataclass(frozen=True)
 class PanelShape:
     anchor: Stage
-    #: The result's last axis, which has a fixed size, and the elements in one vector of it.
+    #: The result's last axis, and the elements in one vector of it.
     vector: int
     lanes: int
     #: Among the anchor's reads, the one that all rows share, such as the weights. A pool has none.
@@ -61,7 +61,22 @@ class PanelShape:
 
     @property
     def blocks(self) -> int:
-        return self.anchor.size([self.vector]) // self.lanes
+        """The vectors in a row, with a guess where the columns vary."""
+        return -(-self.anchor.size([self.vector]) // self.lanes)
+
+    @property
+    def columns(self) -> int | None:
+        return self.anchor.extents[self.vector]
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether a row may end inside a vector. Its last one then overlaps the one before."""
+        return self.columns is None or self.columns % self.lanes != 0
+
+    @property
+    def may_copy_weights(self) -> bool:
+        """Whether a slice's weights are worth copying: to widen them, or to bring them together."""
+        return self.format.is_widened or (self.columns is None and self.is_contraction)
 
     def vectors_in_block(self, cpu: Cpu) -> int:
         """Count the vectors that lie side by side in the weights. Shared weights may have two."""
@@ -85,10 +100,14 @@ def panel_shape(stages: list[Stage], cpu: Cpu) -> PanelShape | None:
     vector, columns = anchor.spatial[-1], anchor.extents[anchor.spatial[-1]]
     strides = [read.strides.get(vector, 0) for read in anchor.reads]
     format = format_of(anchor, cpu)
-    if columns is None or format.group not in strides or not {*strides} <= {0, format.group}:
+    if format.group not in strides or not {*strides} <= {0, format.group}:
         return None
-    lanes = math.gcd(columns, cpu.lanes(anchor.write.item_bytes))
-    if lanes < min(4, cpu.lanes(anchor.write.item_bytes)):
+    widest = cpu.lanes(anchor.write.item_bytes)
+    lanes = math.gcd(columns or 0, widest)
+    may_start_anywhere = all(vector in r.plain for r in anchor.reads if vector in r.strides)
+    if columns and may_start_anywhere:
+        lanes = min(widest, 1 << columns.bit_length() - 1)
+    if lanes < min(4, widest) or not (columns or may_start_anywhere):
         return None
     loaded = [place for place, stride in enumerate(strides) if stride]
     # Beside broadcast data, the weights use the most axes, since scales serve many steps each.

@@ -24,7 +24,7 @@ class Steps:
         self._data, self._weight = anchor.factors
         #: Whether the weights can become float32 once, for all the rows that use them.
         self.can_widen = (
-            shape.format.is_widened
+            shape.may_copy_weights
             and self._data is not None
             and shape.vector not in anchor.axes_in(self._data)
             and anchor.axes_in(self._weight).isdisjoint(shape.row_axes)

@@ -16,14 +16,15 @@ from tunebook._ir.statements import (
     held,
     is_equal,
     loop,
-    loops,
     prefetch,
     scratch,
     store,
     when,
 )
+from tunebook._kernels.dense.borders import Border
 from tunebook._kernels.dense.shape import PanelShape, panel_shape
 from tunebook._kernels.dense.steps import Steps
+from tunebook._kernels.epilogue import epilogue_of
 from tunebook._kernels.register_tile import RegisterTile
 from tunebook._kernels.rows.writer import write_lines
 from tunebook._kernels.sketch import Point
@@ -40,33 +41,34 @@ def write(func: tirx.PrimFunc, point: Point, cpu: Cpu) -> None:
     shape = panel_shape([formula.stage for formula in formulas], cpu)
     assert shape is not None, "inlining leaves the heaviest reduction as it was"
     anchor, later = formulas[shape.anchor.index], formulas[shape.anchor.index + 1 :]
-    epilogue = later[0] if len(later) == 1 and _can_follow(anchor, later[0], shape) else None
-    write_lines(formulas[: shape.anchor.index], cpu, 2, may_be_parallel=True)
-    _Writer(anchor, epilogue, shape, cpu, point).write()
+    epilogue = epilogue_of(anchor, later, may_crop=not shape.is_ragged)
+    earlier, columns = formulas[: shape.anchor.index], anchor.extent(shape.vector)
+    write_lines(earlier, cpu, 2, may_be_parallel=True)
+    border = Border.of(anchor, earlier) if shape.is_contraction else None
+    with when(columns >= shape.lanes if shape.columns is None else True):
+        _Writer(anchor, epilogue, border, shape, cpu, point).write()
+    if shape.columns is None:
+        with when(columns < shape.lanes):
+            write_lines([anchor, *later[: bool(epilogue)]], cpu, 1, may_be_parallel=True)
     write_lines([] if epilogue else later, cpu, 2, may_be_parallel=True)
-
-
-def _can_follow(anchor: Formula, later: Formula, shape: PanelShape) -> bool:
-    """Tell whether a stage can take each of the anchor's results as soon as it is made."""
-    stage = later.stage
-    reads = stage.loads(anchor.stage.write.buffer)
-    if anchor.stage.is_output or stage.reduced or len(stage.extents) != shape.vector + 1:
-        return False
-    return (
-        all(stage.is_aligned(access) for access in (*reads, stage.write))
-        and all(is_equal(anchor.extent(a), later.extent(a)) for a in range(shape.vector))
-        and (stage.extents[-1] or math.inf) <= shape.blocks * shape.lanes
-    )
 
 
 class _Writer:
     def __init__(
-        self, anchor: Formula, epilogue: Formula | None, shape: PanelShape, cpu: Cpu, point: Point
+        self,
+        anchor: Formula,
+        epilogue: Formula | None,
+        border: Border | None,
+        shape: PanelShape,
+        cpu: Cpu,
+        point: Point,
     ) -> None:
+        self.border, self.columns = border, anchor.extent(shape.vector)
         self.anchor, self.epilogue, self.shape, self.cpu = anchor, epilogue, shape, cpu
         self.rows, self.vectors, self.point = point["rows"], point["vectors"], point
         self.all_rows = anchor.count(shape.row_axes)
-        self.panels = -(-shape.blocks // self.vectors)
+        self.blocks = ceiling(self.columns, shape.lanes)
+        self.panels = ceiling(self.blocks, self.vectors)
         length = shape.anchor.extents[shape.cut]
         self.slices = 1 if length is None else length // point["depth"]
         self.depth = anchor.extent(shape.cut) if self.slices == 1 else anchor.index(point["depth"])
@@ -81,12 +83,12 @@ class _Writer:
         tiles, batch = ceiling(self.all_rows, self.rows), anchor.count(shape.batch_axes)
         chunks = ceiling(tiles, self.most_tiles)
         # More chunks than the cache asks for give each core the same number of jobs.
-        jobs = self.panels * (constant(batch) or 1)
+        jobs = (constant(self.panels) or 1) * (constant(batch) or 1)
         if jobs < _EVEN_ENOUGH * cores:
             multiple = cores // math.gcd(cores, jobs)
             chunks = tirx.min(ceiling(chunks, multiple) * multiple, tiles)
         is_small = None not in shape.anchor.extents and shape.anchor.size() < _LEAST_PARALLEL
-        extents = [*anchor.extents(shape.batch_axes), chunks, anchor.index(self.panels)]
+        extents = [*anchor.extents(shape.batch_axes), chunks, self.panels]
         with loop(
             batch * chunks * self.panels, "serial" if is_small or cores == 1 else "parallel"
         ) as job:
@@ -135,12 +137,22 @@ class _Writer:
                     self.write_epilogue(panel, start, left)
 
     @contextlib.contextmanager
-    def steps(self) -> Iterator[tuple[Sequence[Expr], Place]]:
-        """Run through the present slice. Give the loops' own values, and the place of the step."""
-        cut = self.shape.cut
-        with loops(self.step_extents) as values:
-            step = dict(zip(self.step_axes, values, strict=True))
-            yield values, {**self.job, **step, cut: self.part * self.depth + step[cut]}
+    def steps(self, rows: Sequence[Place] = ()) -> Iterator[tuple[Sequence[Expr], Place]]:
+        """Run through the present slice. Give the loops' own values, and the place of the step.
+
+        Taps at which all these ``rows`` read only padding are left out.
+        """
+        border = self.border if rows else None
+        with contextlib.ExitStack() as nest:
+            values, step = [], dict(self.job)
+            for axis, extent in zip(self.step_axes, self.step_extents, strict=True):
+                if border and axis > border.last_tap:
+                    nest.enter_context(when(border.is_met(rows, step)))
+                    border = None
+                values.append(nest.enter_context(loop(extent)))
+                start = self.part * self.depth if axis == self.shape.cut else 0
+                step[axis] = start + values[-1]
+            yield values, step
 
     def widened_slice(self) -> Any:
         shape = self.shape
@@ -164,6 +176,8 @@ class _Writer:
     def column(self, panel: Expr, vector: Expr) -> Expr:
         """Return a vector's first column. Past the last vector, that one is computed again."""
         block, blocks = panel * self.vectors + vector, self.shape.blocks
+        if self.shape.is_ragged:
+            return tirx.min(block * self.shape.lanes, self.columns - self.shape.lanes)
         return (tirx.min(block, blocks - 1) if blocks % self.vectors else block) * self.shape.lanes
 
     def write_tile(self, panel: Expr, start: Expr, height: int) -> None:
@@ -183,7 +197,7 @@ class _Writer:
         with when(self.part == 0):
             tile.fill(lambda *_: anchor.first_value({}))
         ahead = self.next_weights(panel)
-        with self.steps() as (values, step):
+        with self.steps(places) as (values, step):
             for later in ahead(step, values[self.step_axes.index(shape.cut)]):
                 prefetch(anchor.at(anchor.loads[shape.shared or 0], later))
             if self.wide is None:
@@ -202,7 +216,7 @@ class _Writer:
         many tiles, each fetches only a part of a vector's weights, as memory could not keep up.
         """
         shape, tile = self.shape, self.tile
-        if not self.point["prefetch"] or shape.shared is None:
+        if not self.point["prefetch"] or shape.shared is None or shape.is_ragged:
             return lambda *_: []
         # Vectors that share a block of weights share their cache lines too.
         together = shape.vectors_in_block(self.cpu)
@@ -222,17 +236,19 @@ class _Writer:
     def write_epilogue(self, panel: Expr, start: Expr, count: Expr) -> None:
         anchor, shape, index = self.anchor, self.shape, self.anchor.index
         last = self.epilogue or anchor
+        # The epilogue may drop the columns that only filled the last block of weights.
         whole, rest = divmod(last.stage.size([shape.vector]), shape.lanes)
-        is_even = not rest and whole == self.panels * self.vectors
+        if shape.is_ragged:
+            whole, rest = self.blocks, 0
+        is_even = not rest and is_equal(whole, self.panels * self.vectors)
         with loop(count) as row:
             place = {axis: self.held(i) for axis, i in self.row_place(start + row).items()}
 
             def write(vector: Expr, lanes: int) -> None:
                 with loop(index(lanes), "vectorized") as lane:
-                    at = {
-                        **place,
-                        shape.vector: (panel * self.vectors + vector) * shape.lanes + lane,
-                    }
+                    first = (panel * self.vectors + vector) * shape.lanes
+                    first = self.column(panel, vector) if shape.is_ragged else first
+                    at = {**place, shape.vector: first + lane}
                     result = self.results[self.slot + row, vector, lane]
                     last.store(
                         at, last.value(at, anchor.buffer, result) if self.epilogue else result

@@ -12,6 +12,7 @@ from tunebook._ir.analysis import Stage, constant
 from tunebook._ir.formulas import Formula, Place
 from tunebook._ir.statements import Expr, coordinates, is_equal, loop, loops, scratch, store
 from tunebook._kernels.rows.layout import runs_along_memory, shared_axes
+from tunebook._kernels.rows.merging import with_long_lines
 from tunebook._tvm.processor import Cpu
 
 # Less work than this is not worth waking other threads for.
@@ -29,7 +30,7 @@ def write_lines(formulas: Sequence[Formula], cpu: Cpu, vectors: int, may_be_para
     if shared and formulas[-1].long(range(shared)):
         _write_group(formulas, range(shared), cpu, vectors, may_be_parallel)
         return
-    for formula in formulas:
+    for formula in map(with_long_lines, formulas):
         rows = [
             a for a in formula.long(formula.stage.spatial)[:-1] if a not in formula.stage.selectors
         ]

@@ -1,6 +1,7 @@
 """Chooses how each 3x3 convolution is computed, and emits the kernels of Winograd's method."""
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -12,18 +13,19 @@ from tvm.target import Target
 from tunebook._ir.analysis import find
 from tunebook._ir.calls import Array, op_name, rewrite, values_of
 from tunebook._ir.flow import Flow, sizes_of
-from tunebook._ir.kernel_calls import ALONE, INJECTIVE, call_kernel
+from tunebook._ir.kernel_calls import ALONE, ANCHOR, INJECTIVE, call_kernel
 from tunebook._kernels import layers
 from tunebook._kernels.choices import Site, ask, site_at, stored_number
 from tunebook._kernels.dense import narrow
 from tunebook._kernels.dense.operators import Window, is_depthwise, is_packable, widened_groups
 from tunebook._kernels.formats.halves import narrowest
 from tunebook._kernels.formats.table import FLOAT32, Format, gain, named
-from tunebook._kernels.kind import reserved
+from tunebook._kernels.kind import as_note
 from tunebook._kernels.layers import Layer, Surroundings
 from tunebook._kernels.operands import as_it_is, operand_of
 from tunebook._kernels.rounding.rounding import emit_rounded
 from tunebook._kernels.rounding.stages import TOLERANCE, rounded
+from tunebook._kernels.winograd.planes import Planes
 from tunebook._kernels.winograd.stages import KIND, POINTS, Steps, packed_weights
 from tunebook._tvm.processor import cpu_of
 
@@ -74,44 +76,41 @@ def layer(around: Surroundings, var: Any, call: Any) -> Layer | None:
 
 
 class _Convolution:
-    """A 3x3 convolution with channels last that the method suits."""
+    """A convolution with channels last whose window ends in 3x3, and that the method suits."""
 
     def __init__(
-        self, around: Surroundings, var: Any, call: Any, weights: Array, site: Site
+        self, around: Surroundings, var: Any, call: Any, weights: Array, site: Site, planes: Planes
     ) -> None:
         self._around, self._cpu, self._var, self._call = around, around.cpu, var, call
-        self.weights, self._site, (self._filters, self._depth, _, _) = weights, site, weights.shape
+        self.weights, self._site, self._planes, self._depth = weights, site, planes, planes.depth
+        self._filters = -(-len(weights) // planes.lanes) * planes.lanes
 
     @classmethod
     def of(cls, around: Surroundings, var: Any, call: Any) -> "_Convolution | None":
-        if op_name(call) != "nn.conv2d" or not is_packable(call):
+        if op_name(call) not in ("nn.conv2d", "nn.conv3d") or not is_packable(call):
             return None
-        weights, groups, lanes = (
-            values_of(call.args[1]),
-            int(call.attrs.groups),
-            around.cpu.lanes(4),
-        )
-        window = Window.of(call, weights)
-        is_plain = window and (window.sizes, window.strides, window.dilation) == (
-            [3, 3],
-            [1, 1],
-            [1, 1],
-        )
-        if not is_plain or is_depthwise(weights, groups):
+        weights, groups = values_of(call.args[1]), int(call.attrs.groups)
+        window, lanes = Window.of(call, weights), around.cpu.block_lanes(-(-len(weights) // 16) * 16)
+        if window is None or is_depthwise(weights, groups):
+            return None
+        form = [[*own[-2:]] for own in (window.sizes, window.strides, window.dilation)]
+        sizes = sizes_of(call.args[0]) or []
+        if form != [[3, 3], [1, 1], [1, 1]] or not all(isinstance(n, int) for n in sizes[1:-3]):
             return None
         weights, groups = widened_groups(weights, groups, lanes)
-        filters, depth = weights.shape[:2]
-        site = site_at(around.mod, "convolution", f"3x3, {depth} to {filters}", call)
-        is_suited = site and groups == 1 and filters % lanes == depth % lanes == 0
-        return cls(around, var, call, weights, site) if site and is_suited else None
+        (filters, depth), taps = weights.shape[:2], "x".join(map(str, window.sizes))
+        site = site_at(around.mod, "convolution", f"{taps}, {depth} to {filters}", call)
+        if site is None or groups > 1 or min(filters, depth) < lanes:
+            return None
+        return cls(around, var, call, weights, site, Planes(window, [*sizes[:-1], depth], lanes))
 
     def _patches(self, tile: int) -> int:
-        batch, height, width, _ = self._site.sizes
-        return batch * -(-height // tile) * -(-width // tile)
+        *images, height, width, _ = self._site.sizes
+        return math.prod(images) * -(-height // tile) * -(-width // tile)
 
     def direct_cost(self) -> float:
-        pixels = self._patches(1)
-        return narrow.matmul_cost(FLOAT32, pixels, 9 * self._depth, self._filters, self._cpu)
+        steps = round(self.weights[0].size * self._planes.share_inside)
+        return narrow.matmul_cost(FLOAT32, self._patches(1), steps, self._filters, self._cpu)
 
     def _cost(self, tile: int, is_whole: bool, format: Format) -> float:
         cpu, depth, filters = self._cpu, self._depth, self._filters
@@ -148,44 +147,52 @@ class _Convolution:
 
     def emit(self, builder: Any, format: Format, direct_cost: float) -> Any:
         """Return the replacement of the call, or None if the direct method is chosen."""
-        site, call, lanes = self._site, self._call, self._cpu.lanes(4)
+        site, call, lanes = self._site, self._call, self._planes.lanes
         if format is not FLOAT32:
             site = site._replace(form=f"{site.form}, {format.name}")
         if (way := ask(site, *self.options(format, direct_cost), [self._var])) == _DIRECT:
             return None
-        (tile, is_whole), padding = _WAYS[way], [int(n) for n in call.attrs.padding][:2]
-        steps = Steps(sizes_of(call) or [], padding, tile, format)
-        block = lanes if self._filters % 16 else self._cpu.block_lanes(self._filters)
-        weights = list(map(relax.const, packed_weights(self.weights, tile, format, block)))
+        (tile, is_whole), planes = _WAYS[way], self._planes
+        padding = planes.window.padding[: len(planes.window.sizes)][-2:]
+        steps, blocks = Steps(sizes_of(call) or [], padding, tile, format), self._filters // lanes
+        # One kernel takes two or three vectors of filters at a time.
+        spare = is_whole and blocks > 1 and math.gcd(blocks, 6) == 1
+        taps = planes.weights(self.weights, (blocks + spare) * lanes)
+        weights = list(map(relax.const, packed_weights(taps, tile, format, lanes)))
         if not is_whole:
-            return _in_three_kernels(builder, call.args[0], weights, steps, format)
-        image = operand_of(self._around.flow, call.args[0], lanes, may_choose=True)
-        settings = {
-            "padding": padding,
-            **stored_number(site._replace(kind=f"{KIND} {tile}"), "patches"),
-        }
-
-        pixels, inputs = image.as_stage(call.args[0])
+            return _in_three_kernels(builder, call.args[0], planes, weights, steps, format)
+        settings: dict[str, Any] = {"padding": padding}
+        settings |= stored_number(site._replace(kind=f"{KIND} {tile}"), "patches")
+        image = operand_of(self._around.flow, call.args[0], self._cpu.lanes(4), may_choose=True)
+        inputs = image.placeholders()
+        load = functools.partial(image.element, inputs)
+        pixels = te.compute(planes.shape, lambda *at: planes.element(load, *at), "source")
         held = [
             te.placeholder(w.ty.shape.values, w.ty.dtype.dtype, f"w{n}")
             for n, w in enumerate(weights)
         ]
-        data = [steps.conv2d_winograd_in(pixels)]
+        data = [steps.conv2d_winograd_in(planes.shape, pixels)]
         if format is not FLOAT32:
             data = rounded(data[0], format)
             settings |= {"format": format.name, "tolerance": TOLERANCE}
-        result = steps.conv2d_untile(steps.conv2d_winograd_out(steps.conv2d_winograd(*data, *held)))
-        func = reserved(te.create_prim_func([*inputs, *held, result], "int64"), KIND, **settings)
-        variables = find([tensor.shape for tensor in (pixels, *inputs)], tvm.ir.Var)
+        note, products = as_note(KIND, **settings), steps.conv2d_winograd(*data, *held)
+        result = steps.conv2d_untile(steps.conv2d_winograd_out(products), note)
+        func = te.create_prim_func([*inputs.values(), *held, result], "int64")
+        variables = find([tensor.shape for tensor in (pixels, *inputs.values())], tvm.ir.Var)
         operands = [*image.sources, *weights]
+        func = func.with_attrs(note | ANCHOR)
         return call_kernel(builder, func, operands, variables, "conv2d_winograd_whole")
 
 
 def _in_three_kernels(
-    builder: Any, image: Any, weights: list[Any], steps: Steps, format: Format
+    builder: Any, image: Any, planes: Planes, weights: list[Any], steps: Steps, format: Format
 ) -> Any:
+    def conv2d_winograd_in(pixels: te.Tensor) -> te.Tensor:
+        element = functools.partial(planes.element, lambda at: pixels(*at))
+        return steps.conv2d_winograd_in(planes.shape, element)
+
     emit = functools.partial(builder.emit_te, primfunc_attrs=ALONE)
-    data = [emit(steps.conv2d_winograd_in, image)]
+    data = [emit(conv2d_winograd_in, image)]
     if format is not FLOAT32:
         data = emit_rounded(builder, data[0], as_it_is(data[0]), format, None)
     tiles = emit(steps.conv2d_winograd_out, emit(steps.conv2d_winograd, *data, *weights))

@@ -99,14 +99,18 @@ class Steps:
     def __init__(
         self, shape: Sequence[Any], padding: Sequence[int], tile: int, format: Format
     ) -> None:
-        """``shape`` is the result's, and ``padding`` is that above and to the left."""
+        """``shape`` is the result's, and ``padding`` is that above and to the left.
+
+        A video's frames count as images of their own.
+        """
         self._shape, self._padding, self._tile, self._format = shape, padding, tile, format
-        self._down, self._across = ((length + tile - 1) // tile for length in shape[1:3])
+        self._down, self._across = ((length + tile - 1) // tile for length in shape[-3:-1])
         # Patches of fixed sizes are one list. Dividing by a size that varies would be slow.
         self._is_listed = all(isinstance(size, int) for size in shape)
 
-    def conv2d_winograd_in(self, image: te.Tensor) -> te.Tensor:
-        down, across, tile, batch = self._down, self._across, self._tile, self._shape[0]
+    def conv2d_winograd_in(self, shape: Sequence[Any], image: Callable[..., Any]) -> te.Tensor:
+        down, across, tile = self._down, self._across, self._tile
+        batch = functools.reduce(operator.mul, self._shape[:-3])
 
         def pixel(*at: Any) -> Any:
             *patch, i, j, c = at
@@ -114,17 +118,18 @@ class Steps:
                 patch = [patch[0] // (down * across), patch[0] // across % down, patch[0] % across]
             n, row, column = patch
             y, x = row * tile + i - self._padding[0], column * tile + j - self._padding[1]
-            inside = tirx.all(y >= 0, y < image.shape[1], x >= 0, x < image.shape[2])
-            return tirx.if_then_else(inside, image[n, y, x, c], tirx.const(0, "float32"))
+            inside = tirx.all(y >= 0, y < shape[1], x >= 0, x < shape[2])
+            return tirx.if_then_else(inside, image(n, y, x, c), tirx.const(0, "float32"))
 
         grid = (batch * down * across,) if self._is_listed else (batch, down, across)
-        patches = te.compute((*grid, tile + 2, tile + 2, image.shape[3]), pixel, "patches")
+        patches = te.compute((*grid, tile + 2, tile + 2, shape[3]), pixel, "patches")
         return _sandwich(forward(tile), patches, "evaluated")
 
     def conv2d_winograd(self, data: te.Tensor, *others: te.Tensor) -> te.Tensor:
         """``others`` are the weights. For whole numbers, the steps of both lie around those."""
         packed, group = others[len(others) // 2], self._format.group
-        lanes, shape = int(packed.shape[-1]) // group, (*data.shape[:-1], self._shape[3])
+        lanes = int(packed.shape[-1]) // group
+        shape = (*data.shape[:-1], int(packed.shape[2]) * lanes)
         c = te.reduce_axis((0, packed.shape[-2]), "c")
         inner = [te.reduce_axis((0, as_expr(group)), "ci")] * (group > 1)
 
@@ -148,13 +153,15 @@ class Steps:
     def conv2d_winograd_out(self, products: te.Tensor) -> te.Tensor:
         return _sandwich(backward(self._tile), products, "tiles")
 
-    def conv2d_untile(self, tiles: te.Tensor) -> te.Tensor:
+    def conv2d_untile(self, tiles: te.Tensor, notes: dict[str, str] | None = None) -> te.Tensor:
         tile = self._tile
 
-        def pixel(n: Any, y: Any, x: Any, o: Any) -> Any:
+        def pixel(*at: Any) -> Any:
+            *outer, y, x, o = at
+            n = outer[0] * self._shape[1] + outer[1] if outer[1:] else outer[0]
             patch = [n, y // tile, x // tile]
             if self._is_listed:
                 patch = [(n * self._down + y // tile) * self._across + x // tile]
             return tiles[*patch, y % tile, x % tile, o]
 
-        return te.compute(tuple(self._shape), pixel, "untiled")
+        return te.compute(tuple(self._shape), pixel, "untiled", attrs=notes)

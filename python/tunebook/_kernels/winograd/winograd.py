@@ -2,13 +2,17 @@
 
 from typing import Any, Self
 
+import tvm
 from tvm import tirx
+from tvm.s_tir import Schedule
+from tvm.target import Target
 
 from tunebook._ir.analysis import Stage, item_bytes
 from tunebook._ir.formulas import formulas_of
 from tunebook._kernels import register_tile
-from tunebook._kernels.kind import Kind, settings_of
-from tunebook._kernels.sketch import Point, nearest
+from tunebook._kernels.epilogue import joins_epilogue
+from tunebook._kernels.kind import Kind, settings_of, spread_for_stock
+from tunebook._kernels.sketch import Point, nearest, try_inline
 from tunebook._kernels.winograd import carving, writer
 from tunebook._kernels.winograd.stages import KIND
 from tunebook._tvm.processor import Cpu
@@ -25,11 +29,13 @@ class Winograd(Kind):
     layer = staticmethod(carving.layer)
     write = staticmethod(writer.write)
 
-    def __init__(self, func: tirx.PrimFunc, cpu: Cpu) -> None:
+    def __init__(self, func: tirx.PrimFunc, stages: list[Stage], cpu: Cpu) -> None:
+        own = writer.own_stages(formulas_of(func))
+        self._stages, self._first, self._last = stages, own[0].stage, own[-1].stage
         size, blocks = int(writer.weights_of(func).shape[0]), writer.vectors_of(func, cpu)
         self._cpu, self._patches = cpu, settings_of(func).get("patches")
         self._format = writer.format_of(func, cpu)
-        depth = formulas_of(func)[0].stage.size([3]) * item_bytes(self._format.data)
+        depth = self._first.size([3]) * item_bytes(self._format.data)
         self._patch_bytes = size**2 * (depth + blocks * cpu.vector_bytes)
         self.knobs = {
             # The register tile of the matmuls, and how many such tiles of patches a job takes.
@@ -40,7 +46,7 @@ class Winograd(Kind):
 
     @classmethod
     def match(cls, func: tirx.PrimFunc, stages: list[Stage], cpu: Cpu) -> list[Self]:
-        return [cls(func, cpu)] if settings_of(func) else []
+        return [cls(func, stages, cpu)] if settings_of(func) else []
 
     def allowed(self, point: Point) -> bool:
         return register_tile.fits(point["rows"], point["vectors"], self._cpu, self._format)
@@ -56,6 +62,16 @@ class Winograd(Kind):
         usual = (self._patches or max(_FEWEST_PATCHES + rows - 1, room)) // rows
         counts = (nearest(self.knobs["tiles"], usual + more) for more in (0, 1, -1))
         return [{"rows": rows, "vectors": vectors, "tiles": n} for n in dict.fromkeys(counts)]
+
+    def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
+        sch, blocks, _ = self._begin(mod, point)
+        for stage, block in zip(self._stages, blocks, strict=False):
+            is_own = self._first.index <= stage.index <= self._last.index
+            if not is_own and joins_epilogue(stage, self._last, self._stages):
+                try_inline(sch, block)
+        self._note(sch, blocks, point)
+        spread_for_stock(sch, 4)
+        return sch
 
     def features(self, point: Point) -> dict[str, Any]:
         sizes = {"family": self.family, "patch_bytes": self._patch_bytes}

@@ -10,7 +10,7 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._ir.calls import Array
-from tunebook._ir.formulas import ceiling, formulas_of
+from tunebook._ir.formulas import Formula, ceiling, formulas_of
 from tunebook._ir.statements import (
     Expr,
     apart,
@@ -18,15 +18,17 @@ from tunebook._ir.statements import (
     coordinates,
     held,
     loop,
+    loops,
     scalar,
     scratch,
     store,
-    when,
 )
+from tunebook._kernels.epilogue import epilogue_of
 from tunebook._kernels.formats.table import FLOAT32, Format, named
 from tunebook._kernels.kind import settings_of
 from tunebook._kernels.register_tile import RegisterTile
 from tunebook._kernels.rounding.rows import round_rows
+from tunebook._kernels.rows.writer import write_lines
 from tunebook._kernels.sketch import Point
 from tunebook._kernels.winograd.stages import backward, forward, weighted_sum
 from tunebook._tvm.processor import Cpu
@@ -48,17 +50,35 @@ def vectors_of(func: tirx.PrimFunc, cpu: Cpu) -> int:
     return blocks * width // format_of(func, cpu).group // cpu.lanes(4)
 
 
+def own_stages(formulas: list[Formula]) -> list[Formula]:
+    """Leave out the stages that were fused with the convolution."""
+    names = [formula.name for formula in formulas]
+    return formulas[names.index("source") : names.index("untiled") + 1]
+
+
 def write(func: tirx.PrimFunc, point: Point, cpu: Cpu) -> None:
-    writer = _Writer(func, point, cpu)
+    own = own_stages(formulas := formulas_of(func))
+    later = formulas[own[-1].stage.index + 1 :]
+    epilogue = epilogue_of(own[-1], later, may_crop=False)
+    write_lines(formulas[: own[0].stage.index], cpu, 2, may_be_parallel=True)
+    writer = _Writer(func, own, epilogue, point, cpu)
     jobs = ceiling(writer.patches, writer.count)
     with loop(jobs, "parallel" if cpu.cores > 1 else "serial") as job:
         writer.write_job(job * writer.count)
+    write_lines([] if epilogue else later, cpu, 2, may_be_parallel=True)
 
 
 class _Writer:
-    def __init__(self, func: tirx.PrimFunc, point: Point, cpu: Cpu) -> None:
-        by_name = {formula.name: formula for formula in formulas_of(func)}
-        self.image, self.result = by_name["source"], by_name["untiled"]
+    def __init__(
+        self,
+        func: tirx.PrimFunc,
+        own: list[Formula],
+        epilogue: Formula | None,
+        point: Point,
+        cpu: Cpu,
+    ) -> None:
+        by_name = {formula.name: formula for formula in own}
+        self.image, self.result, self.epilogue = own[0], own[-1], epilogue
         self.weights, self.padding = weights_of(func), settings_of(func)["padding"]
         self.size, self.blocks = int(self.weights.shape[0]), vectors_of(func, cpu)
         self.depth, self.lanes = self.image.stage.size([3]), cpu.lanes(4)
@@ -68,8 +88,9 @@ class _Writer:
         self.rows, self.vectors, self.cpu = point["rows"], point["vectors"], cpu
         #: The side of a tile of the result, and the patches that a job takes.
         self.tile, self.count = self.size - 2, point["tiles"] * self.rows
-        batch, *sides = self.result.extents(range(3))
-        self.grid = [batch, *(ceiling(side, self.tile) for side in sides)]
+        *self.images, height, width, _ = self.result.extents(self.result.stage.spatial)
+        self.sides = height, width
+        self.grid = [self.image.extent(0), *(ceiling(side, self.tile) for side in self.sides)]
         self.patches = self.grid[0] * self.grid[1] * self.grid[2]
 
     def write_job(self, first: Expr) -> None:
@@ -162,18 +183,32 @@ class _Writer:
             tile.drain(put)
 
     def interpolate(self, patch: Expr, n: Expr, top: Expr, left: Expr) -> None:
-        height, width = self.result.extents([1, 2])
-        with loop(self.blocks) as block:
+        """A last, partial vector of filters overlaps the one before it."""
+        lanes, filters = self.lanes, self.result.stage.size(self.result.stage.spatial[-1:])
+        image = [held(index) for index in coordinates(n, self.images)]
+        sides = zip(self.sides, (top, left), strict=True)
+        inside = [held(tirx.min(side - start, self.tile)) for side, start in sides]
+        tiles = scratch([self.tile, self.tile, filters], "float32")
 
-            def product(i: Expr, j: Expr, lane: Expr) -> Expr:
-                return self.products[i * self.size + j, patch, block * self.lanes + lane]
+        def first_of(block: Expr) -> Expr:
+            return tirx.min(block * lanes, filters - lanes) if filters % lanes else block * lanes
 
-            def put(i: Expr, j: int, lane: Expr, value: Expr) -> None:
-                with when(tirx.all(top + i < height, left + j < width)):
-                    at = n, top + i, left + j, block * self.lanes + lane
-                    self.result.store(dict(enumerate(at)), value)
-
-            self.transform(backward(self.tile), product, put)
+        with loop(-(-filters // lanes)) as block:
+            first = first_of(block)
+            self.transform(
+                backward(self.tile),
+                lambda i, j, lane: self.products[i * self.size + j, patch, first + lane],
+                lambda i, j, lane, value: store(tiles, (i, j, first + lane), value),
+            )
+        last = self.epilogue or self.result
+        with (
+            loops(inside) as (i, j),
+            loop(-(-filters // lanes)) as block,
+            loop(lanes, "vectorized") as lane,
+        ):
+            column = first_of(block) + lane
+            at, value = dict(enumerate((*image, top + i, left + j, column))), tiles[i, j, column]
+            last.store(at, last.value(at, self.result.buffer, value) if self.epilogue else value)
 
     def transform(
         self, matrix: Array, load: Callable[[Expr, Expr, Expr], Expr], put: Callable[..., None]

@@ -5,14 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import tvm
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.checks import require_within
-from tunebook._compiler.frontend.builder.kernels import sequential
+from tunebook._compiler.frontend.builder.kernels import broadcast_load, sequential
 from tunebook._compiler.frontend.builder.sizes import ShapeError, Size
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import choose, converts, one_of
+from tunebook._ir.calls import op_name
 from tunebook._ir.statements import loops, store
 
 _COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
@@ -40,7 +42,15 @@ def _element_index(x: Tensor, indices: Tensor, axis: int) -> Callable[..., tuple
     pairs = arrays.replaced(list(zip(indices.shape, x.shape, strict=False)), axis)
     if indices.rank != x.rank or any(sizes.proves(own > size) for own, size in pairs):
         raise ShapeError("its indices do not fit inside its data")
-    return lambda *at: arrays.replaced(at, axis, _from_front(indices[at], x.shape[axis]))
+    # PyTorch's gather and scatter make their users expand the indices, which need not be done.
+    call = None if indices.known is not None else x.graph.builder.lookup_binding(indices.expr)
+    if isinstance(call, tvm.ir.Call) and op_name(call) == "broadcast_to":
+        indices = x.graph.emit(call.args[0])
+
+    def place(*at: Any) -> tuple[Any, ...]:
+        return arrays.replaced(at, axis, _from_front(broadcast_load(indices, at), x.shape[axis]))
+
+    return place
 
 
 @converts("GatherElements")

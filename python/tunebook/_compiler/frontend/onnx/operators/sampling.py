@@ -2,21 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.checks import require, require_within
-from tunebook._compiler.frontend.builder.kernels import sequential
+from tunebook._compiler.frontend.builder.kernels import each_row, sequential
 from tunebook._compiler.frontend.builder.sizes import LARGEST, Size
 from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import Node, choose, converts, one_of
 from tunebook._compiler.frontend.onnx.operators.convolution import with_bias
 from tunebook._compiler.frontend.onnx.operators.resize import cubic_weight, linear_weight
 from tunebook._compiler.frontend.onnx.operators.window import Window
-from tunebook._ir.statements import Variable, loop, loops, scalar, store, when
+from tunebook._compiler.passes.check_indices import with_safe_indices
+from tunebook._ir.statements import Variable, held, loop, loops, scalar, store, when
 
 _OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 # A place this many pixels out is beyond any image, and still fits an integer.
@@ -175,33 +178,50 @@ def roi_align(
         share = source.value - low.astype(dtype)
         return [(low, 1 - share), (tirx.min(low + 1, last), share)]
 
-    def write(result: Any) -> None:
-        with loops(result.shape) as (region, channel, *cell):
-            grid = [samples[region, 0, axis] for axis in (0, 1)]
-            total, is_first = Variable(0, dtype), Variable(True, "bool")
-            with loop(grid[0]) as row, loop(grid[1]) as column:
-                sources = [
-                    starts[region, 0, axis]
-                    + bins[region, 0, axis]
-                    * (
-                        cell[axis].astype(dtype)
-                        + (step.astype(dtype) + 0.5) / grid[axis].astype(dtype)
-                    )
-                    for axis, step in enumerate((row, column))
-                ]
-                pairs = list(zip(sources, x.shape[2:], strict=True))
-                value = Variable(0, dtype)
-                with when(tirx.all(*(tirx.all(s >= -1, s <= scalar(n, dtype)) for s, n in pairs))):
-                    corners = itertools.product(*(neighbours(*pair) for pair in pairs))
-                    terms = [a * b * x[images[region], channel, i, j] for (i, a), (j, b) in corners]
-                    largest = tirx.max(tirx.max(*terms[:2]), tirx.max(*terms[2:]))
-                    value.set(sum(terms[1:], terms[0]) if is_mean else largest)
-                best = tirx.Select(is_first.value, value.value, tirx.max(total.value, value.value))
-                total.set(total.value + value.value if is_mean else best)
-                is_first.set(False)
-            divisor = (
-                tirx.max(grid[0] * grid[1], scalar(1, "int64")).astype(dtype) if is_mean else 1
-            )
-            store(result, (region, channel, *cell), total.value / divisor)
+    # With channels last, a sample's places and weights serve a whole run of neighbouring values.
+    pixels, channels = arrays.move_axis(x, 1, -1), x.shape[1]
 
-    return sequential(x.graph, [([count, x.shape[1], *cells], dtype)], write, "roi_align")[0]
+    def add_sample(result: Any, at: tuple[Any, ...], sources: list[Any], is_first: Any) -> None:
+        def add(value: Callable[[Any], Any]) -> None:
+            with loop(channels) as channel:
+                old, new = result[*at, channel], Variable(value(channel), dtype).value
+                best = tirx.Select(is_first, new, tirx.max(old, new))
+                store(result, (*at, channel), old + new if is_mean else best)
+
+        pairs = list(zip(sources, x.shape[2:], strict=True))
+        is_inside = tirx.all(*(tirx.all(s >= -1, s <= scalar(n, dtype)) for s, n in pairs))
+        with when(is_inside):
+            # This kernel may run before the check of the batch indices.
+            last = scalar(x.shape[0] - 1, "int64")
+            image = held(tirx.max(tirx.min(images[at[0]].astype("int64"), last), 0))
+            corners = [
+                (held(i), held(j), Variable(a * b, dtype).value)
+                for (i, a), (j, b) in itertools.product(*(neighbours(*pair) for pair in pairs))
+            ]
+            combine = operator.add if is_mean else tirx.max
+            add(lambda c: reduce(combine, (w * pixels[image, i, j, c] for i, j, w in corners)))
+        with when(tirx.Not(is_inside)):
+            add(lambda _: 0)
+
+    def write(result: Any) -> None:
+        with each_row(x.graph, [count, *cells], channels) as (region, *cell):
+            at, grid = (region, *cell), [samples[region, 0, axis] for axis in (0, 1)]
+            with loop(channels) as channel:
+                store(result, (*at, channel), 0)
+            with loops(grid) as steps:
+                shares = (
+                    place.astype(dtype) + (step.astype(dtype) + 0.5) / size.astype(dtype)
+                    for place, step, size in zip(cell, steps, grid, strict=True)
+                )
+                sources = [
+                    starts[region, 0, axis] + bins[region, 0, axis] * share
+                    for axis, share in enumerate(shares)
+                ]
+                add_sample(result, at, sources, steps[0] + steps[1] == 0)
+            divisor = Variable(tirx.max(grid[0] * grid[1], scalar(1, "int64")), dtype).value
+            with loop(channels if is_mean else 0) as channel:
+                store(result, (*at, channel), result[*at, channel] / divisor)
+
+    shape = [count, *cells, channels]
+    (pooled,) = sequential(x.graph, [(shape, dtype)], write, "roi_align", with_safe_indices)
+    return arrays.move_axis(pooled, -1, 1)
