@@ -58,3 +58,96 @@ def test_an_einsum_does_not_transpose_its_largest_operand():
     y = g.Einsum(g.input(1, 8, 20, 64), g.input(20, 50, 64), equation="bhqd,qkd->bhqk")
     assert_agrees(g, y)
     assert "(20, 64, 50)" not in tunebook.prepare(g.model(y)).script()
+
+
+@pytest.mark.parametrize("channels", [5, 13, 58])
+@pytest.mark.parametrize("side", [9, (3, 12)])
+def test_windows_over_channels_that_are_not_whole_vectors(channels, side):
+    g = Builder()
+    x = g.Conv(g.input(2, 4, "n", 7), g.weights(channels, 4, 1, 1))
+    filters = g.weights(channels, 1, 3, 3), g.weights(channels)
+    deep = g.Relu(g.Conv(x, *filters, group=channels, pads=[1] * 4, strides=[2, 1]))
+    pooled = g.MaxPool(x, kernel_shape=[2, 3], pads=[1] * 4)
+    assert_agrees(
+        g, deep, pooled, dims={"n": side}, at=[{}] if side == 9 else [{"n": 3}, {"n": 10}]
+    )
+
+
+def test_the_tail_of_a_line_is_a_vector_too():
+    g = Builder()
+    y = g.Div(g.input(40, 20), g.weights(20))
+    kernel, _ = only_kernel(g.model(y), TARGET, np.ones((40, 20), "float32"))
+    assert set(re.findall(r"vdiv\w+", assembly_of(kernel))) == {"vdivps"}
+
+
+def test_taps_that_meet_only_padding_are_left_out():
+    g = Builder()
+    image, clip = g.input(2, 32, 7, 9), g.input(1, 16, 1, 5, 5)
+    windows = [
+        {"dilations": [gap, gap], "pads": pads, "strides": [stride, stride]}
+        for gap, pads, stride in [
+            (8, [8] * 4, 1),
+            (12, [12] * 4, 1),
+            (4, [4] * 4, 1),
+            (5, [9, 2, 3, 11], 2),
+            (9, [14, 0, 9, 20], 3),
+        ]
+    ]
+    results = [g.Conv(image, g.weights(24, 32, 3, 3), **window) for window in windows]
+    results.append(g.Conv(clip, g.weights(8, 16, 3, 1, 1), pads=[1, 0, 0] * 2))
+    kernels = assert_agrees(g, results).signature.kernels
+    (widest,) = (kernel for kernel in kernels if "Conv1" in kernel.nodes and kernel.work["flops"])
+    assert widest.work["flops"] == 2 * (2 * 7 * 9) * 32 * 24
+
+
+@pytest.mark.filterwarnings("error:.*will be slow")
+def test_a_matmul_whose_columns_vary_has_a_register_tile():
+    g = Builder()
+    x, y = g.input(2, "m", "k"), g.input(2, "k", "n")
+    scores = g.Tanh(g.MatMul(g.input("m", 48), g.Transpose(g.input("n", 48))))
+    sizes = [(1, 1, 1), (7, 3, 5), (13, 20, 8), (5, 9, 17), (160, 33, 75)]
+    at = [dict(zip("mkn", own, strict=True)) for own in sizes]
+    assert_agrees(g, g.MatMul(x, y), scores, dims=dict.fromkeys("mkn", (1, 600)), at=at)
+
+
+@pytest.mark.parametrize("way", ["winograd 4 in one kernel", "winograd 2 in three kernels"])
+@pytest.mark.parametrize("side", [10, (4, 14)])
+def test_winograd_takes_videos_and_any_channels(way, side, monkeypatch):
+    monkeypatch.setattr("tunebook._kernels.winograd.carving.ask", lambda *_: way)
+    g = Builder()
+    image, clip = g.input(2, 26, "n", 7), g.input(2, 18, 5, "n", 6)
+    flat = g.Conv(image, g.weights(38, 26, 3, 3), g.weights(38), pads=[1] * 4)
+    gated = g.Add(g.Mul(flat, g.Sigmoid(flat)), g.input(2, 38, "n", 7))
+    deep = g.Conv(clip, g.weights(17, 18, 3, 3, 3), pads=[2, 1, 0, 1, 1, 2], strides=[2, 1, 1])
+    at = [{}] if side == 10 else [{"n": 4}, {"n": 13}]
+    names = kernel_names(assert_agrees(g, gated, g.Relu(deep), dims={"n": side}, at=at))
+    assert not any("conv3d" in name for name in names)
+    if "one" in way:
+        assert any("winograd" in name and "sigmoid" in name for name in names)
+
+
+def test_images_are_sampled_with_channels_last():
+    g = Builder()
+    image, count = g.input(2, 19, 9, 11), 5
+    corners = g.rng.uniform(-3, 8, (count, 2))
+    boxes = g.input(
+        count, 4, values=np.hstack([corners, corners + g.rng.uniform(1, 9, (count, 2))])
+    )
+    regions = image, boxes, g.indices(count, below=2)
+    cells = {"output_height": 3, "output_width": 2}
+    results = [g.RoiAlign(*regions, **cells), g.RoiAlign(*regions, sampling_ratio=2, **cells)]
+    results.append(g.GridSample(image, g.Mul(g.input(2, 4, 5, 2), 1.2)))
+    results.append(g.Resize(image, "", [1.0, 1.0, 4.0, 3.0], mode="linear"))
+    assert_agrees(g, results)
+
+
+def test_expanded_indices_are_never_written_out():
+    g = Builder()
+    x, order = (
+        g.input("n", 6, 3, 5),
+        g.input(4, 1, 1, 1, dtype="int64", values=[[[[n]]] for n in (3, 0, -1, 1)]),
+    )
+    places = g.Expand(order, [4, 6, 3, 5])
+    moved = g.ScatterElements(g.Mul(x, x), places, g.GatherElements(g.Neg(x), places))
+    compiled = assert_agrees(g, moved, dims={"n": (5, 9)}, at=[{"n": 5}, {"n": 8}])
+    assert not any("broadcast" in name for name in kernel_names(compiled))

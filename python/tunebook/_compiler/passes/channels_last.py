@@ -265,7 +265,9 @@ def _in_order(func: Any, operands: Sequence[int], order: Order) -> Any:
     """Return a kernel of one stage with its loops, its result and these operands reordered."""
     sch = tvm.s_tir.Schedule(func)
     (block,) = sch.get_child_blocks(sch.get_sblock(func.body.block.name_hint))
-    layout = tvm.tirx.IndexMap.from_func(lambda *at: [at[axis] for axis in order], ndim=len(order))
+    layout = tvm.tirx.IndexMap.from_func(
+        lambda *at: [at[axis] for axis in order], ndim=len(order), index_dtype="int64"
+    )
     reads = [region.source for region in sch.get(block).reads]
     slots = [("read", position(reads, func.params[place])) for place in operands]
     try:

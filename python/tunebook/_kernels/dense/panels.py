@@ -66,8 +66,10 @@ def _leads(shape: PanelShape, cpu: Cpu) -> bool:
         # Tiles are as fast, and stock TVM replays them well. The exception is a depthwise
         # convolution whose lines are not whole vectors.
         is_better = not shape.row_axes and shape.lanes != cpu.lanes(4)
+    elif shape.is_ragged and not shape.is_contraction:
+        return True
     else:
-        is_better = shape.is_packed or (shape.is_ragged and not shape.is_contraction)
+        is_better = shape.is_packed
     return is_better and not _is_thin(shape, cpu)
 
 

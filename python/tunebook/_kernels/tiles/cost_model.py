@@ -29,6 +29,8 @@ _SHUFFLED_PRODUCT = 3
 _STREAMS = 16
 # Cycles that a byte costs after prefetching has hidden what it can.
 _L2_BYTE, _FAR_BYTE = 0.0015, 0.03
+# With channels first, the cycles that an element costs if a job pads only a strip of each line.
+_STRIP_ELEMENT = 0.8
 # More unrolled vector operations than this cost compile time and gain nothing.
 _LARGEST_BODY = 160
 
@@ -255,9 +257,12 @@ class TileModel:
         return float(total * _ceil(jobs, cpu.cores) / jobs)
 
     def _window_memory(self, point: Point) -> float:
-        """Return the cycles that a window over an image with channels last waits for its input."""
+        """Return the cycles that a window waits for its input."""
         shape, cpu, anchor = self.shape, self.cpu, self.shape.anchor
         image = anchor.reads[0]
+        channels = shape.lanes * point["vectors"] * point["group"]
+        if shape.padding and None in image.plain[-1:] and channels < shape.columns:
+            return self._results * _STRIP_ELEMENT
         if not shape.around or image.plain[-1] != shape.vector or shape.chunked is None:
             return 0
         tap, line = anchor.reduced[0], image.strides.get(shape.chunked) or 1
@@ -265,7 +270,6 @@ class TileModel:
         total = self._results * stride**2 * self._item
         # A chunk reads the lines at its edges too, and short runs of channels defeat prefetching.
         overlap = 1 + max(0, anchor.size([tap]) - stride) / (point["chunk"] * stride)
-        channels = shape.lanes * point["vectors"] * point["group"]
         is_scattered = channels < shape.columns and total > cpu.l2_bytes // 2
         of_job = overlap * point["chunk"] * shape.rows * stride**2 * channels * self._item
         slowdown = (

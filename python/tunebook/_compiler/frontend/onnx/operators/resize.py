@@ -108,8 +108,13 @@ def _targets(
 
 def _blended(x: Tensor, tables: Mapping[int, tuple[Tensor, Tensor]]) -> Tensor:
     """Return weighted sums of entries. Each axis has places and weights, a row for each result."""
-    if math.prod(places.shape[1] for places, _ in tables.values()) > _MOST_UNROLLED_TAPS:
-        for axis, (places, weights) in tables.items():
+    first = min(tables, default=0)
+    # The last axis needs gathers, so it goes first, while the other axes are still short.
+    grows = len(tables) > 1 and x.graph.sizes.proves(
+        tables[first][0].shape[0] >= 3 * x.shape[first]
+    )
+    if grows or math.prod(places.shape[1] for places, _ in tables.values()) > _MOST_UNROLLED_TAPS:
+        for axis, (places, weights) in sorted(tables.items(), reverse=grows):
             if places.shape[1] <= _MOST_UNROLLED_TAPS:
                 x = _blended(x, {axis: (places, weights)})
                 continue

@@ -24,6 +24,7 @@ from tunebook._ir.statements import Variable, held, loop, loops, scalar, store, 
 _OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 # A place this many pixels out is beyond any image, and still fits an integer.
 _FAR = 2**40
+_MANY_CHANNELS = 8
 
 
 def _taps(
@@ -49,11 +50,14 @@ def _taps(
 def _sampled(x: Tensor, sources: Sequence[Tensor], *how: Any) -> Tensor:
     """Sample images at places, given as one tensor of batch by points for each spatial axis."""
     axes = [_taps(source, n, *how) for source, n in zip(sources, x.shape[2:], strict=True)]
+    # With channels last, a sample's places and weights serve a whole vector of neighbouring values.
+    is_last = x.graph.sizes.proves(x.shape[1] >= _MANY_CHANNELS)
+    pixels = arrays.move_axis(x, 1, -1) if is_last else x
 
     def element(image: Any, channel: Any, *point: Any) -> Any:
         def blend(places: list[Any]) -> Any:
             if len(places) == len(axes):
-                return x[image, channel, *places]
+                return pixels[image, *places, channel] if is_last else x[image, channel, *places]
             terms = [
                 weight[image, *point] * blend([*places, place[image, *point]])
                 for place, weight in axes[len(places)]
@@ -62,7 +66,12 @@ def _sampled(x: Tensor, sources: Sequence[Tensor], *how: Any) -> Tensor:
 
         return blend([])
 
-    return x.graph.compute([*x.shape[:2], *sources[0].shape[1:]], element, "sample")
+    (batch, channels), points = x.shape[:2], sources[0].shape[1:]
+    if not is_last:
+        return x.graph.compute([batch, channels, *points], element, "sample")
+    shape = [batch, *points, channels]
+    samples = x.graph.compute(shape, lambda n, *at: element(n, at[-1], *at[:-1]), "sample")
+    return arrays.move_axis(samples, -1, 1)
 
 
 @converts("GridSample")
