@@ -68,7 +68,8 @@ def test_windows_are_merged_and_rolled_back_as_in_a_swin_transformer(channels):
     assert_agrees(g, g.Reshape(image, [1, 576, channels]), tolerance=0)
 
 
-def test_a_long_signal_is_reflected_at_its_ends():
+@pytest.mark.parametrize("mode", ["reflect", "wrap"])
+def test_a_long_signal_is_padded_from_itself(mode):
     g = Builder()
     x = g.input(1, 12800, 32, values=lambda shape: np.arange(math.prod(shape)).reshape(shape))
-    assert_agrees(g, g.Pad(x, [6, 0], "", [1], mode="reflect"), tolerance=0)
+    assert_agrees(g, g.Pad(x, [6, 3], "", [1], mode=mode), tolerance=0)

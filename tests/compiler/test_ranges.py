@@ -139,6 +139,6 @@ def test_the_example_generates_what_the_reference_does():
 
 def test_a_heavy_kernel_with_no_register_tile_is_named():
     g = Builder()
-    model = g.model(g.MatMul(g.input(900, 700), g.input(700, "n")))
+    model = g.model(g.MatMul(g.input(90000, "n"), g.input("n", 3)))
     with pytest.warns(UserWarning, match="matmul has 100.0% of the work and will be slow: no axis"):
         tunebook.compile(model, dims={"n": (1, 99)}, check=False)

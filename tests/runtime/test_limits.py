@@ -51,7 +51,7 @@ def test_only_a_kernel_that_is_far_off_and_matters_is_named(time_s, limit_s, tot
 def test_compile_names_the_nodes_of_a_kernel_far_from_its_limit():
     g = Builder()
     # The C library takes hundreds of cycles for the remainder of such a quotient.
-    x = g.input(300, 1000, dtype="float64")
+    x = g.input(30, 1000, dtype="float64")
     y = g.Mod(g.Mul(x, g.constant(1e300, "float64")), g.constant(3.7, "float64"), fmod=1)
     with pytest.warns(UserWarning, match=r"takes \d+% of a run.*It computes .*Mod1"):
         tunebook.compile(g.model(y))

@@ -15,7 +15,7 @@ from tunebook._runtime.timing import timed
 from tunebook._units import duration, some
 
 # The virtual machine's own functions, which allocate memory and check shapes.
-_BUILTIN = "vm.builtin."
+_BUILTIN, _SHAPES = "vm.builtin.", "shape_func"
 # A kernel is worth a warning if it takes this many times its limit, and loses this much by that.
 _FAR, _LOST_SHARE, _LOST_S = 6, 0.15, 1e-3
 _NODES_SHOWN = 3
@@ -63,7 +63,7 @@ def profile_of(
     known = {function: kernel for kernel in signature.kernels for function in kernel.functions}
 
     def name_of(function: str) -> str:
-        if function.startswith(_BUILTIN) or function == WEIGHT_FUNCTION:
+        if function.startswith((_BUILTIN, WEIGHT_FUNCTION, _SHAPES)):
             return _BUILTIN
         return known[function].name if function in known else function
 

@@ -1,15 +1,13 @@
 """Gives kernels 32-bit loops where that is safe, since TVM can peel only those."""
 
-import contextlib
 import math
 
 import tvm
-from tvm import relax, s_tir, tirx
+from tvm import s_tir, tirx
 from tvm.target import Target
 
 from tunebook._ir.analysis import constant, describe, find
 from tunebook._kernels.kind import settings_of
-from tunebook._tvm.messages import TVM_ERRORS
 
 _LIMIT = 2**30
 
@@ -19,11 +17,7 @@ def narrow_indices(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
     for var, func in mod.functions_items():
         if isinstance(func, tirx.PrimFunc) and not settings_of(func) and _fits_32_bits(func):
             alone = tvm.IRModule({"main": func})
-            narrow = tirx.transform.ForceNarrowIndexToInt32()(alone)["main"]
-            # TVM's own arithmetic on a large modulus can overflow when it looks for a reshape.
-            with contextlib.suppress(*TVM_ERRORS):
-                relax.analysis.has_reshape_pattern(narrow)
-                mod[var] = narrow
+            mod[var] = tirx.transform.ForceNarrowIndexToInt32()(alone)["main"]
     return mod
 
 

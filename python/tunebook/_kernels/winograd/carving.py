@@ -90,7 +90,10 @@ class _Convolution:
         if op_name(call) not in ("nn.conv2d", "nn.conv3d") or not is_packable(call):
             return None
         weights, groups = values_of(call.args[1]), int(call.attrs.groups)
-        window, lanes = Window.of(call, weights), around.cpu.block_lanes(-(-len(weights) // 16) * 16)
+        window, lanes = (
+            Window.of(call, weights),
+            around.cpu.block_lanes(-(-len(weights) // 16) * 16),
+        )
         if window is None or is_depthwise(weights, groups):
             return None
         form = [[*own[-2:]] for own in (window.sizes, window.strides, window.dilation)]

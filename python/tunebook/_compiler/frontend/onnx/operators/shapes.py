@@ -167,16 +167,27 @@ def slice_of(node: Node, x: Tensor, *settings: Tensor | None) -> Tensor:
     return x
 
 
-def reflected(place: Any, length: Size) -> Any:
+def _reflected(place: Any, length: Any, is_near: bool) -> Any:
     """Mirror an index at the first and the last entry, as often as it takes."""
-    last = as_expr(length - 1)
-    return last - tirx.abs(tirx.floormod(place, tirx.max(2 * last, as_expr(1))) - last)
+    last = length - 1
+    turn = tirx.max(place, -place) if is_near else tirx.floormod(place, tirx.max(2 * last, 1))
+    return tirx.min(turn, 2 * last - turn)
 
 
-_BORDERS: dict[str, Callable[[Any, Any], Any]] = {
-    "edge": lambda place, length: tirx.max(tirx.min(place, as_expr(length - 1)), as_expr(0)),
-    "reflect": reflected,
-    "wrap": lambda place, length: tirx.floormod(place, as_expr(length)),
+def _wrapped(place: Any, length: Any, is_near: bool) -> Any:
+    if not is_near:
+        return tirx.floormod(place, length)
+    return tirx.Select(
+        place < 0, place + length, tirx.Select(place < length, place, place - length)
+    )
+
+
+#: Each is told whether the border is narrower than the tensor. It then takes no remainder, which is
+#: slow, and on which TVM's simplifier overflows if the tensor is long.
+_BORDERS: dict[str, Callable[[Any, Any, bool], Any]] = {
+    "edge": lambda place, length, _: tirx.max(tirx.min(place, length - 1), as_expr(0)),
+    "reflect": _reflected,
+    "wrap": _wrapped,
 }
 
 
@@ -214,7 +225,8 @@ def pad(
     def element(*index: Any) -> Any:
         source = list(index)
         for axis in padded:
-            source[axis] = border(index[axis] - widths[axis][0], x.shape[axis])
+            is_near = all(graph.sizes.proves(width < x.shape[axis]) for width in widths[axis])
+            source[axis] = border(index[axis] - widths[axis][0], as_expr(x.shape[axis]), is_near)
         return x[tuple(source)]
 
     shape = [size + before + after for size, (before, after) in zip(x.shape, widths, strict=True)]
