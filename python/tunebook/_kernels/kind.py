@@ -34,6 +34,8 @@ class Kind(Sketch):
 
     #: Whether ``carve`` must see the graph before convolutions change its layouts.
     carves_early: ClassVar[bool] = False
+    #: Whether ``match`` also reads kernels that have no stages, such as those with an argmin.
+    takes_any_blocks: ClassVar[bool] = False
 
     @staticmethod
     def carve(mod: tvm.IRModule, target: Target) -> tvm.IRModule:

@@ -11,6 +11,8 @@ from tunebook._ir.statements import writing
 from tunebook._kernels.attention.attention import Attention
 from tunebook._kernels.dense.panels import Panels
 from tunebook._kernels.formats.table import FLOAT32, format_of
+from tunebook._kernels.fused.pairs import Pairs
+from tunebook._kernels.fused.stencils import Stencils
 from tunebook._kernels.kind import POINT, Kind, settings_of
 from tunebook._kernels.recurrent.recurrent import Recurrent
 from tunebook._kernels.rounding.rounding import Rounding
@@ -31,6 +33,8 @@ KINDS: tuple[type[Kind], ...] = (
     Transpose,
     Tiles,
     Panels,
+    Pairs,
+    Stencils,
     Lines,
     Rows,
 )
@@ -41,7 +45,8 @@ def sketches(mod: tvm.IRModule, stages: list[Stage] | None, target: Target) -> l
     func, cpu = mod["main"], cpu_of(target)
     if name := settings_of(func).get("kind"):
         return [*_BY_NAME[name].match(func, stages or [], cpu)] if name in _BY_NAME else []
-    return [sketch for kind in KINDS if stages for sketch in kind.match(func, stages, cpu)]
+    kinds = (kind for kind in KINDS if stages or kind.takes_any_blocks)
+    return [sketch for kind in kinds for sketch in kind.match(func, stages or [], cpu)]
 
 
 def format_name(func: tirx.PrimFunc, cpu: Cpu) -> str:

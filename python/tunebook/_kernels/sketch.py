@@ -3,13 +3,14 @@
 import abc
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tvm
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
-from tunebook._ir.analysis import constant
+from tunebook._ir.analysis import Stage, constant
 from tunebook._kernels import knob_names
 from tunebook._records.old_tiles import Extents, Tiling
 
@@ -43,6 +44,8 @@ class Sketch(abc.ABC):
     shortcoming = ""
     #: A rough cost of its best guess, to compare it with other sketches of the same kernel.
     cycles = math.inf
+    #: It is used up after this many points in a row that repeat earlier programs.
+    most_repeats = 40
 
     @abc.abstractmethod
     def guesses(self) -> list[Point]:
@@ -121,6 +124,16 @@ class Sketch(abc.ABC):
         # Not on the root: after an annotation there, TVM's later steps alter the caller's module.
         knob_names.label(sch, blocks[0] if blocks else root, self.name, self.knobs)
         return sch, blocks, sampled
+
+
+def with_distinct_operands(stage: Stage) -> Stage:
+    """Count an element once that a reduction loads again, as ``(q - p) * (q - p)`` does."""
+    if not stage.reduced or len(stage.reads) <= 2:
+        return stage
+    reads = stage.reads
+    # Only plain indices show that two loads are of the same element.
+    distinct = (r for n, r in enumerate(reads) if None in r.plain or r not in reads[:n])
+    return replace(stage, reads=tuple(distinct))
 
 
 def divisors(n: int) -> list[int]:

@@ -3,12 +3,21 @@
 from collections.abc import Callable, Sequence
 
 from tunebook._ir.analysis import Stage
+from tunebook._kernels.register_tile import tiled_reduction
+from tunebook._kernels.sketch import with_distinct_operands
 
 
 def untiled(stages: list[Stage]) -> str:
     """Say what is lost if these stages get no register tile, as a matmul or a convolution needs."""
-    is_needed = any(stage.is_contraction for stage in stages)
-    return "no axis of its result suits whole vectors, so it has no register tile" * is_needed
+    needy = [with_distinct_operands(stage) for stage in stages if stage.is_contraction]
+    if not needy:
+        return ""
+    cause = "no axis of its result suits whole vectors"
+    if (operands := len(max(needy, key=Stage.size).reads)) > 2:
+        cause = f"its reduction has {operands} operands"
+    elif tiled_reduction(stages) is None and sum(bool(stage.reduced) for stage in stages) > 1:
+        cause = "it has several large reductions"
+    return f"{cause}, so it has no register tile"
 
 
 def is_worth_inlining(stage: Stage, stages: list[Stage]) -> bool:

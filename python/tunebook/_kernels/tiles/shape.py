@@ -5,7 +5,7 @@ from functools import cached_property
 
 from tunebook._ir.analysis import Access, Stage, heaviest_reduction
 from tunebook._kernels.register_tile import tiled_reduction
-from tunebook._kernels.sketch import divisors
+from tunebook._kernels.sketch import divisors, with_distinct_operands
 from tunebook._tvm.processor import Cpu
 
 #: The most steps of a reduction that are ever unrolled.
@@ -103,6 +103,7 @@ def main_operation(stages: list[Stage] | None) -> tuple[object, list[int]] | Non
 
 def tile_shapes(stages: list[Stage], cpu: Cpu) -> list[TileShape]:
     """Return a shape for each axis that could be the vector."""
+    stages = [with_distinct_operands(stage) for stage in stages]
     anchor = tiled_reduction(stages)
     if anchor is None or None in anchor.extents or not 1 <= len(anchor.reads) <= 2:
         return []
