@@ -3,8 +3,8 @@
 import random
 
 import numpy as np
-import own_kernels
 import pytest
+import science_kernels
 import tvm
 from tvm import te, tirx, topi
 from tvm_support import HOST, on_two_threads, stock_database
@@ -40,7 +40,9 @@ def run(func, arrays):
     return [tensor.numpy() for tensor in tensors]
 
 
-@pytest.mark.parametrize("make", own_kernels.PAIRS + own_kernels.STENCILS, ids=lambda f: f.__name__)
+@pytest.mark.parametrize(
+    "make", science_kernels.PAIRS + science_kernels.STENCILS, ids=lambda f: f.__name__
+)
 def test_the_default_and_any_point_agree_with_the_plain_loops(make):
     (mod, sketch), rng = kernel(make), random.Random(make.__name__)
     draws = ({knob: rng.choice(own) for knob, own in sketch.knobs.items()} for _ in range(999))
@@ -50,7 +52,9 @@ def test_the_default_and_any_point_agree_with_the_plain_loops(make):
         assert not any(data.mismatch(at, results[at]) for at in data.expected), point
 
 
-@pytest.mark.parametrize("make", [own_kernels.paths, own_kernels.nearest_3d, own_kernels.opening])
+@pytest.mark.parametrize(
+    "make", [science_kernels.paths, science_kernels.nearest_3d, science_kernels.opening]
+)
 @pytest.mark.parametrize("values", [[np.nan], [np.inf], [np.inf, -np.inf], [3e38, -3e38]], ids=str)
 def test_minima_pass_nan_on_as_the_plain_loops_do(make, values):
     (mod, sketch), rng = kernel(make, 400), np.random.default_rng(0)
@@ -62,7 +66,7 @@ def test_minima_pass_nan_on_as_the_plain_loops_do(make, values):
         mod,
         sketch,
         sketch.guesses()[0] | {"columns": 64}
-        if make is own_kernels.opening
+        if make is science_kernels.opening
         else sketch.guesses()[0],
     )
 
@@ -71,7 +75,7 @@ def test_minima_pass_nan_on_as_the_plain_loops_do(make, values):
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-7)
 
 
-@pytest.mark.parametrize("make", own_kernels.PAIRS[2:], ids=lambda f: f.__name__)
+@pytest.mark.parametrize("make", science_kernels.PAIRS[2:], ids=lambda f: f.__name__)
 def test_by_default_no_tensor_has_an_element_for_each_pair(make):
     mod, sketch = kernel(make, 1024)
     assert own_sketches(mod, HOST)[0].name == "pairs"
@@ -80,7 +84,7 @@ def test_by_default_no_tensor_has_an_element_for_each_pair(make):
 
 
 def test_a_stage_is_computed_no_later_than_its_consumer():
-    _, sketch = kernel(own_kernels.heat_3d)
+    _, sketch = kernel(science_kernels.heat_3d)
 
     def settled(*places):
         point = sketch.settled(sketch.guesses()[0] | {"stage0": places[0], "stage1": places[1]})
@@ -92,7 +96,7 @@ def test_a_stage_is_computed_no_later_than_its_consumer():
 
 
 def test_an_operand_that_is_loaded_twice_counts_once():
-    mod, _ = kernel(own_kernels.distances, 256)
+    mod, _ = kernel(science_kernels.distances, 256)
     assert own_sketches(mod, HOST)[0].has_tiles
 
     a, b, k = te.placeholder((64, 64)), te.placeholder((64, 64)), te.reduce_axis((0, 64))
@@ -109,7 +113,9 @@ def test_the_layers_of_networks_keep_their_own_sketches():
 
 
 @pytest.mark.usefixtures("shared_forkserver")
-@pytest.mark.parametrize("make", [own_kernels.closest, own_kernels.energy, own_kernels.clamped])
+@pytest.mark.parametrize(
+    "make", [science_kernels.closest, science_kernels.energy, science_kernels.clamped]
+)
 def test_records_serve_compile_and_are_right_in_stock_tvm(make, tmp_path):
     mod, _ = kernel(make)
     data = reference.make(mod)

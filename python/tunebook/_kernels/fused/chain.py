@@ -120,12 +120,12 @@ def _edge(user: Definition, producer: int | None, loads: list[Expr]) -> Edge:
     analyzer, reaches, halos = analyzer_for(user.ranges), [], set()
     for number, (dim, axis) in enumerate(zip(dims, axes, strict=True)):
         indices, var, size = [x.indices[dim] for x in loads], user.axes[axis], user.shape[axis]
-        here, there = (
+        here, near, far = (
             [bounds(analyzer, substituted(i, {var: tirx.const(n, var.ty.dtype)})) for i in indices]
-            for n in (size // 2, size // 2 + 1)
+            for n in (size // 2, size // 2 + 1, size // 2 + size // 8)
         )
-        scale = there[0][0] - here[0][0]
-        if scale < 1:
+        scale = near[0][0] - here[0][0]
+        if scale < 1 or far[0][0] - here[0][0] != scale * (size // 8):
             continue
         if scale <= max(high for _, high in here) - min(low for low, _ in here) <= size // 2:
             halos.add(number - len(dims))

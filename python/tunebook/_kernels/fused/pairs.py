@@ -38,8 +38,8 @@ class Pairs(Kind):
     name = family = "pairs"
     takes_any_blocks = True
 
-    def __init__(self, cpu: Cpu, factored: int | None, *, leads: bool, has_tile: bool) -> None:
-        self._registers, self._factored, self._has_tile = cpu.registers, factored, has_tile
+    def __init__(self, cpu: Cpu, totals: list[int], *, leads: bool, has_tile: bool) -> None:
+        self._registers, self._totals, self._has_tile = cpu.registers, totals, has_tile
         self.leads = leads
         self.knobs = {
             "rows": [1, 2, 3, 4, 5, 6, 8, 12],
@@ -62,24 +62,31 @@ class Pairs(Kind):
         if heaviest.work < _LEAST_REUSE * largest:
             return []
         totals = [n for n, own in enumerate(definitions) if _is_total(own, largest)]
-        factored = totals[0] if totals else None
-        if factored is not None:
+        if totals:
             sch = Schedule(func)
-            _factor(sch, sch.get_child_blocks(sch.get_sblock(func.body.block.name_hint))[factored])
+            try:
+                _factor(
+                    sch, sch.get_child_blocks(sch.get_sblock(func.body.block.name_hint)), totals
+                )
+            except tvm.s_tir.ScheduleError:
+                return []
             definitions = read_definitions(sch.mod["main"])
-        fused = fused_stages(definitions)
-        if any(max(own.shape, default=1) <= SHORT and own.work > largest for own in definitions):
+        if not definitions or any(_is_short(own) and own.work > largest for own in definitions):
             return []  # it has no axis for the lanes
-        spares_memory = any(math.prod(own.shape) >= _LEAST_REUSE * largest for own in fused)
+        fused = fused_stages(definitions)
+        results = [own for own in definitions if own not in fused]
+        kept = max(math.prod(own.shape) for own in results)
+        kept = max(kept, min(math.prod(own.shape) for own in definitions if own.steps))
+        spared = [own for own in fused if math.prod(own.shape) >= _LEAST_REUSE * kept]
+        is_nested = any(own.steps for own in spared)
+        spares_memory = is_nested or any(own.work >= _LEAST_REUSE * largest for own in spared)
         if not spares_memory and _is_layer(heaviest):
             return []
-        results = [own for own in definitions if own not in fused]
         is_matrix = any(sum(size > SHORT for size in own.shape) > 1 for own in results)
-        is_nested = any(own.steps and math.prod(own.shape) > largest for own in fused)
         # The tiles sketch is as good for a matrix of sums with two operands.
         is_sum = len(heaviest.loads) <= 2 and not count_extremes(heaviest.updates)
         leads = spares_memory or not (is_matrix and is_sum)
-        sketch = cls(cpu, factored, leads=leads, has_tile=is_matrix or is_nested)
+        sketch = cls(cpu, totals, leads=leads, has_tile=is_matrix or is_nested)
         if has_extreme_of_sums(heaviest.updates):
             sketch.knobs["fma"] = [0, 1]
         return [sketch]
@@ -101,8 +108,7 @@ class Pairs(Kind):
 
     def apply(self, mod: tvm.IRModule, target: Target, point: Point) -> Schedule:
         sch, blocks, _ = self._begin(mod, point)
-        if self._factored is not None:
-            _factor(sch, blocks[self._factored])
+        _factor(sch, blocks, self._totals)
         self._note(sch, blocks, point)
         spread_for_stock(sch, 4)
         return sch
@@ -147,10 +153,12 @@ def _is_layer(reduction: Definition) -> bool:
     total = reduction.updates[0]
     term = total.b if isinstance(total, tirx.Add) else None
     term = term.value if isinstance(term, tirx.Cast) else term
-    is_product = isinstance(term, tirx.Mul) and (is_load(term.a) or is_load(term.b))
-    has_calls = bool(find(reduction.updates, (tvm.ir.Call, tirx.Div)))
-    is_matrix = sum(size > SHORT for size in reduction.shape) > 1
-    return is_product and is_matrix and not has_calls
+    if not isinstance(term, tirx.Mul) or find(reduction.updates, (tvm.ir.Call, tirx.Div)):
+        return False
+    # One factor of a layer may be a formula that decodes weights, but a force looks the same.
+    is_vector = len(reduction.shape) <= 2 and sum(size > SHORT for size in reduction.shape) < 2
+    loads = is_load(term.a) + is_load(term.b)
+    return loads == 2 or (loads == 1 and not is_vector)
 
 
 def _is_total(own: Definition, largest: int) -> bool:
@@ -159,10 +167,15 @@ def _is_total(own: Definition, largest: int) -> bool:
     is_plain = isinstance(total, tirx.Add | tirx.Min | tirx.Max) and len(own.buffers) == 1
     is_plain = is_plain and own.is_own(total.a)
     is_over_pairs = len(spans) > 1 and len(spans[0]) > SHORT and own.work > largest
-    return is_plain and is_over_pairs and max(own.shape, default=1) <= SHORT
+    return is_plain and is_over_pairs and _is_short(own)
 
 
-def _factor(sch: Schedule, block: Any) -> None:
-    """Give a total a partial result for each index of its first reduction, and so for each lane."""
-    kinds = [axis.iter_type for axis in sch.get(block).iter_vars]
-    sch.rfactor(sch.get_loops(block)[kinds.index(tirx.IterVar.CommReduce)], 0)
+def _is_short(own: Definition) -> bool:
+    return max(own.shape, default=1) <= SHORT
+
+
+def _factor(sch: Schedule, blocks: Sequence[Any], totals: Sequence[int]) -> None:
+    """Give each total a partial result for each index of its first reduction, and so each lane."""
+    for block in (blocks[number] for number in totals):
+        kinds = [axis.iter_type for axis in sch.get(block).iter_vars]
+        sch.rfactor(sch.get_loops(block)[kinds.index(tirx.IterVar.CommReduce)], 0)

@@ -51,7 +51,7 @@ class Stencils(Kind):
         self.knobs = {"columns": _sizes(64, min(columns, 2**15))}
         if outer:
             self.knobs["rows"] = _sizes(4, min(max(outer), 512))
-        if len(halos_of(chain) - {-1}) > 1:
+        if outer and len(halos_of(chain) - {-1}) > 1:
             self.knobs["lines"] = _sizes(4, min(outer[-1], 256))
         self.knobs |= {"vectors": [1, 2, 4, 8], "prefetch": [0, 1], "parallel": [0, 1]}
         places = [INLINE, LINE, TILE, WHOLE] if outer else [INLINE, TILE, WHOLE]
