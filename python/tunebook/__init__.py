@@ -24,12 +24,14 @@ if TYPE_CHECKING:
     from tunebook._records.rewriting import distill, merge, split
     from tunebook._report.comparing import diff
     from tunebook._runtime.model import load
+    from tunebook._schedules.knobs import Knobs
     from tunebook._tuning.results import KernelResult, TuneResult
 
 # Names load on first use: TVM takes seconds to import, and a log command must start at once.
 _HOMES: dict[str, str] = {
     "ApplyHistoryBest": "tunebook._dispatch.apply_history_best",
     "KernelResult": "tunebook._tuning.results",
+    "Knobs": "tunebook._schedules.knobs",
     "TuneResult": "tunebook._tuning.results",
     "compile": "tunebook._api.compile",
     "load": "tunebook._runtime.model",
@@ -55,6 +57,7 @@ _HOMES: dict[str, str] = {
 __all__ = [
     "ApplyHistoryBest",
     "KernelResult",
+    "Knobs",
     "Record",
     "RecordError",
     "Records",

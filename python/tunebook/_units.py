@@ -26,3 +26,7 @@ def counted(count: int, noun: str) -> str:
 def some(names: Sequence[str], shown: int) -> str:
     more = len(names) - shown
     return ", ".join(names[:shown]) + (f" and {more} more" if more > 0 else "")
+
+
+def knobs_text(knobs: dict[str, object]) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in knobs.items())

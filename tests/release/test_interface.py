@@ -23,7 +23,15 @@ from tunebook._cli import main
 
 PINNED = Path(__file__).with_name("interface.txt")
 STORED = Path(__file__).parent / "stored/0.1/db"
-NEVER_BUILT_BY_USERS = {"Found", "KernelResult", "RankModel", "Record", "Records", "TuneResult"}
+NEVER_BUILT_BY_USERS = {
+    "Found",
+    "KernelResult",
+    "Knobs",
+    "RankModel",
+    "Record",
+    "Records",
+    "TuneResult",
+}
 PROGRAM = Path(sys.executable).with_name("tunebook")
 
 

@@ -140,7 +140,7 @@ def run_command(line, servers):
 def test_the_examples_of_a_page_run_in_order(
     page, belongings, tmp_path, monkeypatch, capsys, request
 ):
-    if page.name in STEADY:
+    if page.name in STEADY | {"templates.md"}:
         request.getfixturevalue("shared_forkserver")
     monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "work"))
     names = {}
@@ -182,8 +182,10 @@ def test_the_demo_compiles_checks_tunes_and_calls_a_model(tmp_path, capsys):
         ("own_pipeline.py", ["db", "2"], "matches NumPy"),
         ("mine_logs.py", ["logs"], "matmul"),
         ("tune_function.py", [], "block"),
+        ("own_template.py", ["runs", "2", "1"], "matches NumPy"),
     ],
 )
+@pytest.mark.usefixtures("shared_forkserver")
 def test_the_example_scripts_run(
     belongings, tmp_path, monkeypatch, capsys, script, arguments, expected
 ):

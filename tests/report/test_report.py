@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import tunebook
 from tunebook._cli import main
 from tunebook._records import notes as notes_file
+from tunebook._records.database import Database, Trial
 from tunebook._records.loading import load
 from tunebook._records.sources import find_sources
 from tunebook._report import summary
@@ -259,3 +260,33 @@ def test_diff_gives_each_verdict_and_can_fail_a_job(tmp_path):
     assert "across two targets" in tunebook.diff(a, b).warnings[0]
     b.write_text(ansor("other", 1))
     assert status(a, b, "--check") == 1
+
+
+def searched(folder, tuner, seed, costs_s, elapsed_s):
+    """Write a database in which one tuner has found these times for the stored kernel."""
+    workload = (STORED / "database_workload.json").read_text().splitlines()[0]
+    database = Database(folder)
+    database.add_workload(workload, lambda line: True)
+    for number, (cost_s, when) in enumerate(zip(costs_s, elapsed_s, strict=True)):
+        noted = notes_file.TrialNotes(tuner=tuner, seed=seed, elapsed_s=when)
+        trace = [[["GetSBlock", [], [str(number), "main"], ["b0"]]], []]
+        database.append(0, Trial(trace, (cost_s,) if cost_s else (), {"kind": "llvm"}, [], noted))
+
+
+def test_seeds_of_a_tuner_share_a_band_and_other_runs_are_named_by_their_database(tmp_path):
+    searched(tmp_path / "a0", "auto", 0, [8.0, 4.0, 6.0], [1, 2, 3])
+    searched(tmp_path / "a1", "auto", 1, [9.0, None, 1.0], [1, 2, 3])
+    searched(tmp_path / "a2", "auto", 2, [7.0, 5.0], [1, 2])
+    searched(tmp_path / "first", HOSTILE, 0, [9.0, 3.0, 2.0], [5, 10, 4])  # it was resumed
+    searched(tmp_path / "second", HOSTILE, 0, [9.0, 8.0], [1, 2])
+
+    ((comparison,),) = (section.comparisons for section in summary_of(tmp_path).sections)
+    first, auto, second = comparison.contenders
+    assert (auto.name, auto.runs, auto.trials) == ("auto", 3, 3)
+    assert auto.by_trial == auto.by_time == [(1, 7, 8, 9), (2, 4, 5, 9), (3, 1, 4, 5)]
+    assert [(seconds, best) for seconds, _, best, _ in first.by_time] == [(5, 9), (10, 3), (14, 2)]
+    assert second.name.startswith(str(tmp_path / "second"))
+    page = page_of(tmp_path, tmp_path)
+    assert "5 searches of" in page.text
+    assert "script" not in page.tags
+    assert (tmp_path / "report.html").read_text().count('class="band"') == 2

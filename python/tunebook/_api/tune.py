@@ -17,11 +17,13 @@ from tunebook._records.sources import as_paths
 from tunebook._tuning.results import TuneResult
 from tunebook._tuning.settings import Settings
 from tunebook._versions import require_compatible_tvm
-from tunebook.search import RankModel, Scheduler
+from tunebook.search import RankModel, Scheduler, Tuner
 
 if TYPE_CHECKING:
     from tunebook._check.samples import GivenInputs
     from tunebook._tuning.graph_search import Narrowing
+
+Space = Callable[..., Any]
 
 
 def tune(
@@ -31,7 +33,8 @@ def tune(
     sources: Iterable[str | os.PathLike[str]] = (),
     time_s: float | None = None,
     trials: int | None = None,
-    tuner: str = "auto",
+    space: Space | Sequence[Space] | None = None,
+    tuner: str | type[Tuner] = "auto",
     tuner_options: Mapping[str, Any] | None = None,
     rank_model: RankModel | str | os.PathLike[str] | None = None,
     early_stopping: int | None = None,
@@ -67,6 +70,10 @@ def tune(
     that the tracker at ``rpc`` has under ``key``, and built here or on ``executor``. ``progress``
     is called with the result so far, and may raise ``StopIteration`` to end the search.
 
+    ``space`` is a function ``(sch)`` or ``(sch, knobs)`` that schedules a kernel, or a list of
+    them. Its samples and its ``Knobs`` are then searched, in place of tunebook's own sketches.
+    ``tuner`` is a name, or a subclass of ``search.Tuner``.
+
     A dimension that ``dims`` or ``shapes`` gives a range is tuned at the ``sizes`` given for it, or
     else at two sizes inside the range.
 
@@ -80,7 +87,11 @@ def tune(
             scheduler = Scheduler(scheduler)
         except ValueError as error:
             raise TunebookError(str(error)) from None
+    spaces: Any = space if isinstance(space, list | tuple) else [] if space is None else [space]
+    if space is not None and not spaces:
+        raise TunebookError("the list of spaces is empty")
     settings = Settings(
+        space=spaces,
         db=db,
         sources=as_paths(sources),
         time_s=time_s,

@@ -11,7 +11,7 @@ from tunebook._cli import log_output, options
 from tunebook._cli.log_output import print_written, reading, warn_of_damage
 from tunebook._cli.output import json_option, plain, print_json, print_table, warn
 from tunebook._errors import TunebookError
-from tunebook._units import counted, duration
+from tunebook._units import counted, duration, knobs_text
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 Paths = tuple[str, ...]
@@ -108,11 +108,16 @@ def best(
         hidden = ("text", "failure")
         print_json([{k: v for k, v in vars(hit).items() if k not in hidden} for hit in hits])
     elif hits:
+        width = 6 if any(hit.knobs for hit in hits) else 5
         rows = [
-            (duration(h.cost_s), f"{h.factor:g}", f"{h.file}:{h.line}", h.workload, h.target)
+            (
+                *(duration(h.cost_s), f"{h.factor:g}", f"{h.file}:{h.line}", h.workload, h.target),
+                knobs_text(h.knobs or {}),
+            )[:width]
             for h in hits
         ]
-        print_table(["cost", "factor", "record", "workload", "target"], rows, ">><<<")
+        header = ["cost", "factor", "record", "workload", "target", "knobs"]
+        print_table(header[:width], rows, ">><<<<"[:width])
     else:
         click.echo("No successful record matches. `tunebook stats` lists what the logs hold.")
 

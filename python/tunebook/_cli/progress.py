@@ -17,7 +17,7 @@ from tunebook._cli import precision
 from tunebook._cli.output import plain, print_table
 from tunebook._records.notes import ModelTimes
 from tunebook._tuning.results import NOT_REACHED, KernelResult, TuneResult
-from tunebook._units import duration
+from tunebook._units import duration, knobs_text
 
 _HEADER, _ALIGN = ("kernel", "calls", "trials", "best", "GFLOP/s", "share"), "<>>>>>"
 _LINE_EVERY_S, _FRAME_EVERY_S = 5.0, 0.2
@@ -133,12 +133,14 @@ def _gain(model: ModelTimes, *, is_alone: bool) -> str:
     )
 
 
-def print_summary(result: TuneResult) -> None:
+def print_summary(result: TuneResult, *, has_space: bool = False) -> None:
     print_table(_HEADER, _rows(result), _ALIGN)
     click.echo()
     for kernel in result.kernels:
         if kernel.note and kernel.note != NOT_REACHED:
             click.echo(plain(f"{kernel.name}: {kernel.note}"))
+        if has_space and kernel.knobs:
+            click.echo(plain(f"{kernel.name}: {knobs_text(kernel.knobs)}"))
         if kernel.rank is not None:
             click.echo(
                 plain(f"{kernel.name}: the best was at rank {kernel.rank} of the model's order")
@@ -165,3 +167,5 @@ def print_summary(result: TuneResult) -> None:
         before = sum(kernel.weight * (kernel.default_s or 0) for kernel in compared)
         after = sum(map(_time, compared))
         click.echo(f"The kernels take {duration(after)}, against {duration(before)} by default.")
+    if has_space:
+        click.echo("The default here is the point that your space starts from.")

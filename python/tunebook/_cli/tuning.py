@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tunebook._cli import options
+from tunebook._cli.functions import functions
 from tunebook._cli.output import json_option, live_warnings, plain, print_json, print_table, warn
 from tunebook._units import counted, duration
 
@@ -42,6 +43,13 @@ def _scheduler(chosen: dict[str, Any]) -> "Scheduler":
     type=options.POSITIVE,
     metavar="N",
     help="Trials with no gain to end a kernel.",
+)
+@click.option(
+    "--space",
+    multiple=True,
+    callback=functions,
+    metavar="FILE.py:NAME",
+    help="Search this template of your own, and nothing else. The file is run.",
 )
 @click.option("--tuner", default="auto", type=click.Choice(TUNERS), help="[default: auto]")
 @click.option(
@@ -109,7 +117,7 @@ def tune(models: tuple[str, ...], rank_model: str | None, as_json: bool, **chose
     if as_json:
         print_json({"trials": result.trials, "failed": result.failed, **dataclasses.asdict(result)})
     else:
-        print_summary(result)
+        print_summary(result, has_space=bool(settings.space))
     if is_interrupted:
         raise click.ClickException(
             f"interrupted. The trials are kept in {settings.db}; run this again to go on."

@@ -17,6 +17,7 @@ from tunebook._dispatch.rule import Rule
 from tunebook._dispatch.transfer import Borrower, Loan
 from tunebook._records.database import Trial
 from tunebook._records.sources import PathLike, as_paths
+from tunebook._schedules.given import is_given
 
 _log = logging.getLogger(__name__)
 
@@ -61,6 +62,8 @@ class Dispatch:
 
     def answer(self, mod: tvm.IRModule, target: Target) -> Answer | str:
         """Return the kernel's schedule, or else why there is none."""
+        if is_given(mod):
+            return "it keeps the loops of the Schedule that was given"
         if exact := self._exact(mod, target):
             return exact
         if not Kernel("", mod).is_tunable:

@@ -44,6 +44,8 @@ class Sketch(abc.ABC):
     shortcoming = ""
     #: A rough cost of its best guess, to compare it with other sketches of the same kernel.
     cycles = math.inf
+    #: Whether its guesses rest on what is known of the hardware, so that a search should stay near.
+    has_good_guesses = True
     #: It is used up after this many points in a row that repeat earlier programs.
     most_repeats = 40
 

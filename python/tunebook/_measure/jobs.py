@@ -9,6 +9,7 @@ from tunebook._runtime.limits import Rates
 
 if TYPE_CHECKING:
     from tunebook._kernels.sketch import Point, Sketch
+    from tunebook._schedules.templates import Template
 
 #: A job reports this just before its first call of a kernel.
 FIRST_CALL = "first call"
@@ -136,6 +137,33 @@ class Build:
 
 
 @dataclass(frozen=True)
+class Probe:
+    """Run a user's template at a point, report each knob that it declares, and build nothing."""
+
+    subject: Subject
+    template: "Template"
+    #: Which of the schedules that it returns is wanted.
+    branch: int
+    point: "Point"
+
+
+@dataclass(frozen=True)
+class Probed:
+    """The result of a probe: the knobs' values, the count of schedules, and the program's hash."""
+
+    knobs: "Point"
+    branches: int
+    program: str
+
+
+@dataclass(frozen=True)
+class Traceback:
+    """Sent by a probe whose template has raised."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class PackedBuild:
     """The tuner's ``Build``, pickled, which a cluster's worker passes on without loading TVM."""
 
@@ -159,6 +187,8 @@ class Scheduled:
     trace: Any
     args_info: Any
     program: str
+    #: The values that a template really took, if they are not just the point's.
+    knobs: "Point | None" = None
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 from typing import Any
 
@@ -16,6 +17,7 @@ from tunebook._measure.jobs import (
     MakeReference,
     Outcome,
     PrepareModel,
+    Probe,
     Race,
     RaceInModel,
     Timing,
@@ -125,6 +127,10 @@ class Measurer:
 
     def build(self, job: Build, deadline: float) -> Future[Outcome | None]:
         return (self._cluster or self._building).submit(job, self.timing.build_timeout_s, deadline)
+
+    def probe(self, jobs: Sequence[Probe], deadline: float) -> list[Outcome | None]:
+        """Run templates on this machine, and wait for the outcomes."""
+        return self._building.run(jobs, self.timing.build_timeout_s, deadline)
 
     def race(self, job: Race, deadline: float) -> Future[Outcome | None]:
         if self._fleet:

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
@@ -12,7 +13,7 @@ from typing import Literal
 from tunebook import _core
 from tunebook._errors import TunebookError
 from tunebook._records import files, notes
-from tunebook._records.loading import Loaded, Progress, fill
+from tunebook._records.loading import Loaded, Progress, fill, load
 from tunebook._records.outputs import check_output
 from tunebook._records.records import COLUMNS
 from tunebook._records.rewriting import Written, written_from
@@ -21,10 +22,8 @@ from tunebook._rows import FailedRecord, Row
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_TEMPLATES = {
-    "csv": ",".join("%s" for _ in COLUMNS),
-    "jsonl": "{" + ", ".join(f'"{name}": %s' for name in COLUMNS) + "}",
-}
+#: These follow if any record is from a search of tunebook's.
+_SEARCH_COLUMNS = ("tuner", "seed", "trial", "elapsed_s", "knobs")
 
 
 def _csv_text(text: str | None) -> str:
@@ -33,6 +32,21 @@ def _csv_text(text: str | None) -> str:
         return ""
     text = _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
     return '"' + ("'" if _FORMULA.match(text) else "") + text.replace('"', '""') + '"'
+
+
+def _searches(sources: Sequence[Source]) -> dict[tuple[str, int], notes.TrialNotes]:
+    """Return the notes of each record that a search made, by its file and line."""
+    found = {}
+    for source in (source for source in sources if source.notes):
+        log, recorded = load([source]).log, defaultdict(list)
+        for note in notes.read([source]):
+            if note.recorded and (noted := note.notes()):
+                recorded[note.workload].append((note.trial, noted))
+        for number, noted in notes.by_row(log, recorded).items():
+            if noted.tuner or noted.point:
+                row = log.row(number)
+                found[row.file, row.line] = noted
+    return found
 
 
 def write_table(
@@ -45,11 +59,22 @@ def write_table(
 ) -> Loaded:
     """Hand ``put`` the lines of the table as they are made, without their endings."""
     cell = functools.lru_cache(maxsize=4096)(_csv_text if to == "csv" else json.dumps)
-    template, nothing = _TEMPLATES[to], cell(None)
+    searches, trials = _searches(sources), Counter[object]()
+    columns, nothing = (*COLUMNS, *(_SEARCH_COLUMNS if searches else ())), cell(None)
+    template = ",".join("%s" for _ in columns)
+    if to != "csv":
+        template = "{" + ", ".join(f'"{name}": %s' for name in columns) + "}"
     with_reasons = (note for note in notes.read(sources) if b'"reason"' in note.line)
     noted = {(note.workload, note.trial): note.failure() for note in with_reasons}
     # The header waits for the first rows, so that a file that is no log prints only its error.
-    header = [",".join(COLUMNS)] if to == "csv" else []
+    header = [",".join(columns)] if to == "csv" else []
+
+    def search_cells(row: Row) -> tuple[object, ...]:
+        found = searches.get((row.file, row.line)) or notes.TrialNotes()
+        trials[run := (row.file, row.workload, row.target, found.tuner)] += 1
+        knobs = None if found.knob_values is None else json.dumps(found.knob_values)
+        numbers = (nothing if n is None else n for n in (found.seed, trials[run], found.elapsed_s))
+        return cell(found.tuner), *numbers, cell(knobs) if to == "csv" else knobs or nothing
 
     def line(row: Row, noted_failure: str | None) -> str:
         return template % (
@@ -62,6 +87,7 @@ def write_table(
             "true" if row.status else "false",
             cell(noted_failure or _core.STATUSES[row.status]) if row.status else nothing,
             repr(row.timestamp) if math.isfinite(row.timestamp) else nothing,
+            *(search_cells(row) if searches else ()),
         )
 
     def take(rows: list[Row], failed: list[FailedRecord]) -> None:
@@ -93,6 +119,8 @@ def export(
     progress: Progress | None = None,
 ) -> Written:
     """Write one row for each record, with the columns of :class:`Records`.
+
+    If a log is tunebook's, the columns tuner, seed, trial, elapsed_s and knobs follow.
 
     Without ``to``, an output named ``.jsonl``, ``.ndjson`` or ``.json`` gets JSON Lines and any
     other CSV. ``"-"`` is standard output. In CSV, a text that a spreadsheet would take for a

@@ -9,6 +9,7 @@ import hashlib
 import json
 import re
 import typing
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -37,12 +38,18 @@ class TrialNotes:
     kernel: str | None = None
     weight: float | None = None
     flops: float | None = None
+    #: The run's tuner and seed, and the names of the user's templates if it searched those.
+    tuner: str | None = None
+    seed: int | None = None
+    space: str | None = None
     #: default, guess, borrowed, translated, sibling, replay, or the tuner's name.
     origin: str | None = None
     #: The record, as FILE:LINE, or the sibling kernel that the schedule came from.
     source: str | None = None
     sketch: str | None = None
     point: dict[str, Any] | None = None
+    #: The values that a template took, if it skipped a knob or could not offer the point's value.
+    knobs: dict[str, Any] | None = None
     #: A hash of the scheduled module, which two points with one program share.
     program: str | None = None
     threads: int | None = None
@@ -51,6 +58,8 @@ class TrialNotes:
     vector_math: bool | None = None
     #: The task scheduler's round.
     round: int | None = None
+    #: The seconds from the start of its run to its end.
+    elapsed_s: float | None = None
     #: The seconds that each part of the trial took.
     search_s: float | None = None
     build_s: float | None = None
@@ -71,6 +80,10 @@ class TrialNotes:
     #: From a replay: names the record that was measured again, and says if it was translated.
     replayed: str | None = None
     translated: bool | None = None
+
+    @property
+    def knob_values(self) -> dict[str, Any] | None:
+        return self.point if self.knobs is None else self.knobs
 
     @property
     def trial_timing(self) -> str:
@@ -287,6 +300,31 @@ def contents(sources: Iterable[Source]) -> list[bytes]:
 
 def read(sources: Iterable[Source]) -> Iterator[Note]:
     return (note for content in contents(sources) for note in parse(content))
+
+
+def by_row(
+    log: _core.Log, recorded: Mapping[str, list[tuple[str, TrialNotes]]]
+) -> dict[int, TrialNotes]:
+    """Match rows with notes, which are listed for each workload with the names of their trials."""
+    found: dict[int, TrialNotes] = {}
+    rows_of: dict[int, list[int]] = defaultdict(list)
+    for row, module in enumerate(column(log, "module") if recorded else ()):
+        rows_of[module].append(row)
+    for module, rows in rows_of.items():
+        if module < 0 or not (own := recorded.get(log.module(module).identity)):
+            continue
+        # Hashing every record is slow, and needless if notes and records are still in step.
+        samples = range(0, len(rows), 1 + len(rows) // 16)
+        if len(own) == len(rows) and all(
+            record_id(log.text(rows[at])) == own[at][0] for at in (*samples, -1)
+        ):
+            found.update(zip(rows, (noted for _, noted in own), strict=True))
+            continue
+        by_trial = dict(own)
+        for row in rows:
+            if noted := by_trial.get(record_id(log.text(row))):
+                found[row] = noted
+    return found
 
 
 def failures(log: _core.Log, notes: Iterable[Note]) -> dict[int, str]:

@@ -8,7 +8,7 @@ import math
 import operator
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tunebook import _core
@@ -61,7 +61,7 @@ def check_top(top: int) -> None:
 
 @dataclass(frozen=True)
 class Record:
-    """One measurement. The last two fields say how it fits the query that found it."""
+    """One measurement. The last three fields are filled in by the query that found it."""
 
     file: str
     line: int
@@ -74,6 +74,7 @@ class Record:
     text: bytes = field(repr=False)  # the original line, without its ending
     factor: float = 1.0  # how many times larger the wanted workload is
     same_device: bool | None = None  # None if no target was asked for
+    knobs: dict[str, Any] | None = field(default=None, hash=False)  # by name, if tunebook tuned it
 
 
 class Records:
@@ -189,7 +190,12 @@ class Records:
         return self._log.best(workload, wanted, format, widen, min(k, len(self)))
 
     def _found(self, hit: Hit, target: TargetLike | None) -> Record:
-        return self._record(hit.row, hit.factor, None if target is None else hit.distance == 0)
+        record = self._record(hit.row, hit.factor, None if target is None else hit.distance == 0)
+        if not self._notes or (module := self._log.row(hit.row).module) is None:
+            return record
+        note = self._notes.get((self._log.module(module).identity, notes.record_id(record.text)))
+        noted = note.notes() if note else None
+        return replace(record, knobs=noted.knob_values) if noted else record
 
     def _record(self, row: int, factor: float = 1.0, same_device: bool | None = None) -> Record:
         stored = self._log.row(row)
@@ -217,6 +223,10 @@ class Records:
         if name == "target":
             return [target.text for target in self._log.targets()]
         return _core.FORMATS if name == "format" else [None, *_core.STATUSES[1:]]
+
+    @functools.cached_property
+    def _notes(self) -> dict[tuple[str, str], notes.Note]:
+        return {(note.workload, note.trial): note for note in notes.read(self._loaded.sources)}
 
     @functools.cached_property
     def _failures(self) -> dict[int, str]:

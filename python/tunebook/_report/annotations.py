@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from tunebook._records import notes
-from tunebook._records.loading import Loaded, column
+from tunebook._records.loading import Loaded
 from tunebook._records.notes import TrialNotes
 
 #: The parts of a trial.
@@ -53,22 +53,5 @@ def read_annotations(loaded: Loaded, *, by_row: bool = True) -> Annotations:
             found.labels[keys[note.workload]] = Label(noted.kernel, float(noted.weight or 1), flops)
         if note.recorded and by_row:
             recorded[note.workload].append((note.trial, noted))
-
-    rows_of: dict[int, list[int]] = defaultdict(list)
-    for row, module in enumerate(column(log, "module") if recorded else ()):
-        rows_of[module].append(row)
-    for module, rows in rows_of.items():
-        if module < 0 or not (own := recorded.get(log.module(module).identity)):
-            continue
-        # Hashing every record is slow, and needless if notes and records are still in step.
-        samples = range(0, len(rows), 1 + len(rows) // 16)
-        if len(own) == len(rows) and all(
-            notes.record_id(log.text(rows[at])) == own[at][0] for at in (*samples, -1)
-        ):
-            found.by_row.update(zip(rows, (noted for _, noted in own), strict=True))
-            continue
-        by_trial = dict(own)
-        for row in rows:
-            if noted := by_trial.get(notes.record_id(log.text(row))):
-                found.by_row[row] = noted
+    found.by_row = notes.by_row(log, recorded)
     return found

@@ -1,9 +1,10 @@
 """Draws curves as inline SVG, which needs no script and no plotting library."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from tunebook._report.summary import Curve
+from tunebook._report.curves import Curve
+from tunebook._report.runs import Band
 from tunebook._units import duration, percent
 
 _WIDTH, _HEIGHT = 520, 230
@@ -30,39 +31,73 @@ def _log_ticks(low: float, high: float) -> list[float]:
     return ticks[:: 1 + len(ticks) // 8]
 
 
+class _Axes:
+    """Places times against trials or seconds."""
+
+    def __init__(self, end: float, low: float, high: float, *, is_time: bool) -> None:
+        self._end, self._is_time, self._is_log = end, is_time, high / low > _WIDE
+        margin = max(0.08 * (high - low), 0.005 * high)
+        self._low, self._high = (
+            (low / 1.2, high * 1.2) if self._is_log else (low - margin, high + margin)
+        )
+
+    def x(self, value: float) -> float:
+        return _LEFT + (_RIGHT - _LEFT) * value / self._end
+
+    def y(self, value: float) -> float:
+        scale: Callable[[float], float] = math.log if self._is_log else float
+        share = (scale(value) - scale(self._low)) / (scale(self._high) - scale(self._low))
+        return _BOTTOM - (_BOTTOM - _TOP) * min(share, 1)
+
+    def figure(self, title: str, behind: str, in_front: str) -> str:
+        x, y, end = self.x, self.y, self._end
+        parts = [
+            f'<path class="grid" d="M{_LEFT} {y(tick):.1f}H{_RIGHT}"/>'
+            f'<text x="{_LEFT - 8}" y="{y(tick) + 4:.1f}" text-anchor="end">{duration(tick)}</text>'
+            for tick in (_log_ticks if self._is_log else _even_ticks)(self._low, self._high)
+        ]
+        units = ((3600, 4 * 3600, " h"), (60, 240, " min"), (1, 0, " s"))
+        size, _, unit = next(u for u in units if end >= u[1]) if self._is_time else (1, 0, "")
+        parts += [
+            f'<text x="{x(tick * size):.1f}" y="{_BOTTOM + 18}" text-anchor="middle">'
+            f"{tick:,.0f}{unit}</text>"
+            for tick in _even_ticks(0, end / size, smallest=1)
+        ]
+        return (
+            f"<figure><figcaption>{title}{' (logarithmic)' if self._is_log else ''}</figcaption>"
+            f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}">'
+            f"{behind}{''.join(parts)}{in_front}</svg></figure>"
+        )
+
+
 def chart(curve: Curve, title: str, *, is_time: bool) -> str:
     """Return a figure. The title must be markup already."""
-    end, high, low = curve[-1][0], curve[0][1], curve[-1][1]
-    is_log = high / low > _WIDE
-    margin = max(0.08 * (high - low), 0.005 * high)
-    high, low = (high * 1.2, low / 1.2) if is_log else (high + margin, low - margin)
-    scale: Callable[[float], float] = math.log if is_log else float
+    axes = _Axes(curve[-1][0], curve[-1][1], curve[0][1], is_time=is_time)
+    line = _steps(curve, axes.x, axes.y)
+    area = f'<path class="area" d="{line}V{_BOTTOM}H{axes.x(curve[0][0]):.1f}Z"/>'
+    return axes.figure(title, area, f'<path class="line" d="{line}"/>')
 
-    def x(value: float) -> float:
-        return _LEFT + (_RIGHT - _LEFT) * value / end
 
-    def y(value: float) -> float:
-        return _BOTTOM - (_BOTTOM - _TOP) * (scale(value) - scale(low)) / (scale(high) - scale(low))
+def colour(number: int) -> str:
+    """Return a style that sets the colour of a band. The golden angle keeps any few apart."""
+    return f'style="--accent:hsl({(217 + 137.5 * number) % 360:.0f} 70% 46%)"'
 
-    parts = [
-        f'<path class="grid" d="M{_LEFT} {y(tick):.1f}H{_RIGHT}"/>'
-        f'<text x="{_LEFT - 8}" y="{y(tick) + 4:.1f}" text-anchor="end">{duration(tick)}</text>'
-        for tick in (_log_ticks if is_log else _even_ticks)(low, high)
-    ]
-    units = ((3600, 4 * 3600, " h"), (60, 240, " min"), (1, 0, " s"))
-    size, _, unit = next(u for u in units if end >= u[1]) if is_time else (1, 0, "")
-    parts += [
-        f'<text x="{x(tick * size):.1f}" y="{_BOTTOM + 18}" text-anchor="middle">'
-        f"{tick:,.0f}{unit}</text>"
-        for tick in _even_ticks(0, end / size, smallest=1)
-    ]
-    line = _steps(curve, x, y)
-    return (
-        f"<figure><figcaption>{title}{' (logarithmic)' if is_log else ''}</figcaption>"
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}">'
-        f'<path class="area" d="{line}V{_BOTTOM}H{x(curve[0][0]):.1f}Z"/>{"".join(parts)}'
-        f'<path class="line" d="{line}"/></svg></figure>'
-    )
+
+def bands(drawn: Mapping[int, Band], title: str, *, is_time: bool) -> str:
+    """Return a figure with a line for each median, over the area from the lowest to the highest."""
+    end, low = max(b[-1][0] for b in drawn.values()), min(b[-1][1] for b in drawn.values())
+    # The first trials can be so slow that they would flatten the part where the searches differ.
+    early = (next((high for x, *_, high in b if x >= end / 10), b[-1][3]) for b in drawn.values())
+    high = min(max(band[0][3] for band in drawn.values()), max(*early, 2 * low))
+    axes, areas, lines = _Axes(end, low, high, is_time=is_time), [], []
+    for number, band in reversed(list(drawn.items())):
+        lowest, middle, highest = ([(own[0], own[n]) for own in band] for n in (1, 2, 3))
+        back = "".join(f"V{axes.y(value):.1f}H{axes.x(at):.1f}" for at, value in reversed(lowest))
+        if lowest != highest:
+            outline = _steps(highest, axes.x, axes.y) + back
+            areas.append(f'<path class="band" {colour(number)} d="{outline}Z"/>')
+        lines.append(f'<path class="line" {colour(number)} d="{_steps(middle, axes.x, axes.y)}"/>')
+    return axes.figure(title, "".join(areas), "".join(lines))
 
 
 def scatter(points: Sequence[tuple[float, float]], budget: float, title: str) -> str:

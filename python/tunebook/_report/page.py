@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from tunebook._core import __version__
 from tunebook._records.plans import StoredPlan
-from tunebook._report.charts import chart, sparkline
+from tunebook._report.charts import bands, chart, colour, sparkline
 from tunebook._report.markup import bar, bars, cards, facts, text
 from tunebook._report.plans import render_plan
+from tunebook._report.runs import MOST_BANDS, Comparison
 from tunebook._report.summary import PAUSE_S, KernelRow, Section, Summary
 from tunebook._report.whole_model import render_model
 from tunebook._units import counted, duration
@@ -115,10 +116,13 @@ def _section(number: int, section: Section, overview: list[str]) -> str:
         notes.append("Its records were timed in several ways, whose times do not compare exactly.")
     if section.by_time:
         notes.append(f"Pauses of over {PAUSE_S / 60:g} minutes are left out.")
+    # Runs that are compared did not follow one another, so one curve over all would mean nothing.
+    compared = {key for own in section.comparisons for key, _ in own.kernels}
+    is_compared = len(compared) == section.kernel_count
     charts = [
         chart(curve, f"Best time against {axis}", is_time=axis == "wall time")
         for curve, axis in ((section.by_trial, "trials"), (section.by_time, "wall time"))
-        if curve
+        if curve and not is_compared
     ]
     origins = bars("Where the best schedules came from", section.origins, "{:,}".format)
     hidden = section.kernel_count - len(section.kernels)
@@ -127,8 +131,37 @@ def _section(number: int, section: Section, overview: list[str]) -> str:
     )
     return (
         f'<h2 id="target-{number}">{_title(section)}</h2><p>{" ".join(notes)}</p>'
+        f"{''.join(map(_comparison, section.comparisons))}"
         f"{cards(charts)}{cards([*overview, origins])}{_kernels(section.kernels)}"
         f"{rest if hidden else ''}"
+    )
+
+
+def _comparison(comparison: Comparison) -> str:
+    shown, kernels = comparison.contenders[:MOST_BANDS], comparison.kernels
+    subject = text(_short(kernels[0][1]), 80) if len(kernels) == 1 else f"{len(kernels):,} kernels"
+    axes = {
+        "trials": {n: own.by_trial for n, own in enumerate(shown)},
+        "wall time": {n: own.by_time for n, own in enumerate(shown) if own.by_time},
+    }
+    charts = [
+        bands(drawn, f"Best time against {axis}", is_time=axis != "trials")
+        for axis, drawn in axes.items()
+        if drawn
+    ]
+    rows = [
+        f'<tr><th><span class="key" {colour(number)}></span>{text(own.name, 120)}'
+        f"<td>{own.runs}<td>{own.trials:,.0f}"
+        + "".join(f"<td>{duration(own.by_trial[-1][n])}" for n in (2, 1, 3))
+        for number, own in enumerate(shown)
+    ]
+    hidden = len(comparison.contenders) - len(shown)
+    return (
+        f"<h3>{sum(own.runs for own in comparison.contenders):,} searches "
+        f"of {subject}</h3><p>A line is the median of a tuner's seeds, and its band goes from "
+        f"the best to the worst.{f' The {hidden} slowest are left out.' if hidden else ''}</p>"
+        f'{cards(charts)}<figure><table class="parts"><thead><tr><th>Search<td>Runs<td>Trials'
+        f"<td>Median<td>Best<td>Worst<tbody>{''.join(rows)}</table></figure>"
     )
 
 

@@ -4,22 +4,21 @@ import functools
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tunebook import _core
+from tunebook._records import files
 from tunebook._records.counting import Stats, stats_of
 from tunebook._records.loading import Loaded, array_column
 from tunebook._records.notes import ModelTimes, TrialNotes, read_model_times
 from tunebook._records.old_tiles import read_old_record
 from tunebook._report.annotations import Annotations, Label, date_of
+from tunebook._report.curves import Array, Curve, thinned, total_so_far
+from tunebook._report.runs import Comparison, Run, compare
 from tunebook._report.schedules import readable
-
-Array = NDArray[Any]
-#: Each x, and the best time from there on. The last point only marks the end.
-Curve = list[tuple[float, float]]
+from tunebook._units import knobs_text
 
 # A page lists this many kernels and targets, and a curve has this many steps.
 MOST_KERNELS, MOST_TARGETS = 1500, 30
@@ -62,6 +61,7 @@ class Section:
     origins: dict[str, int]
     #: Whether some records were timed otherwise than the rest, as with cold weights or in a model.
     mixes_timings: bool
+    comparisons: list[Comparison]
 
 
 @dataclass(frozen=True)
@@ -84,41 +84,6 @@ def summarize(loaded: Loaded, annotations: Annotations) -> Summary:
     return Summary(stats_of(loaded), sections, seconds, read_model_times(loaded.sources))
 
 
-def _best_so_far(kernel: Array, cost: Array) -> Array:
-    """Return each row's lowest cost yet, where rows are sorted by kernel and then by trial."""
-    levels, ranks = np.unique(cost, return_inverse=True)
-    # Each kernel's ranks lie wholly below those of the one before, so one running minimum serves.
-    offsets = kernel * len(levels)
-    lowest: Array = levels[np.minimum.accumulate(ranks - offsets) + offsets]
-    return lowest
-
-
-def _total_so_far(kernel: Array, cost: Array, weights: Array) -> Array:
-    """Return the weighted sum after each trial. A kernel yet to succeed counts its first time."""
-    order = np.argsort(kernel, kind="stable")
-    order = order[np.isfinite(cost[order])]
-    if not len(order):
-        return np.empty(0)
-    owners = kernel[order]
-    best = _best_so_far(owners, cost[order]) * weights[owners]
-    is_last = np.append(owners[1:] != owners[:-1], True)
-    gains = np.zeros(len(cost))
-    gains[order[1:]] = np.where(is_last[:-1], 0, best[:-1] - best[1:])
-    # Summed from the end, so that a huge first time cannot round the final ones away.
-    totals: Array = best[is_last].sum() + np.append(np.cumsum(gains[:0:-1])[::-1], 0)
-    return totals
-
-
-def _thinned(x: Array, y: Array, steps: int) -> Curve:
-    x, y = x[: len(y)][np.isfinite(y)], y[np.isfinite(y)]
-    if len(y) < 2 or x[-1] <= x[0]:
-        return []
-    drops = np.flatnonzero(np.diff(y, prepend=np.inf))
-    bins = (x[drops] * steps / x[-1]).astype(int)
-    kept = [0, *drops[np.diff(bins, append=-1) != 0], len(y) - 1]
-    return [(float(x[at]), float(y[at])) for at in dict.fromkeys(kept)]
-
-
 class _Table:
     def __init__(self, log: _core.Log, annotations: Annotations) -> None:
         stored = functools.partial(array_column, log)
@@ -130,7 +95,14 @@ class _Table:
         self._is_default = np.zeros(len(log), bool)
         self._timing = np.zeros(len(log), int)
         timings = {TrialNotes().record_timing: 0}
+        self._file = stored("file")
+        #: How long each record's run had lasted, and a number for its tuner and space.
+        self._elapsed = np.full(len(log), np.nan)
+        self._method = np.zeros(len(log), int)
+        methods: dict[tuple[str | None, str | None], int] = {(None, None): 0}
         for row, noted in annotations.by_row.items():
+            self._method[row] = methods.setdefault((noted.tuner, noted.space), len(methods))
+            self._elapsed[row] = np.nan if noted.elapsed_s is None else noted.elapsed_s
             self._timing[row] = timings.setdefault(noted.record_timing, len(timings))
             self._date[row] = date_of(noted)
             self._is_default[row] = noted.origin == "default"
@@ -157,10 +129,39 @@ class _Table:
             records=len(rows),
             kernel_count=len(workloads),
             kernels=kernels,
-            by_trial=_thinned(trials, _total_so_far(kernel, cost, weights), _STEPS),
+            by_trial=thinned(trials, total_so_far(kernel, cost, weights), _STEPS),
             by_time=self._by_time(self._date[rows], kernel, cost, weights),
             origins=self._origins(rows, kernel, cost, best),
             mixes_timings=len(np.unique(self._timing[rows[np.isfinite(cost)]])) > 1,
+            comparisons=compare(self._runs(rows, kernel, weights)),
+        )
+
+    def _runs(self, rows: Array, kernel: Array, weights: Array) -> list[Run]:
+        numbers = self._file[rows] * (self._method.max() + 1) + self._method[rows]
+        order = np.argsort(numbers, kind="stable")
+        parts = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
+        return [self._run(rows[at], kernel[at], weights) for at in parts] if len(parts) > 1 else []
+
+    def _run(self, rows: Array, kernel: Array, weights: Array) -> Run:
+        noted, cost = self._annotations.by_row.get(rows[0], TrialNotes()), self._cost[rows]
+        totals, elapsed = total_so_far(kernel, cost, weights), self._elapsed[rows]
+        if np.isnan(elapsed).any():
+            by_time = self._by_time(self._date[rows], kernel, cost, weights)
+        else:  # the clock starts again whenever a run is resumed
+            steps = np.diff(elapsed, prepend=0)
+            by_time = thinned(np.cumsum(np.where(steps < 0, elapsed, steps)), totals, _STEPS)
+        path = Path(self._log.row(int(rows[0])).file)
+        keys = [self._keys[number] for number in np.unique(self._workload[rows])]
+        labels = self._annotations.labels
+        return Run(
+            str(path.parent if path.name == files.RECORD_FILE else path),
+            noted.tuner,
+            noted.space,
+            noted.seed,
+            tuple((key, labels[key].name if key in labels else key) for key in keys),
+            len(rows),
+            thinned(np.arange(1, len(rows) + 1), totals, _STEPS),
+            by_time,
         )
 
     def _origins(self, rows: Array, kernel: Array, cost: Array, best: Array) -> dict[str, int]:
@@ -179,11 +180,11 @@ class _Table:
         order = np.argsort(dates, kind="stable")
         gaps = np.diff(dates[order], prepend=dates[order[0]])
         elapsed = np.cumsum(np.where(gaps > PAUSE_S, 0, gaps))
-        return _thinned(elapsed, _total_so_far(kernel[order], cost[order], weights), _STEPS)
+        return thinned(elapsed, total_so_far(kernel[order], cost[order], weights), _STEPS)
 
     def _kernel(self, rows: Array, label: Label | None, total_s: float) -> KernelRow:
         cost, key = self._cost[rows], self._keys[self._workload[rows[0]]]
-        curve = _thinned(np.arange(1, len(rows) + 1), np.minimum.accumulate(cost), _SMALL_STEPS)
+        curve = thinned(np.arange(1, len(rows) + 1), np.minimum.accumulate(cost), _SMALL_STEPS)
         counts = len(rows), int(np.isinf(cost).sum())
         common = label.name if label else key, key, label.weight if label else None, *counts, curve
         if (best_s := float(cost.min())) == math.inf:
@@ -209,10 +210,9 @@ class _Table:
 
 
 def _decisions(noted: TrialNotes) -> str | None:
-    if noted.point is None or noted.sketch is None:
+    if noted.knob_values is None or noted.sketch is None:
         return None
-    knobs = ", ".join(f"{knob} = {value}" for knob, value in noted.point.items())
-    return f"{noted.sketch}: {knobs}".removesuffix(": ")
+    return f"{noted.sketch}: {knobs_text(noted.knob_values)}".removesuffix(": ")
 
 
 def _flops(format: str, record: bytes) -> float | None:

@@ -11,6 +11,7 @@ from tunebook._errors import TunebookError
 from tunebook._ir.analysis import Stage, describe
 from tunebook._kernels.kind import settings_of
 from tunebook._kernels.sketch import Sketch
+from tunebook._schedules.given import is_given
 from tunebook._schedules.outer_loops import OuterLoops
 from tunebook._schedules.traced import Traced
 from tunebook._tvm import meta_schedule
@@ -50,7 +51,7 @@ class Backend:
         """Return every sketch of ours that a record of this kernel may have come from."""
         stages = describe(mod["main"])
         found = [sketch for rule in self.rules for sketch in rule(mod, stages, self.target)]
-        return found or [OuterLoops()]
+        return found or [OuterLoops(mod)]
 
     def sketches(self, mod: tvm.IRModule) -> list[Sketch]:
         """Return our sketches that are worth a search, the most promising first."""
@@ -72,6 +73,8 @@ class Backend:
 
     def explained_default(self, mod: tvm.IRModule) -> tuple[Schedule, str]:
         """Also say why the default is slow for this kind of kernel, if it is."""
+        if is_given(mod):
+            return Schedule(mod), ""
         refusal = ""
         for sketch in self.sketches(mod):
             try:
@@ -94,4 +97,4 @@ class Backend:
         return Traced(trace, lanes=4)
 
     def _last_resort(self, mod: tvm.IRModule) -> Schedule:
-        return OuterLoops().apply(mod, self.target, {"parallel": 1})
+        return OuterLoops(mod).apply(mod, self.target, {"parallel": 1})

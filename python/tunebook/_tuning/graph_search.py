@@ -97,7 +97,7 @@ class GraphSearch:
         """Measure the choices that are not stored yet, and return the models with the winners."""
         settings, now = self.settings, time.monotonic()
         # Patterns select kernels by name, and other choices would give other kernels.
-        if self._measurer.is_remote or settings.only or settings.skip:
+        if self._measurer.is_remote or settings.only or settings.skip or settings.space:
             return prepared
         # An option may bring questions of its own.
         while self._measure_sites(prepared, answers, now + budget_s, now + _OVERRUN * budget_s):

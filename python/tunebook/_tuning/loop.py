@@ -1,6 +1,7 @@
 """The tuning loop: ask for candidates, measure them, and tell each result to its task."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,8 +20,11 @@ _log = logging.getLogger(__name__)
 class Loop:
     """Measures what it is asked to, and is the only writer of trials to the database."""
 
-    def __init__(self, measurer: Measurer, database: Database) -> None:
+    def __init__(
+        self, measurer: Measurer, database: Database, started: float | None = None
+    ) -> None:
         self._measurer, self._database = measurer, database
+        self._started = time.monotonic() if started is None else started
         self._under_way = Measurements(measurer)
         #: The trials that it has stored, and the reasons of those that failed.
         self.trials = 0
@@ -104,11 +108,13 @@ class Loop:
             origin=proposal.origin,
             sketch=proposal.sketch.name,
             point=proposal.point,
+            knobs=scheduled.knobs if scheduled else None,
             program=measurement.digest,
             threads=self._measurer.threads,
             key=self._measurer.key,
             vector_math=task.subject.vector_math,
             timing=task.timing,
+            elapsed_s=round(time.monotonic() - self._started, 3),
             build_s=round(built.wall_s, 4),
             check_s=round(timed.check_s, 4),
             timing_s=round(max(0, timed.wall_s - timed.check_s), 4),

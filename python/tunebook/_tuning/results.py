@@ -1,6 +1,7 @@
 """What a tuning run reports, while it goes and when it ends."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from tunebook._records.notes import ModelTimes
 from tunebook._runtime.signature import Precision
@@ -30,6 +31,8 @@ class KernelResult:
     groups: dict[str, float] = field(default_factory=dict)
     #: The least that a call could take in its model, by this machine's arithmetic and memory.
     limit_s: float | None = None
+    #: The best schedule's knobs, by name. Another tool's record has none.
+    knobs: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ from tunebook._measure.footprint import footprints
 from tunebook._measure.measurer import Measurer
 from tunebook._records.notes import TrialNotes
 from tunebook._records.sources import damage
+from tunebook._schedules.given import is_given
+from tunebook._schedules.templates import name_of
 from tunebook._tuning.finals import Finals
 from tunebook._tuning.graph_search import Graphs, GraphSearch, Narrowing
 from tunebook._tuning.leaderboard import Candidate
@@ -84,6 +86,10 @@ class _Run:
         self._database = database = history.database
         prepared, self._precision = graphs.prepared, graphs.precision
         kernels = select(prepared.kernels, settings.only, settings.skip)
+        if any(is_given(kernel.mod) for kernel in kernels):
+            raise TunebookError(
+                "a Schedule has its loops already; tune its kernel, with the steps as space="
+            )
         self._untunable = [kernel for kernel in kernels if not kernel.is_tunable]
         kernels = [kernel for kernel in kernels if kernel.is_tunable]
         if not kernels:
@@ -96,7 +102,7 @@ class _Run:
 
         sizes = footprints(prepared) if measurer.times_on_host else {}
         self._tasks = [
-            Task(kernel, prepared, history, settings, measurer, sizes.get(kernel.name))
+            Task(kernel, prepared, history, settings, measurer, sizes.get(kernel.name), deadline)
             for kernel in kernels
         ]
         if settings.rank_model and (
@@ -105,15 +111,16 @@ class _Run:
             self._warnings.append(
                 f"the rank model does not cover {', '.join(names)}; auto tunes them instead"
             )
-        self._loop = Loop(measurer, database)
+        self._loop = Loop(measurer, database, started)
         self._models = ModelRaces(prepared, self._tasks, measurer, settings.limit_s, graphs.by_rule)
         self._finals = Finals(self._tasks, measurer, self._loop, self._models)
         warm_start = WarmStart(self._tasks, donors, measurer.target, str(database.record_file))
+        is_warm = (settings.is_guided or settings.sources) and not settings.space
         self._scheduler = TaskScheduler(
             self._tasks,
             settings.scheduler,
             measurer.capacity // 4 if measurer.is_remote else measurer.capacity,
-            warm_start if settings.is_guided or settings.sources else lambda _: None,
+            warm_start if is_warm else lambda _: None,
             stops_early=settings.trials is None,
         )
         self._search_s, self._most_finals_s, self._is_stopped = 0.0, math.inf, False
@@ -200,7 +207,13 @@ class _Run:
             )
             self._ended_because = "; ".join(dict.fromkeys(causes))
             return []
-        notes = TrialNotes(round=self._scheduler.round, search_s=round(search_s / len(batch), 4))
+        notes = TrialNotes(
+            tuner=self._settings.tuner_name,
+            seed=self._settings.seed,
+            space=", ".join(map(name_of, self._settings.space)) or None,
+            round=self._scheduler.round,
+            search_s=round(search_s / len(batch), 4),
+        )
         grace_s = min(_GRACE_S, self._deadline - end) if end < math.inf else 0
         return [Request(task, proposal, end, notes, grace_s) for task, proposal in batch]
 

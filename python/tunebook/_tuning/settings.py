@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
@@ -36,7 +36,7 @@ class Settings:
     sources: Sequence[str | os.PathLike[str]] = ()
     time_s: float | None = None
     trials: int | None = None
-    tuner: str = "auto"
+    tuner: str | type[search.Tuner] = "auto"
     tuner_options: Mapping[str, Any] = field(default_factory=dict)
     rank_model: search.RankModel | None = None
     early_stopping: int | None = None
@@ -54,10 +54,16 @@ class Settings:
     timing: Timing = field(default_factory=Timing)
     tracker: Tracker | None = None
     executor: Executor | None = None
+    #: The user's templates. With any, no other sketch is searched.
+    space: Sequence[Callable[..., Any]] = ()
 
     def __post_init__(self) -> None:
-        if self.tuner not in TUNERS:
-            raise TunebookError(f"there is no tuner {self.tuner!r}; choose {', '.join(TUNERS)}")
+        is_own = isinstance(self.tuner, type) and issubclass(self.tuner, search.Tuner)
+        if not is_own and self.tuner not in TUNERS:
+            known = f"{', '.join(TUNERS)}, or in Python a subclass of tunebook.search.Tuner"
+            raise TunebookError(f"there is no tuner {self.tuner!r}; choose {known}")
+        if wrong := [template for template in self.space if not callable(template)]:
+            raise TunebookError(f"a space is a function or a list of them, not {wrong[0]!r}")
         for name in ("time_s", "trials", "early_stopping"):
             if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise TunebookError(f"{name} must be positive, not {getattr(self, name)}")
@@ -71,14 +77,16 @@ class Settings:
         for name in self.tuner_options:
             if name in _OF_THE_RUN or (own and name not in own):
                 known = f"; it has {', '.join(own)}" if own else ""
-                raise TunebookError(f"on kernels, {self.tuner} has no option {name!r}{known}")
+                raise TunebookError(f"on kernels, {self.tuner_name} has no option {name!r}{known}")
         try:
             if own:
                 RoundOptions(**self.tuner_options)
+            elif is_own:  # it need not cope with a space that has no knobs
+                search._class_of(self.tuner, self.tuner_options)
             else:
                 search.create(self.tuner, {}, **self.tuner_options)
         except (ValueError, TypeError) as error:
-            raise TunebookError(f"cannot set up {self.tuner}: {error}") from error
+            raise TunebookError(f"cannot set up {self.tuner_name}: {error}") from error
 
     @property
     def limit_s(self) -> float:
@@ -92,16 +100,21 @@ class Settings:
         return self.tuner not in ("random", "grid")
 
     @property
+    def tuner_name(self) -> str:
+        return self.tuner if isinstance(self.tuner, str) else self.tuner.__name__
+
+    @property
     def method(self) -> str:
         """The tuner of one space. Whatever ``round`` does not rank is left to auto."""
-        return "auto" if self.tuner == "round" else self.tuner
+        return "auto" if self.tuner == "round" else self.tuner_name
 
     def create_tuner(self, knobs: Knobs, seed: int, **options: Any) -> search.Tuner:
-        if self.method in ("auto", "droplet"):
+        tuner = "auto" if self.tuner == "round" else self.tuner
+        if tuner in ("auto", "droplet"):
             options["pvalue"] = self.pvalue
-        if self.method == self.tuner:
+        if tuner == self.tuner:
             options |= self.tuner_options
-        return search.create(self.method, knobs, seed=seed, **options)
+        return search.create(tuner, knobs, seed=seed, **options)
 
     def deadline(self, started: float) -> float:
         """Return when measuring must end, on the monotonic clock."""

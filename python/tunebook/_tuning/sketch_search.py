@@ -17,10 +17,8 @@ from tunebook._schedules import backends
 from tunebook._schedules.backends import Point, Sketch, backend_of
 from tunebook._tuning.settings import Settings
 from tunebook.search._ranking import RankedSpace, Ranking, RoundOptions
-from tunebook.search._space import Space
+from tunebook.search._space import Space, spelling
 
-# A sketch is exhausted after this many points in a row that repeat earlier programs.
-_MOST_REPEATS = 40
 # Trials without a gain that double a sketch's handicap.
 _PATIENCE = 12
 # The handicaps of a leading sketch that still has guesses, and of a sketch with no success yet.
@@ -69,7 +67,8 @@ class _SketchTuner:
         #: The settled form of each point that has been proposed.
         self._programs: set[Hashable] = set()
         #: Guesses that have not been handed out.
-        self.guesses = list(filter(self.is_new, sketch.guesses())) if settings.is_guided else []
+        is_guided = settings.is_guided and sketch.has_good_guesses
+        self.guesses = list(filter(self.is_new, sketch.guesses())) if is_guided else []
         self._method = settings.method
         self.tuner = settings.create_tuner(
             sketch.knobs, seed, allowed=self._is_allowed, start=self.guesses, horizon=horizon
@@ -131,7 +130,7 @@ class _SketchTuner:
         if tried.point in self.guesses:
             self.guesses = [guess for guess in self.guesses if guess != tried.point]
         self.repeats = self.repeats + 1 if is_repeat else 0
-        self.is_used_up |= self.repeats >= _MOST_REPEATS
+        self.is_used_up |= self.repeats >= self.sketch.most_repeats
         cost = tried.cost
         if cost < 0.99 * self.best:
             self.since_gain = 0
@@ -155,11 +154,15 @@ class SketchSearch:
         seed: int,
         horizon: int,
         earlier: Mapping[str, Sequence[Tried]],
+        given: Sequence[Sketch] = (),
     ) -> None:
+        """If the user has ``given`` sketches, no others are searched."""
         self._settings, self._seed, self._horizon = settings, seed, horizon
         self._earlier = dict(earlier)
-        self.own_sketches = backends.own_sketches(mod, target)
-        self.stock_sketches = functools.cache(lambda: backends.stock_sketches(mod, target))
+        self.own_sketches = list(given) or backends.own_sketches(mod, target)
+        self.stock_sketches = functools.cache(
+            lambda: [] if given else backends.stock_sketches(mod, target)
+        )
         self._tuners: dict[str, _SketchTuner] = {}
         self._has_added_stock = False
         #: Suggestions, and proposals that a deadline interrupted.
@@ -168,7 +171,7 @@ class SketchSearch:
 
         own = [self._tuner(sketch) for sketch in self.own_sketches]
         # The last of several sketches is the general one, which rarely beats a special one.
-        self._leading = own[:-1] or own
+        self._leading = own if given else own[:-1] or own
         if backend_of(target).leads_with_stock:
             self._leading += map(self._tuner, self.stock_sketches())
         self._ranked_sketches: dict[RankedSpace, Sketch] = {}
@@ -333,7 +336,7 @@ class SketchSearch:
 def _values(point: Point, sketch: Sketch) -> Hashable:
     """Return a key for a point, the same whether its tilings are tuples or lists from JSON."""
     values = map(point.get, sketch.knobs)
-    return tuple([tuple(value) if isinstance(value, list) else value for value in values])
+    return tuple([spelling(value) if isinstance(value, list) else value for value in values])
 
 
 def _label(group: Hashable) -> str:

@@ -13,6 +13,7 @@ from tunebook._measure.measurer import Measurer
 from tunebook._records.database import Trial, workload_key
 from tunebook._records.notes import COLD, WARM, TrialNotes, trace_digest, trace_text
 from tunebook._tuning.earlier_trials import read_earlier_trials
+from tunebook._tuning.exploring import sketches_of
 from tunebook._tuning.leaderboard import Candidate, Leaderboard, RaceResult
 from tunebook._tuning.results import NOT_REACHED, KernelResult
 from tunebook._tuning.settings import Settings
@@ -45,7 +46,9 @@ class Task:
         settings: Settings,
         measurer: Measurer,
         footprint: Footprint | None = None,
+        deadline: float = math.inf,
     ) -> None:
+        """The deadline is for finding the knobs of the user's templates."""
         self.kernel, self.name, self.flops = kernel, kernel.name, kernel.flops
         self.target, self._settings = as_json(prepared.target), settings
         #: Its workload's number in the database.
@@ -70,8 +73,9 @@ class Task:
         )
         seed = zlib.crc32(f"{settings.seed} {kernel.name}".encode())
         horizon = settings.horizon(len(prepared.kernels), measurer.devices)
+        given = sketches_of(settings.space, self.name, self.subject, measurer, deadline)
         self.search = SketchSearch(
-            self.mod, prepared.target, settings, seed, horizon, earlier.tried
+            self.mod, prepared.target, settings, seed, horizon, earlier.tried, given
         )
         defaults = (c for c in earlier.candidates if c.is_ours and self.search.is_default(c.notes))
         self.leaderboard.default = next(defaults, None)
@@ -155,7 +159,7 @@ class Task:
             self.search.tell_retimed(candidate.notes, candidate.steady_samples)
             best_s = self.leaderboard.best.cost if self.leaderboard.best else None
             self.tally.rounds.setdefault(self.tally.last_round, best_s)
-        if not candidate.is_ours and self._settings.is_guided:
+        if not candidate.is_ours and self._settings.is_guided and not self._settings.space:
             trace = candidate.trace
             self.search.polish(trace, candidate.steady_samples)
             self.tally.known[trace_digest(trace_text(trace))] = candidate.steady_samples
@@ -186,6 +190,7 @@ class Task:
             rank=best.notes.rank if best else None,
             groups=groups,
             limit_s=self.limit_s or None,
+            knobs=best.notes.knob_values if best else None,
         )
 
     def why_no_record(self) -> str:

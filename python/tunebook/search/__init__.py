@@ -7,6 +7,7 @@ one level to another.
 
 import inspect as _inspect
 from collections.abc import Callable as _Callable
+from collections.abc import Iterable as _Iterable
 from typing import Any as _Any
 
 from tunebook.search._auto import Auto as _Auto
@@ -39,7 +40,7 @@ _TUNERS: dict[str, type[Tuner]] = {
 
 
 def create(
-    name: str,
+    name: str | type[Tuner],
     knobs: _Knobs,
     *,
     trials: int | None = None,
@@ -47,7 +48,7 @@ def create(
     allowed: _Callable[[_Point], bool] | None = None,
     **options: _Any,
 ) -> Tuner:
-    """Return a tuner to drive by hand.
+    """Return a tuner to drive by hand. ``name`` may also be a subclass of ``Tuner``.
 
     ``allowed`` rules points out at no cost in trials. Every tuner takes the options ``start``
     (points to try first), ``time_s``, ``early_stopping`` (trials without a gain) and ``callbacks``,
@@ -59,24 +60,33 @@ def create(
     >>> tuner.best.point
     {'x': 40}
     """
-    if name not in _TUNERS:
-        raise ValueError(f"there is no tuner {name!r}; choose one of {', '.join(_TUNERS)}")
+    return _class_of(name, options)(knobs, trials=trials, seed=seed, allowed=allowed, **options)
+
+
+def _class_of(name: str | type[Tuner], options: _Iterable[str]) -> type[Tuner]:
+    """Return a tuner's class, if it has all these options."""
+    tuner = _TUNERS.get(name) if isinstance(name, str) else name
+    if not isinstance(tuner, type) or not issubclass(tuner, Tuner):
+        choices = f"{', '.join(_TUNERS)}, or a subclass of Tuner"
+        raise ValueError(f"there is no tuner {name!r}; choose one of {choices}")
     known = {
         option
-        for kind in _TUNERS[name].__mro__[:-2]
-        for option, parameter in _inspect.signature(kind).parameters.items()
-        if parameter.kind is parameter.KEYWORD_ONLY
+        for kind in tuner.__mro__
+        if issubclass(kind, Tuner)
+        for option, parameter in list(_inspect.signature(kind).parameters.items())[1:]
+        if parameter.kind in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD)
     }
-    if unknown := sorted(options.keys() - known):
+    if unknown := sorted(set(options) - known):
+        name = name if isinstance(name, str) else name.__name__
         raise ValueError(f"{name} has no option {unknown[0]!r}; it has {', '.join(sorted(known))}")
-    return _TUNERS[name](knobs, trials=trials, seed=seed, allowed=allowed, **options)
+    return tuner
 
 
 def minimize(
     cost: _Callable[[_Point], _Cost],
     knobs: _Knobs,
     *,
-    tuner: str = "auto",
+    tuner: str | type[Tuner] = "auto",
     trials: int | None = 100,
     seed: int = 0,
     allowed: _Callable[[_Point], bool] | None = None,

@@ -96,6 +96,9 @@ class GaDqn(Evolving):
         self._crossing, self._mutating = (
             Agent(width, settings, self._rewards, self._rng.getrandbits(32)) for _ in range(2)
         )
+        # A small first population of random points may hold no good value of a knob. So with no
+        # start given, a short run takes the better half of twice as many.
+        self._opening = self._size if self._starts or scale == 1 else 2 * self._size
         self._population: list[Indices] = []
         self._odds: list[float] = []
         #: The first population, the last phase's children, and this phase's so far.
@@ -106,7 +109,7 @@ class GaDqn(Evolving):
         self._remembered = 0
 
     def _propose(self) -> Indices | None:
-        if not self._population and len(self._results) + len(self._pending) < self._size:
+        if not self._population and len(self._results) + len(self._pending) < self._opening:
             return self._at_random()
         if len(self._children) == len(self._population):
             if self._pending:

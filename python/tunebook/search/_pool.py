@@ -19,10 +19,12 @@ _FIRST, _EACH, _LARGEST = 1500, 32, 1500
 _NEIGHBOURS = 96
 # A knob with more values than this is only ever seen as ordered.
 _MOST_CATEGORIES = 32
+# A factor is best at neither end. Over a span of 1, a model sees a slope and tries the corners.
+_TILING_SPAN = 2
 
 
 class Encoder:
-    """Turns points into rows of numbers from 0 to 1. Columns of one aspect belong together."""
+    """Turns points into rows of small numbers. Columns of one aspect belong together."""
 
     def __init__(self, space: Space) -> None:
         self._tables: list[tuple[int, Array]] = []
@@ -48,7 +50,7 @@ def _aspects(values: list[Any]) -> list[Array]:
     count = len(values)
     if count > 1 and are_tilings(values):
         logs = np.log(np.array(values, dtype=float))
-        return [level[:, None] / max(np.ptp(level), 1) for level in logs.T]
+        return [_TILING_SPAN * level[:, None] / max(np.ptp(level), 1) for level in logs.T]
     blocks = [np.linspace(0, 1, count)[:, None]]
     if count > 2 and all(isinstance(value, numbers.Integral) for value in values):
         # Vectors, warps and cache lines all come in powers of two.

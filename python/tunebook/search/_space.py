@@ -21,10 +21,10 @@ class Space:
             values = self.values[name] = list(given)
             if not values or isinstance(given, str):
                 raise ValueError(f"the knob {name!r} needs a list of values, not {given!r}")
-            if len({_spelling(value) for value in values}) < len(values):
+            if len({spelling(value) for value in values}) < len(values):
                 raise ValueError(f"the knob {name!r} has the same value twice")
         self._places = {
-            name: {_spelling(value): place for place, value in enumerate(values)}
+            name: {spelling(value): place for place, value in enumerate(values)}
             for name, values in self.values.items()
         }
         self.lengths = [len(values) for values in self.values.values()]
@@ -39,7 +39,7 @@ class Space:
     def indices(self, point: Mapping[str, Any]) -> Indices:
         try:
             if len(point) == len(self._places):
-                return tuple(places[_spelling(point[k])] for k, places in self._places.items())
+                return tuple(places[spelling(point[k])] for k, places in self._places.items())
         except KeyError:
             pass
         raise ValueError(f"{point!r} is not a point of this space")
@@ -48,10 +48,10 @@ class Space:
         return tuple(rng.randrange(length) for length in self.lengths)
 
 
-def _spelling(value: Any) -> Any:
+def spelling(value: Any) -> Any:
     """Return a hashable stand-in, the same for a tuple and for the list that JSON makes of it."""
     if isinstance(value, list | tuple):
-        return tuple(map(_spelling, value))
+        return tuple(map(spelling, value))
     try:
         hash(value)
     except TypeError:

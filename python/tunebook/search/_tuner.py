@@ -1,6 +1,5 @@
 """The ask and tell interface, and the bookkeeping that every tuner shares."""
 
-import abc
 import itertools
 import math
 import numbers
@@ -9,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunebook.search._space import Indices, Knobs, Point, Space
 
@@ -18,8 +17,17 @@ Callback = Callable[["Tuner", Sequence[Mapping[str, Any]], Sequence[Cost]], obje
 
 # Random draws before turning to a sweep, and points swept before giving up on finding a new one.
 _DRAWS, _SWEEP = 200, 100_000
+# A user's tuner has nothing more to offer after this many points in a row that are not new.
+_REFUSALS = 10_000
 # The trials that a tuner plans for when it is told of no budget.
 _HORIZON = 200
+
+
+class Trial(NamedTuple):
+    """A point and its mean cost, which is None if it failed."""
+
+    point: Point
+    cost: float | None
 
 
 @dataclass(frozen=True)
@@ -33,10 +41,24 @@ class Found:
     #: From ``round`` only: the point's place in the model's ranking, from 1, and each group's best.
     rank: int | None = None
     groups: Mapping[Any, "Found"] = field(default_factory=dict)
+    #: Every trial, in the order that they were told.
+    history: tuple[Trial, ...] = field(default=(), repr=False, compare=False)
 
 
-class Tuner(abc.ABC):
-    """Hands out points and learns from their costs. It never hands out one point twice."""
+class Tuner:
+    """Hands out points and learns from their costs. It never hands out one point twice.
+
+    A tuner of your own is a subclass with a ``propose``, and perhaps a ``learn``. They may use
+    ``knobs``, ``rng`` and ``best``. An ``__init__`` must pass on the options that it does not know.
+
+    >>> class Nearby(Tuner):
+    ...     def propose(self):
+    ...         name = self.rng.choice(list(self.knobs))
+    ...         return (self.best.point or self.draw()) | {name: self.draw()[name]}
+    >>> from tunebook.search import minimize
+    >>> minimize(lambda point: abs(point["x"] - 4), {"x": range(9)}, tuner=Nearby).point
+    {'x': 4}
+    """
 
     def __init__(
         self,
@@ -61,7 +83,9 @@ class Tuner(abc.ABC):
         self._lowest, self._since_gain, self._is_stopped = math.inf, 0, False
         self._space = Space(knobs)
         self._walk = self._space.walk()
-        self._rng = random.Random(seed)
+        #: Each knob's list of values, and the seeded source of any randomness.
+        self.knobs = {name: list(values) for name, values in self._space.values.items()}
+        self.rng = self._rng = random.Random(seed)
         self._trials, self._allowed = trials, allowed
         self._starts = [self._space.indices(point) for point in start]
         self._sweep = itertools.product(*map(range, self._space.lengths))
@@ -69,6 +93,7 @@ class Tuner(abc.ABC):
         self._pending: set[Indices] = set()
         #: The samples of each point that was told; none for a failure.
         self._results: dict[Indices, list[float]] = {}
+        self._best: Found | None = None
 
     def ask(self, count: int = 1) -> list[Point]:
         """Return up to ``count`` new points.
@@ -101,25 +126,52 @@ class Tuner(abc.ABC):
             if samples and fmean(samples) < self._lowest:
                 self._lowest, self._since_gain = fmean(samples), 0
         self._results |= told
+        self._best = None
         self._pending -= told.keys()
         self._learn([indices for indices, samples in told.items() if samples])
+        for indices in told:
+            self.learn(*self._trial(indices))
         for callback in self._callbacks:
             try:
                 callback(self, points, costs)
             except StopIteration:
                 self._is_stopped = True
 
+    def propose(self) -> Mapping[str, Any] | None:
+        """Return a point to try, or None to wait for results or, with none to come, to end.
+
+        If the point has been tried already or is not allowed, this is called again.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs a method propose")
+
+    def learn(self, point: Point, cost: float | None) -> None:
+        """Take note of a point's mean cost, which is None for a failure.
+
+        It is also told of points that it did not propose, such as those of an earlier run.
+        """
+
+    def draw(self) -> Point:
+        """Return a random point."""
+        return self._space.point(self._space.draw(self._rng))
+
     @property
     def best(self) -> Found:
-        return self._best_of(list(self._results))
+        if self._best is None:  # a tuner may look at it for every point that it proposes
+            self._best = self._best_of(list(self._results))
+        return self._best
 
     def _best_of(self, told: Sequence[Indices]) -> Found:
         succeeded = [indices for indices in told if self._results[indices]]
         counts = len(told), len(told) - len(succeeded)
+        history = tuple(map(self._trial, told))
         if not succeeded:
-            return Found(None, None, *counts)
+            return Found(None, None, *counts, history=history)
         indices = min(succeeded, key=self._mean)
-        return Found(self._space.point(indices), self._mean(indices), *counts)
+        return Found(self._space.point(indices), self._mean(indices), *counts, history=history)
+
+    def _trial(self, indices: Indices) -> Trial:
+        cost = self._mean(indices) if self._results[indices] else None
+        return Trial(self._space.point(indices), cost)
 
     def _mean(self, indices: Indices) -> float:
         return fmean(self._results[indices])
@@ -130,9 +182,14 @@ class Tuner(abc.ABC):
                 return indices
         return self._propose()
 
-    @abc.abstractmethod
     def _propose(self) -> Indices | None:
         """Return a point that has just been claimed, or None if there is none for now."""
+        for _ in range(_REFUSALS):
+            if self._walk.visited_count() == self._space.size or (point := self.propose()) is None:
+                break
+            if self._claim(indices := self._space.indices(point)):
+                return indices
+        return None
 
     def _reserve(self, point: Point) -> bool:
         """Take a point that the caller has chosen as asked for. Return whether it was new."""
@@ -141,10 +198,10 @@ class Tuner(abc.ABC):
             self._asked += 1
         return is_new
 
-    def _set_prior(self, points: list[tuple[Point, float]]) -> None:  # noqa: B027
+    def _set_prior(self, points: list[tuple[Point, float]]) -> None:
         """Take note of how fast points were on other workloads, as shares of the best there."""
 
-    def _learn(self, succeeded: list[Indices]) -> None:  # noqa: B027 (some tuners learn nothing)
+    def _learn(self, succeeded: list[Indices]) -> None:
         """Take note of new results."""
 
     def _claim(self, indices: Indices) -> bool:

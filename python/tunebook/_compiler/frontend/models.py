@@ -18,6 +18,7 @@ from tunebook._compiler.frontend.model import Model, Origin
 from tunebook._compiler.frontend.modules import from_module
 from tunebook._compiler.frontend.named import named_kernel
 from tunebook._errors import TunebookError
+from tunebook._schedules.given import as_given
 from tunebook._tvm.messages import reason
 
 #: An ONNX model, a PyTorch program, an IRModule, a PrimFunc, a path or a kernel's name.
@@ -56,12 +57,16 @@ def _load(source: ModelLike, given: GivenSizes) -> Model:
             return Model(named_kernel(str(source)), str(source))
         content, sha256 = read(Path(source)), _sha256(Path(source))
         return replace(_load(content, given), sha256=sha256)
+    if isinstance(source, tvm.s_tir.Schedule):
+        source = as_given(source)
     if isinstance(source, tirx.PrimFunc | relax.Function):
         source = tvm.IRModule({"main": source.with_attr("global_symbol", "main")})
     if isinstance(source, tvm.IRModule):
         return from_module(source, given)
     if (origin := origin_of(source)) is None:
-        kinds = "an ONNX model, a PyTorch ExportedProgram, an IRModule, a PrimFunc, a path"
+        kinds = (
+            "an ONNX model, a PyTorch ExportedProgram, an IRModule, a PrimFunc, a Schedule, a path"
+        )
         raise TunebookError(f"a model is {kinds} or a kernel's name, not {type(source).__name__}")
     from tunebook._compiler.frontend.onnx.convert import from_onnx  # onnx is slow to import
 

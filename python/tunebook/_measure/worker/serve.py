@@ -15,6 +15,7 @@ from tunebook._measure.jobs import (
     MakeReference,
     PackedBuild,
     PrepareModel,
+    Probe,
     Race,
     RaceInModel,
     RunModel,
@@ -22,7 +23,7 @@ from tunebook._measure.jobs import (
     Upgrade,
 )
 from tunebook._measure.worker import devices, reference, timer
-from tunebook._measure.worker.build import build, upgrade
+from tunebook._measure.worker.build import build, probe, upgrade
 from tunebook._measure.worker.devices import Report
 from tunebook._measure.worker.failures import failure_of
 from tunebook._runtime.threads import tvm_pool_settings
@@ -59,6 +60,8 @@ def _do(job: Any, threads: int, report: Report) -> Any:
             return timer.race(job, threads, report)
         case Build():
             return build(job, report)
+        case Probe():
+            return probe(job, report)
         case PackedBuild():
             return build(replace(pickle.loads(job.content), library=job.library), report)
         case MakeReference() if job.calls:
