@@ -35,7 +35,9 @@ bench: .venv/bench.stamp
 	$(BIN)/python benches/serving.py
 	$(BIN)/python benches/compile_memory.py
 	$(BIN)/python benches/tuner_regret.py
-	$(BIN)/python benches/tuner_live.py
+	$(BIN)/python benches/tuner_live.py train round time
+	$(BIN)/python benches/tuner_live.py race
+	$(BIN)/python benches/own_kernels.py --time 20
 	$(if $(ZOO),for name in zoo_tuned cold_weights scheduling warm_starts; do \
 		$(BIN)/python benches/$$name.py $(ZOO) || exit; done,@echo $(NO_ZOO))
 	$(BIN)/python benches/sharing.py

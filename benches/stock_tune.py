@@ -1,6 +1,6 @@
 """Tune one kernel with stock MetaSchedule, at its best: the baseline for tuning speed.
 
-    python benches/stock_tune.py KERNEL TRIALS DIR [SEED]
+    python benches/stock_tune.py KERNEL TRIALS DIR [SEED [BATCH]]
 
 DIR gets the database and `clock.json`: the seconds elapsed when each trial's result was known.
 Stock's defaults are kept but for two that would make it a straw man:
@@ -32,9 +32,9 @@ def skip_intrinsics():
     importlib.import_module(f"{package.__name__}.{host}")
 
 
-def main(spec, trials, folder, seed=1):
+def main(spec, trials, folder, seed=1, batch=64):
     start, clock = time.monotonic(), []
-    from kernels import host_target, kernel
+    from kernels import host_target, kernel, space
     from tvm.ir.utils import derived_object
     from tvm.s_tir import meta_schedule as ms
 
@@ -51,12 +51,14 @@ def main(spec, trials, folder, seed=1):
         folder,
         int(trials),
         seed=int(seed),
+        num_trials_per_iter=int(batch),
+        space=space(spec) or "post-order-apply",
         builder=ms.builder.LocalBuilder(initializer=skip_intrinsics),
         measure_callbacks=[*ms.MeasureCallback.create("default"), Clock()],
     )
 
 
 if __name__ == "__main__":
-    if len(sys.argv) not in (4, 5):
+    if len(sys.argv) not in (4, 5, 6):
         sys.exit(__doc__)
     main(*sys.argv[1:])
