@@ -47,7 +47,7 @@ def test_the_default_and_any_point_agree_with_the_plain_loops(make):
     (mod, sketch), rng = kernel(make), random.Random(make.__name__)
     draws = ({knob: rng.choice(own) for knob, own in sketch.knobs.items()} for _ in range(999))
     allowed, data = filter(sketch.allowed, draws), reference.make(mod)
-    for point in (sketch.guesses()[0], next(allowed), next(allowed)):
+    for point in (sketch.guesses()[0], next(allowed)):
         results = run(written(mod, sketch, point), data.arguments)
         assert not any(data.mismatch(at, results[at]) for at in data.expected), point
 

@@ -18,6 +18,7 @@ from tunebook._tvm.processor import Cpu
 #: An axis up to this long, such as that of three coordinates, is never cut into tiles.
 SHORT = 8
 
+_SURELY_PARALLEL = 2**20  # steps
 _DTYPES = {"bool", "float16", "float32", "float64"}
 _DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
@@ -84,6 +85,11 @@ def bounds(analyzer: Any, index: Expr) -> tuple[int, int]:
 
 def index_dtype(definitions: Sequence[Definition]) -> str:
     return next((str(var.ty.dtype) for own in definitions for var in own.ranges), "int64")
+
+
+def parallel_values(definitions: Sequence[Definition]) -> list[int]:
+    """Only a small kernel can be faster on one thread. A large one seems so on a busy machine."""
+    return [0, 1] if sum(own.work for own in definitions) < _SURELY_PARALLEL else [1]
 
 
 def lanes_for(definitions: Sequence[Definition], cpu: Cpu) -> int:

@@ -20,6 +20,7 @@ from tunebook._kernels.fused.definitions import (
     Definition,
     definitions_of,
     lanes_for,
+    parallel_values,
     read_definitions,
     stored_together,
     variables_in,
@@ -46,7 +47,6 @@ class Pairs(Kind):
             "vectors": [1, 2, 3, 4, 6, 8],
             # Reductions of up to this many steps are unrolled.
             "unroll": [1, 4, 8, 16],
-            "parallel": [0, 1],
         }
 
     @classmethod
@@ -87,6 +87,7 @@ class Pairs(Kind):
         is_sum = len(heaviest.loads) <= 2 and not count_extremes(heaviest.updates)
         leads = spares_memory or not (is_matrix and is_sum)
         sketch = cls(cpu, totals, leads=leads, has_tile=is_matrix or is_nested)
+        sketch.knobs["parallel"] = parallel_values(definitions)
         if has_extreme_of_sums(heaviest.updates):
             sketch.knobs["fma"] = [0, 1]
         return [sketch]

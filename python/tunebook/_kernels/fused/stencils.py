@@ -27,6 +27,7 @@ from tunebook._kernels.fused.chain import (
 from tunebook._kernels.fused.definitions import (
     definitions_of,
     lanes_for,
+    parallel_values,
     read_definitions,
 )
 from tunebook._kernels.fused.stencil_writer import GroupWriter
@@ -44,7 +45,7 @@ _JOBS_PER_CORE = 4
 class Stencils(Kind):
     name = family = "stencils"
 
-    def __init__(self, chain: list[Link], cpu: Cpu) -> None:
+    def __init__(self, chain: list[Link], cpu: Cpu, parallel: list[int]) -> None:
         self._chain, self._cpu, self._planned = chain, cpu, dict[tuple[int, ...], list[int]]()
         self.leads = sum(any(edge.halos for edge in link.edges) for link in chain) > 1
         *outer, columns = self._extents = max(chain, key=lambda own: math.prod(own.shape)).extents
@@ -53,7 +54,7 @@ class Stencils(Kind):
             self.knobs["rows"] = _sizes(4, min(max(outer), 512))
         if outer and len(halos_of(chain) - {-1}) > 1:
             self.knobs["lines"] = _sizes(4, min(outer[-1], 256))
-        self.knobs |= {"vectors": [1, 2, 4, 8], "prefetch": [0, 1], "parallel": [0, 1]}
+        self.knobs |= {"vectors": [1, 2, 4, 8], "prefetch": [0, 1], "parallel": parallel}
         places = [INLINE, LINE, TILE, WHOLE] if outer else [INLINE, TILE, WHOLE]
         self.knobs |= {f"stage{n}": places for n, own in enumerate(chain) if not own.is_output}
 
@@ -69,7 +70,9 @@ class Stencils(Kind):
             return []
         chain = chain_of(definitions)
         heaviest = max(definitions, key=lambda own: own.work)
-        return [cls(chain, cpu)] if halos_of(chain) and heaviest.shape[-1] >= _SHORTEST_LINE else []
+        if not halos_of(chain) or heaviest.shape[-1] < _SHORTEST_LINE:
+            return []
+        return [cls(chain, cpu, parallel_values(definitions))]
 
     def guesses(self) -> list[Point]:
         knobs, (*outer, columns) = self.knobs, self._extents
