@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tunebook._api.train import train
     from tunebook._api.tune import tune
     from tunebook._dispatch.apply_history_best import ApplyHistoryBest
+    from tunebook._generation.generator import Generator
     from tunebook._records.counting import stats
     from tunebook._records.exporting import export
     from tunebook._records.records import Record, Records, read
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 # Names load on first use: TVM takes seconds to import, and a log command must start at once.
 _HOMES: dict[str, str] = {
     "ApplyHistoryBest": "tunebook._dispatch.apply_history_best",
+    "Generator": "tunebook._generation.generator",
     "KernelResult": "tunebook._tuning.results",
     "Knobs": "tunebook._schedules.knobs",
     "TuneResult": "tunebook._tuning.results",
@@ -56,6 +58,7 @@ _HOMES: dict[str, str] = {
 
 __all__ = [
     "ApplyHistoryBest",
+    "Generator",
     "KernelResult",
     "Knobs",
     "Record",

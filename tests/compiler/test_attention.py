@@ -147,3 +147,19 @@ def test_blocks_that_a_mask_hides_are_skipped_only_where_they_cannot_matter(pena
             expected = weights / weights.sum(-1, keepdims=True) @ v
         (found,) = compiled(dict(zip(names, (q, k, v, penalties), strict=True))).values()
         np.testing.assert_allclose(found, expected, atol=2e-3)
+
+
+@pytest.mark.parametrize(("shared", "group", "value_size"), [(1, 7, 24), (3, 3, 64), (2, 10, 6)])
+def test_one_query_reads_shared_heads_in_parts(shared, group, value_size):
+    g = Builder(opset=23)
+    query, key = g.input(1, shared * group, 1, 16), g.input(1, shared, "n", 16)
+    # Whole blocks, and so whole parts, are hidden.
+    mask = g.input(
+        1,
+        1,
+        1,
+        "n",
+        values=lambda s: np.where(np.arange(s[-1]) >= s[-1] * 0.7 - 1, 0, -np.inf).reshape(s),
+    )
+    y = g.Attention(query, key, g.input(1, shared, "n", value_size), mask)
+    assert_agrees(g, y, dims={"n": (1, 300)}, at=[{"n": n} for n in (1, 9, 33, 64, 203)])

@@ -24,14 +24,14 @@ def library(tmp_path):
 
 
 def test_limits_follow_the_sizes_of_a_call(library, tmp_path, monkeypatch):
-    monkeypatch.setattr(profile, "measure_rates", lambda *_: Rates(1e3, 1e6, 1e6))
+    monkeypatch.setattr(profile, "measure_rates", lambda *_: Rates(1e15, 1e18, 1e18))
     for n in 3, 200:
         np.savez(inputs := tmp_path / "in.npz", x0=np.arange(n))
         done = invoke("profile", library, "--inputs", inputs, "--repeat", 1, "--json")
         limits = sorted(kernel["limit_s"] for kernel in json.loads(done.stdout)["kernels"])
         # A gather reads only the rows that it takes, and the matmul is bound by its arithmetic.
-        assert limits[-1] == pytest.approx(2 * n * 64 * 96 / 1e3)
-        assert limits[-2] == pytest.approx(2 * n * 64 * 4 / 1e6, rel=0.1)
+        assert limits[-1] == pytest.approx(2 * n * 64 * 96 / 1e15, abs=0)
+        assert limits[-2] == pytest.approx(2 * n * 64 * 4 / 1e18, rel=0.1, abs=0)
 
 
 def test_every_rate_is_measured(library):

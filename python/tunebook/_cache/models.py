@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from tunebook._cache.digests import digest_of
 from tunebook._cache.store import Cache, Entry, Notes, database_state, key_of, toolchain
@@ -24,6 +25,16 @@ _WORKER = "tunebook._cli.cache_worker"
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 
 
+class Decoder(NamedTuple):
+    """How a language model is compiled for generation."""
+
+    #: The most tokens that one call reads.
+    longest_part: int
+    #: These stand in for sizes of its past that the model only names.
+    heads: int | None
+    head_size: int | None
+
+
 @dataclass(frozen=True)
 class Settings:
     """All that decides a library, beside the model and the machine."""
@@ -33,6 +44,7 @@ class Settings:
     db: Path | None = None
     #: The sizes of named dimensions. A name that the model lacks is ignored.
     dims: Mapping[str, int] = field(default_factory=dict)
+    decoder: Decoder | None = None
 
 
 @dataclass(frozen=True)
@@ -48,7 +60,7 @@ def load_cached(source: Path | bytes, settings: Settings, cache: Cache | None = 
     cache = cache or Cache()
     threads = min(thread_count(settings.threads), usable_cores())
     digest, dims = digest_of(source, cache), dict(sorted(settings.dims.items()))
-    state = threads, settings.max_error, database_state(settings.db), dims
+    state = threads, settings.max_error, database_state(settings.db), dims, settings.decoder
     name = (
         f"a model of {len(source)} bytes" if isinstance(source, bytes) else str(source.absolute())
     )
@@ -62,7 +74,9 @@ def load_cached(source: Path | bytes, settings: Settings, cache: Cache | None = 
             path = model
         job = {"model": str(path), "name": name, "library": str(library), "threads": threads}
         job |= {"max_error": settings.max_error, "db": settings.db and str(settings.db)}
-        notes = _in_worker(job | {"dims": dims}, library.with_suffix(".answer"))
+        notes = _in_worker(
+            job | {"dims": dims, "decoder": settings.decoder}, library.with_suffix(".answer")
+        )
         if digest_of(source, cache) != digest:
             raise TunebookError("its file changed while it was being compiled")
         messages.extend(notes.pop("warnings", ()))

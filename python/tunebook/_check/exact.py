@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from tunebook._check.editing import Replacement, replace_nodes
+from tunebook._compiler.frontend.onnx.editing import Replacement, replace_nodes
 from tunebook._compiler.frontend.onnx.order import all_nodes, subgraphs
 
 #: For each operator that multiplies 8-bit numbers, the places among its inputs of the activations

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tunebook._check.editing import Replacement, replace_nodes
 from tunebook._check.inputs import Inputs
 from tunebook._check.lineage import RANDOM_OPERATORS
+from tunebook._compiler.frontend.onnx.editing import Replacement, replace_nodes
 from tunebook._compiler.frontend.onnx.noise import FRACTION_BITS, HASH_ROUNDS, fixed_key
 from tunebook._compiler.frontend.onnx.order import name_of
 from tunebook._runtime.arguments import Array

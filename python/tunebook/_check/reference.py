@@ -11,11 +11,11 @@ import numpy as np
 import onnx
 
 from tunebook import _real_onnxruntime as real
-from tunebook._check.editing import Replacement, replace_nodes
 from tunebook._check.exact import make_exact
 from tunebook._check.inputs import Engine, Inputs, nudged
 from tunebook._check.nans import Doubt, doubts
 from tunebook._check.noise import Noise
+from tunebook._compiler.frontend.onnx.editing import Replacement, replace_nodes
 from tunebook._compiler.frontend.onnx.files import resolve_weights
 from tunebook._compiler.frontend.onnx.order import all_nodes
 from tunebook._errors import TunebookError

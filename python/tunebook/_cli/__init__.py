@@ -11,6 +11,7 @@ from tunebook import __version__
 from tunebook._cli import libraries, logs, models, reports, reuse, tuning
 from tunebook._cli.cache import cache
 from tunebook._cli.doctor import doctor
+from tunebook._cli.generate import generate
 from tunebook._cli.guesses import advice_for
 from tunebook._cli.output import plain, print_json
 from tunebook._cli.serve import serve
@@ -23,6 +24,7 @@ _SECTIONS: dict[str, list[click.Command]] = {
         models.check_command,
         tuning.tune,
         reports.report,
+        generate,
     ],
     "Look at a library or a model": [*libraries.COMMANDS, models.tasks],
     "Read and rewrite tuning logs": [*logs.COMMANDS, reports.diff],

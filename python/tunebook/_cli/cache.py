@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def cache(clear: bool, as_json: bool) -> None:
     """List or clear the cache of compiled models.
 
-    The stand-in for ONNX Runtime and the backend for torch.compile keep their libraries there.
+    `generate`, the stand-in for ONNX Runtime and torch.compile keep their libraries there.
     TUNEBOOK_CACHE_DIR moves it, and TUNEBOOK_CACHE_SIZE bounds it.
 
     \b

@@ -11,6 +11,7 @@ import click
 
 from tunebook import _real_onnxruntime as real
 from tunebook._cache.interface import interface_of
+from tunebook._cache.models import Decoder
 from tunebook._cache.store import Notes
 from tunebook._cli.output import plain
 from tunebook._cli.verbose import ProgressLines
@@ -18,6 +19,7 @@ from tunebook._measure.without_torch import without_torch
 
 with without_torch():
     from tunebook._api.compile import Request, write_library
+    from tunebook._api.decoder import write_decoder
     from tunebook._compiler.link import LinkerError
     from tunebook._dispatch.lookup import Dispatch
     from tunebook._errors import TunebookError
@@ -35,17 +37,27 @@ def _interface(job: dict[str, Any], dims: dict[str, int]) -> Notes:
     return interface_of(real.InferenceSession(job["model"], options, ["CPUExecutionProvider"]))
 
 
-def _compile(job: dict[str, Any]) -> Notes:
+def _with_interface(job: dict[str, Any]) -> tuple[Notes, dict[str, int]]:
+    """Return a model's interface, if ONNX Runtime can load it, and the given sizes that it has."""
     notes, dims = Notes(), {}
     with contextlib.suppress(Exception):  # ONNX Runtime's errors have no common base
         notes["interface"] = _interface(job, {})
         named = {size for *_, shape in notes["interface"]["inputs"] for size in shape}
         if dims := {name: size for name, size in job["dims"].items() if name in named}:
             notes["interface"] = _interface(job, dims)
+    return notes, dims
+
+
+def _compile(job: dict[str, Any]) -> Notes:
+    notes, dims = (Notes(), {}) if job["decoder"] else _with_interface(job)
     dispatch, target = Dispatch(job["db"], (), True), targets.resolve(threads=job["threads"])
     request = Request(dispatch, target, dims=dims, max_error=job["max_error"])
+    model, library = Path(job["model"]), Path(job["library"])
     try:
-        compiled = write_library(Path(job["model"]), request, Path(job["library"]), None, True)
+        if job["decoder"]:
+            compiled = write_decoder(model, Decoder(*job["decoder"]), request, library)
+        else:
+            compiled = write_library(model, request, library, None, True)
     except (LinkerError, OSError, MemoryError):
         raise
     except Exception as error:  # a fault of the compiler's would come again, as a refusal does

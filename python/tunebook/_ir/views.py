@@ -27,6 +27,12 @@ class View:
         """Return how far an index along one axis lies from the start."""
         return _distance(self.axes[axis], index)
 
+    @property
+    def repeats(self) -> int:
+        """How many matrices in a row are the same one."""
+        count, stride = ([(1, 1)] + [run for axis in self.axes[:-2] for run in axis])[-1]
+        return count if isinstance(count, int) and isinstance(stride, int) and not stride else 1
+
     def start(self, batch: Expr) -> Expr:
         """Return where a matrix starts, given its place among the flattened leading axes."""
         return self.offset + _distance([run for axis in self.axes[:-2] for run in axis], batch)

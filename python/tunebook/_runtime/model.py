@@ -106,6 +106,11 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
     return Model(*open_ours(Path(path)), threads)
 
 
+def call_unchecked(model: Model, inputs: list[Array]) -> list[Array]:
+    """Run a model on contiguous arrays that are known to fit it. Checking many takes long."""
+    return list(model._run(inputs, ()).values())
+
+
 def trace(model: Model, inputs: Sequence[Array]) -> list[tuple[str, float, list[int]]]:
     """Run a model once. Return each call in it: the function, its seconds, its arguments' sizes."""
     arrays = model._bind(inputs, {})

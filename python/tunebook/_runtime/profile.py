@@ -87,12 +87,14 @@ def profile_of(
         time_s, info, limit_s = times[name], by_name.get(name), limits.get(name)
         if info is None:
             return KernelTime(name, calls[name], time_s, time_s / total_s)
+        # A kernel may do less than its formulas say, as when a mask hides keys.
+        limit_s = limit_s and min(limit_s, time_s)
         flops = calls[name] * (info.flops or 0) or sum(work["flops"] for work in works[name])
         return KernelTime(
             *(name, calls[name], time_s, time_s / total_s),
             flops / time_s / 1e9 if flops and time_s else None,
             *(info.source, info.nodes, info.format, limit_s),
-            None if limit_s is None else max(time_s - limit_s, 0.0),
+            None if limit_s is None else time_s - limit_s,
         )
 
     kernels = [row(name) for name in sorted(times, key=times.__getitem__, reverse=True)]

@@ -14,6 +14,8 @@ use crate::launch::{launch, with_threads};
 const SUMS: usize = 12;
 const STEPS: usize = 100_000;
 const TRIES: usize = 4;
+/// Memory is fastest when it is read in several places at once.
+const STREAMS: usize = 3;
 /// A short array is read again and again, up to about this much.
 const LEAST_READ_BYTES: usize = 16 << 20;
 
@@ -85,8 +87,12 @@ fn in_vectors<const N: usize>(
     let mut sums = black_box([1.0f32; N]);
     let half = black_box(0.5);
     if let Some(data) = data {
-        for row in data.chunks_exact(N) {
-            (0..N).for_each(|lane| sums[lane] += row[lane]);
+        let (length, width) = (data.len() / N, N / STREAMS);
+        for row in 0..length {
+            for stream in 0..STREAMS {
+                let run = &data[(stream * length + row) * width..][..width];
+                (0..width).for_each(|lane| sums[stream * width + lane] += run[lane]);
+            }
         }
     } else {
         for _ in 0..STEPS {

@@ -189,6 +189,8 @@ class _Kernel:
         match = self._match
         query, key = (self._view(operand, match.first) for operand in match.first.args)
         value = self._view(match.second.args[1], match.second)
+        if (group := math.gcd(key.repeats, value.repeats)) > 1:
+            settings = settings | {"group": group}
         steps = [self._step(call, place) for call, place in match.steps]
         operands = [
             self._element(query, query.scale * key.scale),

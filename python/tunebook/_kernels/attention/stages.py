@@ -75,6 +75,8 @@ class Stages:
         self.size, self.value_size = constant(size) or 0, self.by_name["sums"].stage.size([2])
         #: For each axis of the result, the axis of the heads' results that it is.
         self.order: list[int] = settings["order"]
+        #: So many neighbouring heads have the same keys and values.
+        self.group: int = settings.get("group", 1)
         self._gives_zeros: bool = settings["gives_zeros"]
 
     def may_skip(self, block: int) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
+from tunebook._compiler.frontend.builder.caches import POSITIONS, Past
 from tunebook._compiler.frontend.builder.kernels import broadcast_load, elementwise
 from tunebook._compiler.frontend.builder.sizes import (
     RefusalError,
@@ -156,6 +157,12 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = [part for part in parts if not has_value(part.shape[axis], 0)] or parts[:1]
     if len({(part.rank, part.dtype) for part in parts}) > 1:
         raise ShapeError("the tensors that it joins differ in rank or type")
+    if isinstance(past := parts[0], Past) and (axis, len(parts), past.present) == (
+        POSITIONS,
+        2,
+        None,
+    ):
+        return past.appended(parts[1])
     shape = [common_size(sizes) for sizes in zip(*(p.shape for p in parts), strict=True)]
     parts = [graph.require_shape(p, replaced(shape, axis, p.shape[axis])) for p in parts]
     if len(parts) == 1:

@@ -37,14 +37,14 @@ def _loose(kind: Any) -> Any:
 
 def _block(graph: Graph, build: Callable[[], Any]) -> Any:
     """Collect what ``build`` emits, and the expression that it returns, in a block of their own."""
-    named, unset = list(graph.named_sizes), graph.unset
+    named, unset, made, graph.made = list(graph.named_sizes), graph.unset, graph.made, {}
     graph.depth += 1
     graph.builder._begin_binding_block()
     try:
         result = graph.bind(build())
     finally:
         bindings = graph.builder._end_block()
-        graph.named_sizes, graph.unset = named, unset
+        graph.named_sizes, graph.unset, graph.made = named, unset, made
         graph.depth -= 1
     return relax.SeqExpr([bindings], result)
 

@@ -1,7 +1,7 @@
 """Emits the bindings of a Relax function, and keeps track of its symbolic sizes."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import tvm
 import tvm_ffi
@@ -19,6 +19,8 @@ from tunebook._compiler.frontend.builder.sizes import (
     spell,
 )
 from tunebook._ir.statements import as_expr
+
+_Result = TypeVar("_Result")
 
 
 def tensor_type(shape: Sequence[Size], dtype: str) -> Any:
@@ -44,6 +46,16 @@ class Emitter:
         self.depth = 0
         #: For variables that every call compares with a number, that number.
         self.pinned: dict[Size, int] = {}
+        #: The results of ``once``. A branch or a loop's body has its own.
+        self.made: dict[tuple[Any, ...], Any] = {}
+
+    def once(self, make: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Return ``make(*arguments)``, which is emitted only for the first node that asks."""
+        keys = (tvm_ffi.StructuralKey(a) if isinstance(a, tvm.ir.Expr) else a for a in arguments)
+        if (key := (make, *keys)) not in self.made:
+            self.made[key] = make(*arguments)
+        result: _Result = self.made[key]
+        return result
 
     def bind(self, expr: Any) -> Any:
         # TVM merges a variable with its alias, and keeps the alias's name.

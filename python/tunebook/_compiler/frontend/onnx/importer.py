@@ -19,6 +19,7 @@ from tunebook._compiler.frontend.onnx import files
 from tunebook._compiler.frontend.onnx.evaluate import evaluate
 from tunebook._compiler.frontend.onnx.node import (
     CONVERTERS,
+    OURS,
     STANDARD,
     FailingGraphError,
     Node,
@@ -192,7 +193,9 @@ class Importer:
         opset = scope.opsets.get(domain, 0)
         if not scope.callers:
             self._label(name_of(proto))
-        if function := self._local_function(proto):
+        # An operator of ours may have a function too, for other engines to run.
+        is_ours = domain == OURS and (domain, proto.op_type) in CONVERTERS
+        if not is_ours and (function := self._local_function(proto)):
             return self._call(function, proto, inputs, used, scope)
         if opset > onnx.defs.onnx_opset_version() and domain == STANDARD:
             raise RefusalError("its opset is newer than the installed onnx package knows")

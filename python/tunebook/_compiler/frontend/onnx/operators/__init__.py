@@ -3,6 +3,7 @@
 from tunebook._compiler.frontend.onnx.operators import (  # noqa: F401
     attention,
     block_weights,
+    cache,
     constants,
     control_flow,
     convolution,

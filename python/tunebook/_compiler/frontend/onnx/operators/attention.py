@@ -5,8 +5,8 @@ from typing import Any
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.checks import require_within
-from tunebook._compiler.frontend.builder.sizes import ShapeError, has_value, is_same
-from tunebook._compiler.frontend.builder.tensor import Tensor
+from tunebook._compiler.frontend.builder.sizes import ShapeError, Size, has_value, is_same
+from tunebook._compiler.frontend.builder.tensor import Graph, Tensor
 from tunebook._compiler.frontend.onnx.node import converts, one_of
 
 
@@ -60,11 +60,10 @@ def bias_of(is_allowed: Tensor, dtype: str, penalty: float = -math.inf) -> Tenso
     return is_allowed.where(is_allowed.graph.constant(0, dtype), penalty)
 
 
-def distances(query: Tensor, key: Tensor, past: Any) -> Tensor:
+def distances(graph: Graph, queries: Size, keys: Size, past: Any) -> Tensor:
     """Return how far each key lies before each query, if ``past`` keys precede the first query."""
-    queries, keys = (arrays.arange(x.graph, x.shape[2]) for x in (query, key))
-    places: Tensor = arrays.unsqueeze(queries, 1) + past
-    return places - keys
+    places: Tensor = arrays.unsqueeze(arrays.arange(graph, queries), 1) + past
+    return places - arrays.arange(graph, keys)
 
 
 @converts("Attention")
@@ -107,7 +106,7 @@ def attention(
         valid = arrays.along(valid_keys, 0, 4)
         biases.append(bias_of(arrays.arange(graph, total) < valid, dtype))
         past = valid - query.shape[2]
-    behind = distances(query, key, past)
+    behind = distances(graph, query.shape[2], total, past)
     if is_causal or right_window_size >= 0:
         biases.append(bias_of(behind >= (0 if is_causal else -right_window_size), dtype))
     if left_window_size >= 0:

@@ -6,10 +6,12 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._compiler.frontend.builder import arrays
+from tunebook._compiler.frontend.builder.caches import Past
 from tunebook._compiler.frontend.builder.checks import require, require_within
 from tunebook._compiler.frontend.builder.sizes import (
     LARGEST,
     RefusalError,
+    Size,
     has_value,
     is_same,
     spell,
@@ -62,7 +64,7 @@ def _multi_head(
     if mask:
         biases.append(_padding_bias(mask, key, penalty))
     if node.attribute("unidirectional") and not has_value(query.shape[2], 1):
-        behind = distances(query, key, past[0].shape[2] if past else 0)
+        behind = distances(key.graph, query.shape[2], key.shape[2], past[0].shape[2] if past else 0)
         biases.append(bias_of(behind >= 0, key.dtype))
     y, _ = attend(query, key, value, biases, node.attribute("scale") or None)
     return merge_heads(y), key, value
@@ -165,6 +167,48 @@ def _given_places(positions: Tensor, counted: Tensor, is_first: Tensor) -> Tenso
     return is_first.where(counted + first, arrays.strided(positions, 1, 0, counted.shape[1]))
 
 
+def _lengths(
+    last_places: Tensor, total_length: Tensor, batch: Size, length: Size, kept: Size, is_kept: bool
+) -> tuple[Tensor, Tensor, Size]:
+    """Return where each sequence goes on, whether this is a first prompt, and the cache's size.
+
+    With ``is_kept`` the cache stays in place, so the new entries must follow all of the past.
+    """
+    graph = last_places.graph
+    (total,) = graph.read_sizes(total_length)
+    # A first prompt starts at zero in every sequence, however it is padded.
+    is_first = graph.known(total).equals(length)
+    ends = arrays.reshape(last_places, [batch]).astype("int64") + 1
+    starts = is_first.where(0, ends - length)
+    room = graph.size(kept + length if is_kept else graph.sizes.larger(total, kept))
+    # Every sequence must fit the cache, and have all its earlier keys in the past.
+    is_valid = (
+        (ends >= 1) & (ends <= room) & (starts >= (kept if is_kept else 0)) & (starts <= kept)
+    )
+    is_valid &= graph.known(total) >= length
+    require(is_valid, "seqlens_k or total_sequence_length is out of range for the cache")
+    return starts, is_first, room
+
+
+def _angles(
+    cos: Tensor,
+    sin: Tensor,
+    starts: Tensor,
+    length: Size,
+    positions: Tensor | None,
+    is_first: Tensor,
+) -> tuple[Tensor, Tensor]:
+    places = arrays.unsqueeze(starts, 1) + arrays.arange(starts.graph, length)
+    if positions:
+        places = _given_places(positions, places, is_first)
+    return arrays.take_rows(cos, places), arrays.take_rows(sin, places)
+
+
+def _causal_bias(starts: Tensor, length: Size, room: Size, window: int, dtype: str) -> Tensor:
+    behind = distances(starts.graph, length, room, arrays.along(starts, 0, 4))
+    return bias_of((behind >= 0) & (behind < window) if window > 0 else behind >= 0, dtype)
+
+
 @converts("GroupQueryAttention", domain=MICROSOFT)
 def group_query_attention(
     node: Node,
@@ -200,33 +244,24 @@ def group_query_attention(
         counts = [num_heads, kv_num_heads, kv_num_heads]
         query, key, value = arrays.split(split_heads(query, sum(counts)), 1, counts)
 
-    # A first prompt starts at zero in every sequence, however it is padded.
-    (total,) = graph.read_sizes(total_length)
-    is_first = graph.known(total).equals(length)
-    ends = arrays.reshape(last_places, [batch]).astype("int64") + 1
-    starts = is_first.where(0, ends - length)
+    is_kept = isinstance(past_key, Past) and isinstance(past_value, Past)
     kept = past_key.shape[2] if past_key else 0
-    room = graph.size(graph.sizes.larger(total, kept))
-    # Every sequence must fit the cache, and have all its earlier keys in the past.
-    is_valid = (ends >= 1) & (ends <= room) & (starts >= 0) & (starts <= kept)
-    is_valid &= graph.known(total) >= length
-    require(is_valid, "seqlens_k or total_sequence_length is out of range for the cache")
+    # All layers have the same lengths, so what follows from those is worked out once.
+    starts, is_first, room = graph.once(
+        _lengths, last_places, total_length, batch, length, kept, is_kept
+    )
     if do_rotary:
         if cos is None or sin is None:
             raise RefusalError("it rotates, but has no tables of angles")
-        places = arrays.unsqueeze(starts, 1) + arrays.arange(graph, length)
-        if positions:
-            places = _given_places(positions, places, is_first)
-        angles = arrays.take_rows(cos, places), arrays.take_rows(sin, places)
+        angles = graph.once(_angles, cos, sin, starts, length, positions, is_first)
         query, key = (rotated(x, *angles, bool(rotary_interleaved)) for x in (query, key))
-    key = _with_past(key, past_key, starts, room)
-    value = _with_past(value, past_value, starts, room)
+    if past_key and past_value and is_kept:
+        key, value = arrays.concat([past_key, key], 2), arrays.concat([past_value, value], 2)
+    else:
+        key = _with_past(key, past_key, starts, room)
+        value = _with_past(value, past_value, starts, room)
 
-    behind = distances(query, key, arrays.along(starts, 0, 4))
-    is_allowed = (
-        (behind >= 0) & (behind < local_window_size) if local_window_size > 0 else behind >= 0
-    )
-    biases = [bias_of(is_allowed, key.dtype)]
+    biases = [graph.once(_causal_bias, starts, length, room, local_window_size, key.dtype)]
     if score_bias:
         biases.append(
             arrays.pad(score_bias, [(0, graph.sizes.simplify(room - score_bias.shape[3]))])
