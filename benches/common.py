@@ -36,6 +36,14 @@ def tunebook(*arguments):
     return json.loads(done.stdout), time.perf_counter() - started
 
 
+def kept_library(library, model, *flags):
+    """Return a library's path, after compiling it if it is not there."""
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        tunebook("compile", model, "-o", library, *flags)
+    return library
+
+
 def script(name, *arguments):
     """Run another script of this folder, and return what it printed."""
     command = [sys.executable, "-B", HERE / name, *map(str, arguments)]
@@ -66,12 +74,12 @@ def stock_database(spec):
     return folder, json.loads((folder / "clock.json").read_text())[-1]
 
 
-def alternate(rivals, rounds, turn_s):
+def alternate(rivals, rounds, turn_s, settling_s=_SETTLING_S):
     """Time functions in turns. Return each one's median time, and median speed over the first's."""
     times = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, function in rivals.items():
-            time.sleep(_SETTLING_S)
+            time.sleep(settling_s)
             function()
             samples, end = [], time.perf_counter() + turn_s
             while (start := time.perf_counter()) < end or len(samples) < 3:

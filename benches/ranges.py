@@ -1,9 +1,13 @@
 """One library for a range of sizes, beside ONNX Runtime and beside a library for each size.
 
     python benches/ranges.py ZOO [NAME ...]
+    python benches/ranges.py ZOO --open FOLDER [NAME ...]
 
 ZOO is a folder that zoo.py has filled. Nothing is tuned. The convolutional model is models.py's
 ResNet-18, with its batch and its image's size left open. "generation" runs examples/generate.py.
+
+With --open, a library with no --dim races the one for a range. Both are kept in FOLDER, and are
+compiled only if they are not there.
 """
 
 import itertools
@@ -13,13 +17,14 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import models
 import numpy as np
 import onnx
 import onnxruntime
-from common import HERE, THREADS, WORK, alternate, row
+from common import HERE, THREADS, WORK, alternate, kept_library, row
 
 import tunebook
 from tunebook._api.compile import Request, write_library
@@ -41,6 +46,8 @@ CASES = {
         [(1, 61, 61), (1, 127, 97), (1, 224, 224), (3, 163, 163), (1, 383, 317)],
     ),
 }
+#: For --open. Piper's speech is as long as its data makes it, so it runs on the zoo's own inputs.
+OPEN_CASES = CASES | {"piper": ({"batch_size": 1, "phonemes": (1, 512)}, [None])}
 ROUNDS, TURN_S, TOKENS = 3, 0.15, 48
 
 
@@ -117,6 +124,31 @@ def compare(zoo, name):
     return speeds
 
 
+def without_sizes(zoo, folder, name):
+    (ranges, points), path = OPEN_CASES[name], model_path(zoo, name)
+    flags = [f"--dim={n}={'..'.join(map(str, np.atleast_1d(e)))}" for n, e in ranges.items()]
+    ranged = tunebook.load(kept_library(folder / f"{name}_range.so", path, *flags))
+    unbounded, speeds = tunebook.load(kept_library(folder / f"{name}_open.so", path)), []
+    for point in points:
+        if point:
+            inputs = made_up(ranged, dict(zip(ranges, point, strict=True)))
+        else:
+            inputs = dict(np.load(zoo / f"{name}.npz"))
+        for ours, theirs in zip(unbounded(inputs).values(), ranged(inputs).values(), strict=True):
+            assert np.abs(ours - theirs).max() <= 1e-3 * np.abs(theirs).max(), (name, point)
+        rivals = {model: partial(model, inputs) for model in (ranged, unbounded)}
+        speeds.append(alternate(rivals, 3 * ROUNDS, 0.05, settling_s=0)[unbounded][1])
+    sizes = ", ".join("x".join(map(str, point or ["its own"])) for point in points)
+    row(name, sizes, ", ".join(f"{speed:.2f}" for speed in speeds))
+    return speeds
+
+
+def main_open(zoo, folder, *names):
+    row("Model", "Sizes", "Speed with no --dim, over that with a range")
+    speeds = [s for name in names or OPEN_CASES for s in without_sizes(zoo, Path(folder), name)]
+    print(f"Geometric mean {statistics.geometric_mean(speeds):.2f}, lowest {min(speeds):.2f}")
+
+
 def generation(zoo):
     generate = runpy.run_path(HERE.parent / "examples" / "generate.py")["generate"]
     ours, theirs = [], []
@@ -143,6 +175,9 @@ def generation(zoo):
 
 def main(zoo, *names):
     WORK.mkdir(exist_ok=True)
+    if names[:1] == ("--open",):
+        main_open(Path(zoo), *names[1:])
+        return
     row("Model", "Size", "Time", "Speed over a library for that size", "Over ONNX Runtime's")
     speeds = [
         pair for name in CASES if name in (names or CASES) for pair in compare(Path(zoo), name)

@@ -22,7 +22,7 @@ class Role(NamedTuple):
     typical: int
 
 
-BATCH, SIDE, LENGTH = Role(1, 4, 1), Role(32, 1024, 224), Role(1, 1024, 128)
+BATCH, SIDE, LENGTH = Role(1, 4, 1), Role(32, 768, 224), Role(1, 1024, 128)
 
 
 def is_open(ends: tuple[int, int]) -> bool:
