@@ -12,7 +12,7 @@ import onnx
 import onnxruntime as real
 import pytest
 from onnx_support import Builder
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidProtobuf, NoSuchFile
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidProtobuf
 
 from tunebook._cache.store import Cache
 from tunebook.compat import onnxruntime as ort
@@ -186,6 +186,8 @@ def test_a_refused_model_runs_in_onnx_runtime_and_is_not_compiled_again(monkeypa
 
 
 def test_a_bad_file_raises_onnx_runtimes_error(tmp_path):
+    from tunebook.compat.onnxruntime.capi.onnxruntime_pybind11_state import NoSuchFile
+
     with pytest.raises(NoSuchFile):
         ort.InferenceSession(tmp_path / "net.onnx")
     (tmp_path / "net.onnx").write_bytes(b"no model at all")

@@ -60,6 +60,14 @@ def test_the_check_finds_the_sizes_that_a_model_needs():
     assert found([("b", "samples")], lambda b, samples: samples > 2000)
 
 
+def test_an_error_is_measured_at_sizes_that_the_model_takes():
+    g = Builder()
+    hidden = g.MatMul(g.input("batch", "length", 256), g.weights(256, 256))
+    compiled = tunebook.compile(g.model(g.Add(hidden, g.weights(77, 256))), max_error=0.01)
+    assert compiled.check.status == "passed"
+    assert compiled.precision.error < 0.01
+
+
 @pytest.mark.parametrize("dims", [None, {"batch": 2, "past": (1, 9), "source": 6}])
 def test_an_input_that_the_branch_never_reads_may_have_any_shape(dims):
     g, first, later = Builder(), Builder(prefix="first"), Builder(prefix="later")
@@ -95,4 +103,10 @@ def test_a_wrong_size_is_reported_in_a_few_lines_with_the_first_misfit_first():
         tunebook.compile(model, dims={"length": 3})
     lines = str(caught.value).splitlines()
     assert len(lines) <= 6
-    assert "3 and 70 do not broadcast" in lines[1]
+    assert "3 and 70 do not broadcast" in lines[0]
+
+
+def test_a_node_that_needs_a_fixed_size_says_how_to_give_one():
+    g = Builder()
+    with pytest.raises(TunebookError, match="Or fix a size with --dim .* These vary: length"):
+        tunebook.prepare(g.model(g.Squeeze(g.input("length", 1))))

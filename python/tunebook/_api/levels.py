@@ -42,5 +42,5 @@ def check_levels(model: CompiledModel, run: Callable[..., Check], rebuild: Rebui
     unchecked = [level.name for level in others if not level.runs_here]
     if check.status != "passed" or not unchecked:
         return check
-    note = f"This processor cannot run its code for {' or '.join(unchecked)}, to check that"
+    note = f"This processor cannot run its code for {', '.join(unchecked)}, so that is unchecked"
     return replace(check, reason=". ".join(filter(None, (check.reason, note))))

@@ -92,6 +92,8 @@ def load_cached(source: Path | bytes, settings: Settings, cache: Cache | None = 
 
 
 def _in_worker(job: Mapping[str, object], answer: Path) -> Notes:
+    if getattr(sys, "frozen", False):  # its executable would start the whole program again
+        raise TunebookError("a frozen program has no Python to compile with")
     is_terminal = sys.stderr is not None and sys.stderr.isatty()
     done = subprocess.run(
         [sys.executable, "-P", "-m", _WORKER, json.dumps(job), str(answer)],

@@ -11,10 +11,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from tunebook._check.inputs import Inputs
+from tunebook._check.inputs import Engine, Inputs, usual_inputs
+from tunebook._check.open_sizes import Sizes, modest_sizes
 from tunebook._check.pytorch import program_engine
 from tunebook._check.reference import as_file, outputs_of, without_weights
-from tunebook._check.traits import traits_of
+from tunebook._check.traits import Traits, traits_of
 from tunebook._compiler import link
 from tunebook._compiler.prepared import Prepared, prepare_again
 from tunebook._compiler.ranges import sample_sizes
@@ -26,6 +27,8 @@ from tunebook._precision.jury import Jury, convene, made_up
 from tunebook._precision.plan import Plan
 from tunebook._precision.runner import Runner
 from tunebook._runtime.arguments import Array
+from tunebook._runtime.signature import Signature
+from tunebook._runtime.sizes import is_open
 from tunebook._runtime.threads import usable_cores
 
 #: Schedules and builds a prepared model. The result has an ``executable``.
@@ -90,8 +93,10 @@ class Bench:
             signature = signature_of(model, self._prepared.target)
             sizes = sample_sizes(model) if model.bounds else [{}]
 
-            def jury(reference: Callable[[Inputs], list[Array]], name: str) -> Jury:
-                invented = made_up(signature, sizes, traits)
+            def jury(reference: Engine, name: str) -> Jury:
+                invented = made_up(
+                    signature, _runnable(signature, sizes, traits, reference), traits
+                )
                 if not self._samples:
                     return convene(invented, reference, name, traits, is_made_up=True)
                 own = convene(self._samples, reference, name, traits, is_made_up=False)
@@ -118,3 +123,20 @@ class Bench:
             while len(turns) < _TURNS and time.monotonic() < end:
                 turns.append([each.runner.seconds(each.path, inputs) for each in libraries])
         return [median(times) for times in zip(*turns, strict=True)]
+
+
+def _runnable(
+    signature: Signature, sizes: list[Sizes], traits: Traits | None, reference: Engine
+) -> list[Sizes]:
+    """The usual sizes of open dimensions are a guess, which the model may refuse."""
+    if traits is None or not any(map(is_open, signature.bounds.values())):
+        return sizes
+
+    def probe(own: Sizes) -> int | None:
+        for inputs in usual_inputs(signature, sizes[-1] | own, traits):
+            with contextlib.suppress(TunebookError):
+                return len(reference(inputs))
+        return None
+
+    taken = [own for own in sizes if probe(own)]
+    return taken or [sizes[-1] | own for own in modest_sizes(signature, probe)]

@@ -5,6 +5,7 @@ In your own program, write ``from tunebook.compat import onnxruntime``. For a pa
 """
 
 import os
+import sys
 from typing import Any
 
 import onnxruntime as _real
@@ -16,6 +17,10 @@ from tunebook.compat._onnxruntime.options import SessionOptions
 from tunebook.compat._onnxruntime.session import InferenceSession
 
 __all__ = ["IOBinding", "InferenceSession", "ModelMetadata", "NodeArg", "SessionOptions", "install"]
+
+# ONNX Runtime's errors are imported from these modules, and its extension cannot be loaded twice.
+for _name in ("capi", "capi.onnxruntime_pybind11_state"):
+    sys.modules[f"{__name__}.{_name}"] = sys.modules[f"onnxruntime.{_name}"]
 
 
 def install(

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,13 @@ from tunebook._compiler.frontend.builder.broadcasts import Dominance
 from tunebook._compiler.frontend.builder.emitter import tensor_type
 from tunebook._compiler.frontend.builder.sizes import RefusalError, is_fixed
 from tunebook._compiler.frontend.builder.tensor import WIDER, Graph, Tensor
-from tunebook._compiler.frontend.dimensions import Declared, GivenSizes, InputSizes, Learned
+from tunebook._compiler.frontend.dimensions import (
+    Declared,
+    GivenSizes,
+    InputSizes,
+    Learned,
+    some_of,
+)
 from tunebook._compiler.frontend.model import Model
 from tunebook._compiler.frontend.onnx import files
 from tunebook._compiler.frontend.onnx.importer import (
@@ -29,6 +36,7 @@ from tunebook._compiler.frontend.onnx.importer import (
 from tunebook._compiler.frontend.onnx.node import STANDARD
 from tunebook._compiler.frontend.onnx.order import always_read, names_read
 from tunebook._errors import TunebookError
+from tunebook._runtime.sizes import Bounds
 from tunebook._tvm.messages import reason
 
 # Before this opset, operators broadcast by attributes of their own.
@@ -78,7 +86,7 @@ def from_onnx(source: Path | Any, given: GivenSizes, outputs: Sequence[str] | No
         if known == before:
             break
     if mod is None:
-        raise TunebookError(_refusal_text(importer.refusals))
+        raise TunebookError(_refusal_text(importer.refusals, sizes.bounds))
     return Model(
         mod,
         inputs=tuple(value.name for value in inputs),
@@ -197,7 +205,7 @@ def _output(value: Any, result: Any) -> Any:
     return graph.bind(relax.op.astype(result.expr, dtype))
 
 
-def _refusal_text(refusals: Sequence[Refusal]) -> str:
+def _refusal_text(refusals: Sequence[Refusal], bounds: Bounds) -> str:
     """Name every unsupported operator, but few misfits, since one wrong size makes many."""
     kinds: dict[tuple[str, str, int, str], list[Refusal]] = {}
     for refusal in refusals:
@@ -212,9 +220,14 @@ def _refusal_text(refusals: Sequence[Refusal]) -> str:
         (misfits if group[0].is_misfit else unsupported).append(line)
     if len(misfits) > _MOST_MISFITS:
         misfits[_MOST_MISFITS:] = ["  Later nodes do not fit their inputs either."]
+    if not unsupported:
+        remedy = "Check the sizes that were given, or leave them out: then any size is taken."
+        return "\n".join(
+            [f"the model does not fit its sizes: {misfits[0].strip()}", *misfits[1:], remedy]
+        )
     count = len(refusals)
     subject = "1 node of the model is" if count == 1 else f"{count} nodes of the model are"
     remedy = "Change what is named in the model's source, or cut the model there, and export again."
-    if not unsupported:
-        remedy = "Check the sizes that were given, or leave them out: then any size is taken."
+    if bounds and any(re.search("be fixed|which sizes|varies", cause) for *_, cause in kinds):
+        remedy += f"\nOr fix a size with --dim or --shape. These vary: {some_of(list(bounds))}."
     return "\n".join([f"{subject} not supported:", *sorted(unsupported), *misfits, remedy])
