@@ -108,5 +108,5 @@ def test_a_wrong_size_is_reported_in_a_few_lines_with_the_first_misfit_first():
 
 def test_a_node_that_needs_a_fixed_size_says_how_to_give_one():
     g = Builder()
-    with pytest.raises(TunebookError, match="Or fix a size with --dim .* These vary: length"):
+    with pytest.raises(TunebookError, match=r"Or fix a size with --dim .* These vary: length"):
         tunebook.prepare(g.model(g.Squeeze(g.input("length", 1))))
