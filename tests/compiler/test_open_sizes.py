@@ -47,6 +47,16 @@ def test_an_image_is_checked_timed_and_described_with_no_sizes(tmp_path):
             tunebook.load(library)(np.ones((1, 3, side, 40), "float32"))
 
 
+def test_a_reshape_of_halved_sides_copies_nothing():
+    g = Builder()
+    x = g.input("n", 8, "height", "width")
+    small = g.Conv(x, g.weights(16, 8, 3, 3), strides=[2, 2], pads=[1] * 4)
+    flat = g.Reshape(small, [0, 16, -1])
+    at = [{"n": 2, "height": 9, "width": 14}, {"n": 1, "height": 1, "width": 1}]
+    compiled = assert_agrees(g, flat, g.Softmax(flat, axis=1), g.Reshape(x, [0, 8, -1]), at=at)
+    assert not [kernel.name for kernel in compiled.signature.kernels if "reshape" in kernel.name]
+
+
 def test_the_check_finds_the_sizes_that_a_model_needs():
     def found(shapes, runs):
         inputs = tuple(TensorInfo(str(n), shape) for n, shape in enumerate(shapes))

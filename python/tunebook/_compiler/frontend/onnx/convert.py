@@ -217,7 +217,9 @@ def _refusal_text(refusals: Sequence[Refusal], bounds: Bounds) -> str:
         more = f" and {len(group) - _MOST_NODES_NAMED} more" * (len(group) > _MOST_NODES_NAMED)
         nodes = f"node{'s' if len(group) > 1 else ''} {names}{more}"
         line = f"  {operator} (domain {domain}, opset {opset}), {nodes}: {cause}"
-        (misfits if group[0].is_misfit else unsupported).append(line)
+        (
+            misfits if group[0].is_misfit and "cannot be converted" not in cause else unsupported
+        ).append(line)
     if len(misfits) > _MOST_MISFITS:
         misfits[_MOST_MISFITS:] = ["  Later nodes do not fit their inputs either."]
     if not unsupported:
