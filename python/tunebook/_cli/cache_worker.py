@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from tunebook._cache.interface import interface_of
 from tunebook._cache.models import Decoder
 from tunebook._cache.store import Notes
 from tunebook._cli.output import plain
-from tunebook._cli.verbose import ProgressLines
+from tunebook._cli.verbose import show_progress
 from tunebook._measure.without_torch import without_torch
 
 with without_torch():
@@ -73,8 +72,7 @@ def _compile(job: dict[str, Any]) -> Notes:
 def main(job: dict[str, Any], answer: Path) -> None:
     if sys.stderr.isatty():
         click.echo(plain(f"tunebook is compiling {job['name']}, once for this machine."), err=True)
-        (progress := logging.getLogger("tunebook.progress")).addHandler(ProgressLines())
-        progress.setLevel(logging.INFO)
+        show_progress()
     try:
         notes = _compile(job)
     except (TunebookError, OSError, MemoryError) as error:

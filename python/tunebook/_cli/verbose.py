@@ -18,7 +18,7 @@ class _Everything(logging.Handler):
         click.echo(plain(line), err=True)
 
 
-class ProgressLines(logging.Handler):
+class _Progress(logging.Handler):
     """Prints each step as it begins, but a step that counts its parts only now and then.
 
     A command that ends soon prints none.
@@ -39,6 +39,13 @@ class ProgressLines(logging.Handler):
             click.echo(click.style(plain(line), dim=True), err=True)
 
 
+def show_progress() -> None:
+    """For a worker, which is no command: show its steps until it ends."""
+    logger = logging.getLogger("tunebook.progress")
+    logger.addHandler(_Progress())
+    logger.setLevel(logging.INFO)
+
+
 def _is_verbose() -> bool:
     return any(isinstance(each, _Everything) for each in logging.getLogger("tunebook").handlers)
 
@@ -57,7 +64,7 @@ def _show_log(ctx: click.Context, _: click.Parameter, is_given: bool) -> None:
     if is_given and not _is_verbose():
         _attach(ctx, "tunebook", _Everything(), logging.DEBUG)
     elif ctx.parent is None and sys.stderr.isatty():
-        _attach(ctx, "tunebook.progress", ProgressLines(), logging.INFO)
+        _attach(ctx, "tunebook.progress", _Progress(), logging.INFO)
 
 
 verbose_option = click.option(
