@@ -138,26 +138,6 @@ def scratch(shape: Sequence[Any], dtype: str, *, is_shared: bool = False) -> Any
     )
 
 
-def transpose(lanes: int, load: Callable[[Expr, Expr], Expr], put: Callable[..., None]) -> None:
-    """Transpose a square of float32 in registers. Both functions take a row and a column.
-
-    Processors gather slowly, so whole vectors are loaded, and then interleaved again and again.
-    """
-    square = scratch([lanes, lanes], "float32")
-    with loop(lanes, "unroll") as row, loop(lanes, "vectorized") as column:
-        store(square, (row, column), load(row, column))
-    whole, half = tirx.Ramp(as_expr(0), as_expr(1), lanes), lanes // 2
-    for _ in range(lanes.bit_length() - 1):
-        before, square = square, scratch([lanes, lanes], "float32")
-        with loop(half, "unroll") as row:
-            for side in (0, 1):
-                order = [side * half + n // 2 + n % 2 * lanes for n in range(lanes)]
-                mixed = tirx.Shuffle([before[row, whole], before[row + half, whole]], order)
-                store_vector(square, (2 * row + side, whole), mixed)
-    with loop(lanes, "unroll") as row, loop(lanes, "vectorized") as column:
-        put(row, column, square[row, column])
-
-
 class Variable:
     """A scalar that a kernel can change. TVM's simplifier does not see through one."""
 

@@ -15,7 +15,8 @@ from tunebook._ir.analysis import Stage
 from tunebook._ir.calls import dtype_of, op_name, rewrite, shape_of
 from tunebook._ir.formulas import formulas_of
 from tunebook._ir.kernel_calls import ALONE
-from tunebook._ir.statements import Expr, coordinates, held, loop, transpose
+from tunebook._ir.squares import transpose
+from tunebook._ir.statements import Expr, coordinates, held, loop
 from tunebook._kernels.kind import Kind
 from tunebook._kernels.sketch import Point
 from tunebook._tvm.processor import Cpu, cpu_of

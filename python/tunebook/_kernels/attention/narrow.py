@@ -19,6 +19,7 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._ir.formulas import ceiling
+from tunebook._ir.squares import transpose
 from tunebook._ir.statements import (
     Expr,
     Variable,
@@ -29,7 +30,6 @@ from tunebook._ir.statements import (
     scalar,
     scratch,
     store,
-    transpose,
     when,
 )
 from tunebook._kernels.attention.columns import LEAST_PEAK, Columns, larger

@@ -13,6 +13,7 @@ from tvm import tirx
 
 from tunebook._ir.analysis import constant
 from tunebook._ir.formulas import ceiling
+from tunebook._ir.squares import sum_rows
 from tunebook._ir.statements import (
     Expr,
     Variable,
@@ -24,7 +25,6 @@ from tunebook._ir.statements import (
     scalar,
     scratch,
     store,
-    transpose,
 )
 from tunebook._kernels.attention.columns import larger
 from tunebook._kernels.attention.stages import Head, Stages, shift
@@ -150,14 +150,11 @@ class _Job:
                 )
             tile.drain(lambda row, n, lane, own: store(partial, (row, step * width + n, lane), own))
         with loop(len(self.heads)) as row:
-            sums = scratch([lanes], "float32")
-            in_vectors(lanes, lanes, lambda n: store(sums, n, 0))
-            transpose(
+            sum_rows(
                 lanes,
                 lambda n, lane: partial[row, n, lane],
-                lambda _, n, value: store(sums, n, sums[n] + value),
+                lambda n, total: store(self.scores, (row, left + n), total),
             )
-            in_vectors(lanes, lanes, lambda n: store(self.scores, (row, left + n), sums[n]))
 
     def fetch(self, key: Expr) -> None:
         """Memory would stand idle for the values while keys are read, and the other way round."""

@@ -12,6 +12,7 @@ from typing import Any
 from tvm import tirx
 
 from tunebook._ir.formulas import ceiling
+from tunebook._ir.squares import transpose
 from tunebook._ir.statements import (
     Expr,
     apart,
@@ -25,7 +26,6 @@ from tunebook._ir.statements import (
     scalar,
     scratch,
     store,
-    transpose,
     when,
 )
 from tunebook._kernels.attention.masking import Mask, unknown_peaks

@@ -5,6 +5,7 @@ from typing import Any
 
 from tvm import tirx
 
+from tunebook._ir.squares import transpose
 from tunebook._ir.statements import (
     Expr,
     Variable,
@@ -13,7 +14,6 @@ from tunebook._ir.statements import (
     scalar,
     scratch,
     store,
-    transpose,
     when,
 )
 from tunebook._kernels.formats import rounding
