@@ -131,3 +131,13 @@ def assert_agrees(g, *outputs, dims=None, at=({},), tolerance=1e-4, steps=0, **o
             )
             np.testing.assert_allclose(got.astype(float), wanted, 0, allowed, err_msg=where)
     return compiled
+
+
+def onnx_runtime_at(model, level):
+    """Return a function for a model's first output, with each MatMulNBits at an accuracy level."""
+    changed = type(model).FromString(model.SerializeToString())
+    for attribute in (a for node in changed.graph.node for a in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = level
+    opened = session(changed)
+    return lambda feeds: opened.run(None, feeds)[0]

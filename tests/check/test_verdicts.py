@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto
-from onnx_support import Builder
+from onnx_support import Builder, onnx_runtime_at
 
 import tunebook
 from tunebook._check import sizes
-from tunebook._check.reference import doubts_of, onnx_runtime, outputs_of
+from tunebook._check.reference import doubts_of, onnx_runtime, outputs_of, rivals_of
 from tunebook._check.traits import traits_of
 from tunebook._check.trial import Pair
 from tunebook._check.verdict import judge
@@ -36,6 +36,7 @@ def verdict(tmp_path):
             onnx_runtime(path, 1),
             traits_of(model, outputs),
             partial(doubts_of, path, outputs),
+            rivals=rivals_of(partial(onnx_runtime, path, 1)),
         )
         return judge(pair, Signature(tuple(inputs), (), None, {}), [given] if given else [])[0]
 
@@ -166,6 +167,22 @@ def test_noise_that_cannot_be_shared_excuses_only_its_own_output(verdict):
     assert [check.status for check in checks] == ["skipped", "failed", "failed"]
 
 
+def test_where_data_may_be_rounded_a_library_may_be_as_far_off_as_onnx_runtime(verdict):
+    def make(g, _):
+        return four_bits(g, g.input(40, 64), accuracy_level=4)
+
+    g = Builder()
+    model, feeds = g.model(make(g, False)), g.feeds()
+    exact = onnx_runtime_at(model, 0)(feeds)
+    noise = onnx_runtime_at(model, 4)(feeds) - exact
+    assert noise.any()
+    spike = np.eye(1, exact.size, 7).reshape(exact.shape) * 5 * np.abs(noise).max()
+    errors = [0 * noise, noise, -noise[::-1], 2 * noise, 0.02 * exact, spike.astype("float32")]
+    checks = [verdict(make, False, feeds, lambda out, e=e: [out[0] + e]) for e in errors]
+    assert [check.status for check in checks] == ["passed"] * 3 + ["failed"] * 3
+    assert "8-bit data explains" in checks[3].reason
+
+
 def test_right_libraries_pass_where_onnx_runtime_would_be_inexact_or_random():
     g = Builder(opset=17)
     x, rows = g.input(16, 16), g.input(4, 64)
@@ -176,7 +193,6 @@ def test_right_libraries_pass_where_onnx_runtime_would_be_inexact_or_random():
     noisy = branch.graph(branch.RandomUniformLike(x, high=3.0))
     outputs = [
         g.Mul(g.Div(centred, g.Sqrt(g.Add(variance, 1e-5))), g.weights(16)),
-        four_bits(g, rows, accuracy_level=4),
         g.MatMulInteger(g.input(4, 64, dtype="uint8"), large),
         g.Sub(g.RandomNormalLike(x, mean=2.0), g.RandomNormalLike(x, scale=3.0)),
         g.RandomUniform(shape=[300, 300], low=-1.0, seed=5.0),

@@ -124,7 +124,7 @@ def test_winograd_in_16_bits_at_any_point(way, height, monkeypatch):
         assert 2e-5 < errors(compiled, model, g.feeds(h=h))[0] < 2e-3
 
 
-@pytest.mark.parametrize("row", [row for row in table.FORMATS if row.data != "float32"])
+@pytest.mark.parametrize("row", [*table.INT8, *table.INT16])
 def test_rounded_weights_keep_every_sum_in_range(row):
     rng = np.random.default_rng(0)
     for taps, depth in ((1, 2), (1, 65535), (9, 7000), (49, 3)):

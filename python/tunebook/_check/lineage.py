@@ -9,6 +9,7 @@ from typing import Any
 
 from onnx import TensorProto
 
+from tunebook._check.rounded_data import may_round_data
 from tunebook._compiler.frontend.onnx.order import all_nodes, names_read, needed_nodes, subgraphs
 
 RANDOM_OPERATORS = re.compile(r"(Bernoulli|Random(Normal|Uniform)(Like)?)$")
@@ -28,6 +29,8 @@ class Lineage(enum.Flag):
     #: It comes from places, such as ArgMax's, which are not near one another as amounts are.
     PLACES = enum.auto()
     NOISE = enum.auto()
+    #: It comes from a matmul that may round its data to 8 bits, and need not.
+    ROUNDED_DATA = enum.auto()
 
 
 _NOTHING, _HALVES = Lineage(0), Lineage.FLOAT16 | Lineage.BFLOAT16
@@ -82,6 +85,8 @@ def _added_by(nodes: Iterable[Any], functions: Mapping[tuple[str, str], Any]) ->
             yield Lineage.FLOATS | Lineage.NOISE
         elif node.op_type in _GIVES_PLACES:
             yield Lineage.PLACES
+        elif may_round_data(node):
+            yield Lineage.FLOATS | Lineage.ROUNDED_DATA
 
 
 def _of_type(code: int) -> Lineage:

@@ -2,8 +2,8 @@
 
 import re
 import threading
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from tunebook._check.exact import make_exact
 from tunebook._check.inputs import Engine, Inputs, nudged
 from tunebook._check.nans import Doubt, doubts
 from tunebook._check.noise import Noise
+from tunebook._check.rounded_data import RIVAL_STEPS, round_data
 from tunebook._compiler.frontend.onnx.editing import Replacement, replace_nodes
 from tunebook._compiler.frontend.onnx.files import resolve_weights
 from tunebook._compiler.frontend.onnx.order import all_nodes
@@ -61,10 +62,12 @@ def onnx_runtime(
     values: Sequence[str] | None = None,
     timeout_s: float | None = None,
     nudge_seed: int | None = None,
+    data_steps: float | None = None,
 ) -> Engine:
     """Return an exact engine that gives the model's outputs, or else these values of its graph.
 
-    With a ``nudge_seed``, the model's scales and shifts are moved by a few roundings.
+    With a ``nudge_seed``, the model's scales and shifts are moved by a few roundings. With
+    ``data_steps``, matmuls that may round their data do so, to that many steps either side of zero.
     """
     options = _options(threads)
     # Its optimiser fuses some graphs that only look like a layer norm or an attention.
@@ -85,6 +88,8 @@ def onnx_runtime(
     if nudge_seed is not None:
         _nudge_scales(model.graph, np.random.default_rng(nudge_seed))
     replace_nodes(model.graph, _without_maps)
+    if data_steps is not None:
+        round_data(model, data_steps)
     make_exact(model)
     noise, source = Noise(model), model.SerializeToString()
     del model, declared, outputs
@@ -99,6 +104,17 @@ def onnx_runtime(
                     raise
 
     return run
+
+
+def rivals_of(load: Callable[..., Engine]) -> Callable[[], Iterator[Engine]]:
+    """Return ``Pair.rivals``. ``load`` is ``onnx_runtime`` with its first arguments."""
+    first = cache(partial(load, data_steps=RIVAL_STEPS[0]))  # it is seldom not enough
+
+    def rivals() -> Iterator[Engine]:
+        yield first()
+        yield from (load(data_steps=steps) for steps in RIVAL_STEPS[1:])
+
+    return rivals
 
 
 def _options(threads: int) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +11,9 @@ import numpy as np
 
 from tunebook._check.errors import Expected, Sums
 from tunebook._check.inputs import Engine, Inputs, nudged
+from tunebook._check.lineage import Lineage
 from tunebook._check.nans import Doubt
+from tunebook._check.rounded_data import compared_with_rivals
 from tunebook._check.traits import Traits
 from tunebook._comparing import Comparison, compare
 from tunebook._errors import TunebookError
@@ -33,6 +35,8 @@ class Pair:
     doubts: Callable[[Inputs], Sequence[Doubt]]
     #: References whose weights are moved by a few roundings.
     variants: Callable[[], Iterable[Engine]] = tuple
+    #: References that round data to 8 bits wherever the model allows it, each a little differently.
+    rivals: Callable[[], Iterable[Engine]] = tuple
 
 
 class Outcome(enum.Enum):
@@ -67,6 +71,8 @@ class Trial:
         if len(self._got) != len(wanted):
             raise TunebookError(f"it gives {len(self._got)} outputs, not {len(wanted)}")
         self._nudged: dict[float, list[list[Array]]] = {}
+        self._rounded: list[list[Array]] = []
+        self._more_rivals: Iterator[Engine] | None = None
 
     def finding(self, place: int) -> Finding:
         traits = self._pair.traits.outputs[place]
@@ -77,6 +83,7 @@ class Trial:
 
         if self._is_narrow:
             tolerance = _ANY_ERROR
+        usual = tolerance
 
         def compared(variants: Iterable[Array] = ()) -> Comparison:
             ours, theirs, others = got, wanted, list(variants)
@@ -84,13 +91,19 @@ class Trial:
                 theirs, *others = (array.astype("float32") for array in (wanted, *others))
                 # A tie may be rounded either way.
                 ours = got - np.clip(got - theirs, -1, 1)
-            return compare(ours, theirs, tolerance, flips=tolerance, least_scale=0, variants=others)
+            return compare(ours, theirs, usual, flips=usual, least_scale=0, variants=others)
 
         result = compared()
         if (result.mismatch or self._is_narrow) and self._is_random(place):
             return Finding(Outcome.RANDOM, result, tolerance)
+        if result.mismatch and Lineage.ROUNDED_DATA in traits.lineage:
+            rivals = (outputs[place] for outputs in self._rivals())
+            result = compared_with_rivals(got, wanted, rivals, tolerance) or result
+            tolerance = result.limit
         if result.mismatch:
-            result = compared(outputs[place] for outputs in self._variants(traits.rounding))
+            unsteady = compared(outputs[place] for outputs in self._variants(traits.rounding))
+            is_explained = not unsteady.mismatch or Lineage.ROUNDED_DATA not in traits.lineage
+            result = unsteady if is_explained else result
         if result.mismatch and _may_be_residue(got, wanted):
             return Finding(Outcome.UNSTEADY, result, tolerance)
         if result.mismatch:
@@ -121,6 +134,15 @@ class Trial:
     @cached_property
     def _doubts(self) -> Sequence[Doubt]:
         return self._pair.doubts(self._inputs)
+
+    def _rivals(self) -> Iterator[list[Array]]:
+        """Yield each rival's outputs. A rival runs only once, and only when it is asked for."""
+        yield from list(self._rounded)
+        self._more_rivals = self._more_rivals or iter(self._pair.rivals())
+        with contextlib.suppress(TunebookError):
+            for rival in self._more_rivals:
+                self._rounded.append(rival(self._inputs))
+                yield self._rounded[-1]
 
     def _variants(self, share: float) -> list[list[Array]]:
         """Return the reference's outputs in runs that differ by roundings of this size."""

@@ -12,7 +12,14 @@ from pathlib import Path
 
 from tunebook._check.inputs import Engine, Inputs, sizes_of
 from tunebook._check.job import Job
-from tunebook._check.reference import doubts_of, fastest, onnx_runtime, outputs_of, without_weights
+from tunebook._check.reference import (
+    doubts_of,
+    fastest,
+    onnx_runtime,
+    outputs_of,
+    rivals_of,
+    without_weights,
+)
 from tunebook._check.samples import fitted, read_samples
 from tunebook._check.traits import traits_of
 from tunebook._check.trial import Pair
@@ -109,7 +116,8 @@ def work(job: Job) -> Check:
         if not takes_floats or any(output.is_coarse for output in traits.outputs):
             yield from map(load, range(_VARIANTS))
 
-    pair = Pair(library, reference, traits, partial(doubts_of, job.model, outputs), variants)
+    doubts = partial(doubts_of, job.model, outputs)
+    pair = Pair(library, reference, traits, doubts, variants, rivals_of(load))
     check, inputs = judge(pair, signature, given)
     del pair, reference
     if inputs is not None and check.status == "failed":

@@ -9,6 +9,7 @@ from tunebook._ir.extremes import start_at_infinity
 from tunebook._ir.lowering import HANDWRITTEN
 from tunebook._ir.statements import writing
 from tunebook._kernels.attention.attention import Attention
+from tunebook._kernels.dense.blocks import BlockMatmul
 from tunebook._kernels.dense.panels import Panels
 from tunebook._kernels.formats.table import FLOAT32, format_of
 from tunebook._kernels.fused.pairs import Pairs
@@ -30,6 +31,7 @@ KINDS: tuple[type[Kind], ...] = (
     Winograd,
     Recurrent,
     Rounding,
+    BlockMatmul,
     Transpose,
     Tiles,
     Panels,

@@ -99,6 +99,15 @@ class RegisterTile:
             total = self._format.instruction(self._accumulators[at], *operands)
             store_vector(self._accumulators, at, total)
 
+    def finish(self) -> None:
+        """Make int32 sums of the accumulators, if the format's instruction leaves that undone."""
+        if self._format.finish is None:
+            return
+        whole = tirx.Ramp(self._index(0), self._index(1), self._lanes)
+        for row, vector in self._in_order():
+            at = self._index(row), vector, whole
+            store_vector(self._accumulators, at, self._format.finish(self._accumulators[at]))
+
     def _in_order(self) -> Iterator[tuple[int, Expr]]:
         """Yield each row's number with an unrolled loop over the vectors.
 

@@ -55,7 +55,8 @@ def interleaved(weights: Array, format: Format, lanes: int) -> Array:
 def blocked(weights: Array, lanes: int) -> Array:
     """Turn ``[channel, ...]`` into ``[block, ..., lane]``, filling the last block with zeros."""
     blocks = np.zeros((-(-len(weights) // lanes), *weights.shape[1:], lanes), weights.dtype)
-    for number, block in enumerate(blocks):
-        channels = weights[number * lanes : (number + 1) * lanes]
-        block[..., : len(channels)] = np.moveaxis(channels, 0, -1)
+    whole, rest = divmod(len(weights), lanes)
+    by_channel = np.moveaxis(blocks, -1, 1)
+    by_channel[:whole] = weights[: whole * lanes].reshape(by_channel[:whole].shape)
+    by_channel[whole:, :rest] = weights[whole * lanes :]
     return blocks

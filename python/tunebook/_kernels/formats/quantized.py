@@ -13,8 +13,9 @@ import tvm
 from tvm import relax, te
 
 from tunebook._ir.calls import Array, op_name, values_of
+from tunebook._ir.statements import as_expr
 
-_BLOCK = "tunebook.block"
+_BLOCK, _ROUNDS_DATA, _ORDER = "tunebook.block", "tunebook.rounds_data", "tunebook.order"
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,13 @@ class QuantizedWeights:
     scale: Array
     #: A block's length along each axis. The last block of an axis may be cut short.
     block: tuple[int, ...]
+    #: Whether the model lets a matmul with them round its other operand to 8 bits.
+    rounds_data: bool = False
 
     def transposed(self, order: Sequence[int]) -> "QuantizedWeights":
         values, zero, scale = (a.transpose(order) for a in (self.values, self.zero, self.scale))
-        return QuantizedWeights(values, zero, scale, tuple(self.block[axis] for axis in order))
+        block = tuple(self.block[axis] for axis in order)
+        return QuantizedWeights(values, zero, scale, block, self.rounds_data)
 
     def spread(self, setting: Array) -> Array:
         """Repeat the zero points or the scales, until they broadcast over the values."""
@@ -43,22 +47,32 @@ class QuantizedWeights:
         return np.asarray((self.values - self.spread(self.zero)) * self.spread(self.scale))
 
     def call(self, builder: relax.BlockBuilder) -> Any:
+        # The axes stay in the order that they have in memory, as transposing bytes is slow.
+        order = np.argsort([-stride for stride in self.values.strides], kind="stable").tolist()
+        stored = self.transposed(order)
+
         def dequantize(values: te.Tensor, zero: te.Tensor, scale: te.Tensor) -> te.Tensor:
             def element(*at: Any) -> Any:
-                block = tuple(i // length for i, length in zip(at, self.block, strict=True))
+                at = tuple(at[axis] for axis in order)
+                block = tuple(i // length for i, length in zip(at, stored.block, strict=True))
                 return (values[at].astype("float32") - zero[block]) * scale[block]
 
-            return te.compute(values.shape, element, "dequantize")
+            return te.compute(list(map(as_expr, self.values.shape)), element, "dequantize")
 
-        parts = (relax.const(np.ascontiguousarray(a)) for a in (self.values, self.zero, self.scale))
-        return builder.call_te(dequantize, *parts, primfunc_attrs={_BLOCK: self.block})
+        parts = map(np.ascontiguousarray, (stored.values, stored.zero, stored.scale))
+        notes = {_BLOCK: stored.block, _ROUNDS_DATA: self.rounds_data, _ORDER: order}
+        return builder.call_te(dequantize, *map(relax.const, parts), primfunc_attrs=notes)
 
 
 def quantized_weights(mod: tvm.IRModule, call: Any) -> QuantizedWeights | None:
     """Return the weights that a call stands for, if it is such a call."""
     if not isinstance(call, tvm.ir.Call) or op_name(call) != "call_tir":
         return None
-    if (block := mod[call.args[0]].attrs.get(_BLOCK)) is None:
+    notes = mod[call.args[0]].attrs
+    if (block := notes.get(_BLOCK)) is None:
         return None
     values, zero, scale = map(values_of, call.args[1].fields)
-    return QuantizedWeights(values, zero, scale, tuple(map(int, block)))
+    stored = QuantizedWeights(
+        values, zero, scale, tuple(map(int, block)), bool(notes[_ROUNDS_DATA])
+    )
+    return stored.transposed(np.argsort(list(map(int, notes[_ORDER]))).tolist())

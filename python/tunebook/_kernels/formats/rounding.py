@@ -76,6 +76,11 @@ def _usable(step: Expr) -> Expr:
     return tirx.max(step + (step - step), scalar(_SMALLEST_STEP, "float32"))
 
 
+def flushed(step: Expr) -> Expr:
+    """Return 0 for the step of a row of zeros, as its products would be slow subnormal numbers."""
+    return tirx.Select(step <= scalar(_SMALLEST_STEP, "float32"), scalar(0, "float32"), step)
+
+
 def zero_point(below: Expr, step: Expr, dtype: str) -> Expr:
     """Return the byte that stands for zero, as a float."""
     return tirx.ceil(below / step) + scalar(int(np.iinfo(dtype).min), "float32")

@@ -5,6 +5,7 @@ A kernel names its format by the types of its operands, and a dot product by an 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tvm import tirx
 
@@ -38,6 +39,10 @@ class Format:
     saturates: bool = False
     #: The registers that it needs beside the accumulators and the operands.
     spare_registers: int = 0
+    #: How many bits of a weight's byte may be set, in a format for weights in blocks.
+    weight_bits: int = 8
+    #: What makes int32 sums of the accumulators, where the instruction keeps two of 16 bits.
+    finish: Callable[[Expr], Expr] | None = None
 
     @property
     def is_widened(self) -> bool:
@@ -71,10 +76,32 @@ def _word_dot(sums: Expr, data: Expr, weights: Expr) -> Expr:
     return _intrinsic("llvm.x86.avx512.vpdpwssds.{}")(sums, data, words)
 
 
-def _byte_pairs(sums: Expr, data: Expr, weights: Expr) -> Expr:
-    name = {16: "llvm.x86.avx512.pmaddubs.w.512", 8: "llvm.x86.avx2.pmadd.ub.sw"}[_lanes(sums)]
-    pairs = tirx.call_llvm_pure_intrin(f"int16x{2 * _lanes(sums)}", name, data, weights)
+def _pairs(unsigned: Expr, signed: Expr) -> Expr:
+    name = {64: "llvm.x86.avx512.pmaddubs.w.512", 32: "llvm.x86.avx2.pmadd.ub.sw"}[_lanes(signed)]
+    return tirx.call_llvm_pure_intrin(f"int16x{_lanes(signed) // 2}", name, unsigned, signed)
+
+
+def _with_pairs(sums: Expr, pairs: Expr) -> Expr:
     return _word_pairs(sums, pairs, tirx.Broadcast(tirx.const(1, "int16"), _lanes(pairs)))
+
+
+def _byte_pairs(sums: Expr, data: Expr, weights: Expr) -> Expr:
+    return _with_pairs(sums, _pairs(data, weights))
+
+
+def _short_sums(sums: Expr, data: Expr, weights: Expr) -> Expr:
+    """Keep two sums of 16 bits in each lane. They hold eight steps with weights of 4 bits."""
+    pairs = _pairs(weights, data)
+    return tirx.reinterpret(str(sums.ty.dtype), tirx.reinterpret(str(pairs.ty.dtype), sums) + pairs)
+
+
+def _long_sums(sums: Expr) -> Expr:
+    zeros = tirx.Broadcast(tirx.const(0, "int32"), _lanes(sums))
+    return _with_pairs(zeros, tirx.reinterpret(f"int16x{2 * _lanes(sums)}", sums))
+
+
+def _weights_first(name: str) -> Instruction:
+    return lambda sums, data, weights: _intrinsic(name)(sums, weights, data)
 
 
 _VNNI, _X86 = ("avx512vnni", "avxvnni"), ("avx512bw", "avx2")
@@ -102,7 +129,15 @@ INT16 = tuple(
         Format(name, "int16", weights),
     )
 )
-FORMATS = (FLOAT32, FLOAT16_WEIGHTS, BFLOAT16_WEIGHTS, BLOCK_WEIGHTS, *INT8, *INT16)
+_blocks = partial(Format, "int8 blocks", "int8", "uint8", 4)
+#: Those for signed bytes of data, with unsigned weights that the kernel unpacks from blocks.
+INT8_BLOCKS = (
+    _blocks(_weights_first("llvm.x86.avx512.vpdpbusd.{}"), 4, _VNNI),
+    _blocks(_weights_first("llvm.aarch64.neon.usdot"), 4, ("i8mm",)),
+    _blocks(_weights_first("llvm.aarch64.neon.sdot"), 4, ("dotprod",), weight_bits=4),
+    _blocks(_short_sums, 4, _X86, spare_registers=1, weight_bits=4, finish=_long_sums),
+)
+FORMATS = (FLOAT32, FLOAT16_WEIGHTS, BFLOAT16_WEIGHTS, BLOCK_WEIGHTS, *INT8, *INT16, *INT8_BLOCKS)
 
 
 def named(name: str, cpu: Cpu) -> Format | None:

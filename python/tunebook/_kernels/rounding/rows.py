@@ -36,7 +36,7 @@ def _runs(depth: int, width: int, write: Callable[[Expr, Expr], None]) -> None:
             write(count * width + lane, lane)
 
 
-def _reduce(rows: Rows, depth: int, lanes: int, term: Any, combine: Any) -> Any:
+def reduced(rows: Rows, depth: int, lanes: int, term: Any, combine: Any) -> Any:
     """Return a vector with each of ``lanes`` rows reduced, from zero, by ``combine``."""
     partial, totals = scratch([lanes, lanes], "float32"), scratch([lanes], "float32")
     # Several results in turn hide the time that each step of a long row waits for the last.
@@ -69,9 +69,9 @@ def measure(rows: Rows, depth: int, lanes: int, dtype: str) -> list[Any]:
         def plain_max(a: Expr, b: Expr) -> Expr:
             return tirx.Select(b > a, b, a)
 
-        below = _reduce(rows, depth, lanes, lambda x: -x, plain_max)
-        return [below, _reduce(rows, depth, lanes, lambda x: x, tirx.max)]
-    squares = _reduce(rows, depth, lanes, lambda x: x * x, lambda a, b: a + b)
+        below = reduced(rows, depth, lanes, lambda x: -x, plain_max)
+        return [below, reduced(rows, depth, lanes, lambda x: x, tirx.max)]
+    squares = reduced(rows, depth, lanes, lambda x: x * x, lambda a, b: a + b)
     steps = scratch([lanes], "float32")
     with loop(lanes, "vectorized") as row:
         store(steps, row, rounding.step_for_length(tirx.sqrt(squares[row]), depth))

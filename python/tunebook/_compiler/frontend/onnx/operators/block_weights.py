@@ -10,11 +10,13 @@ from tunebook._compiler.frontend.builder.tensor import Tensor
 from tunebook._compiler.frontend.onnx.node import MICROSOFT, Node, converts, one_of
 from tunebook._kernels.formats.quantized import QuantizedWeights
 
+_INT8_LEVEL = 4
+
 
 def _unpacked(packed: Tensor, bits: int, count: int) -> Tensor:
     """Return the first ``count`` fields of each row of bytes, lowest bits first."""
     shifts = np.arange(0, 8, one_of("bits", bits, 2, 4, 8), dtype="uint8")
-    fields = (packed.array[..., None] >> shifts) & np.uint8(2**bits - 1)
+    fields = np.stack([packed.array >> shift & np.uint8(2**bits - 1) for shift in shifts], -1)
     return packed.graph.constant(fields.reshape(*packed.shape[:-1], -1)[..., :count])
 
 
@@ -32,17 +34,19 @@ def block_matmul(
     N: int,
     block_size: int,
     bits: int = 4,
-    accuracy_level: int = 0,  # the least that will do; sums are made in float32
+    accuracy_level: int = 0,  # the least that will do; any below 4 is computed in float32
 ) -> Tensor:
     node.only(weight_prepacked=0)
     graph, blocks = a.graph, -(-K // block_size)
     values = _unpacked(arrays.reshape(packed, [N, -1]), bits, K)
+    # ONNX Runtime, too, keeps float32 where the zero points are floats.
+    rounds_data = accuracy_level == _INT8_LEVEL and not (zeros and zeros.is_float)
     if zeros is None:
         zeros = arrays.full(graph, [N, blocks], 2 ** (bits - 1), "uint8")
     elif not zeros.is_float:
         zeros = _unpacked(arrays.reshape(zeros, [N, -1]), bits, blocks)
     origins, steps = (t.array.reshape(N, blocks).astype("float32") for t in (zeros, scales))
-    weights = QuantizedWeights(values.array, origins, steps, (1, block_size))
+    weights = QuantizedWeights(values.array, origins, steps, (1, block_size), rounds_data)
     if groups and (groups.array[:K] != np.arange(K) // block_size).any():
         # Blocks that are scattered over a row are widened now.
         own = (setting[:, groups.array[:K]] for setting in (origins, steps))
@@ -67,10 +71,10 @@ def gather_blocks(
     if gathered == blocked:
         raise RefusalError("it gathers along the axis of its blocks")
     graph, is_signed, width = table.graph, table.dtype == "int8", table.shape[-1]
+    middle = 0
     if table.stored_dtype == "uint8":
         width = width * 8 // one_of("bits", bits, 2, 4, 8)
-        middle = arrays.full(graph, scales.shape, 2 ** (bits - 1), "uint8")
-        zeros = _unpacked(zeros, bits, scales.shape[-1]) if zeros else middle
+        middle, zeros = 2 ** (bits - 1), zeros and _unpacked(zeros, bits, scales.shape[-1])
     elif gathered == table.rank - 1:
         bits = 8
     else:
@@ -89,7 +93,7 @@ def gather_blocks(
         above = (32 - bits - at[-1] % each * bits).astype(str(octet.ty.dtype))
         value = (octet << above >> (32 - bits)).astype("float32")
         block = arrays.replaced(at, axis, at[axis] // block_size)
-        return (value - zeros[block].astype("float32") if zeros else value) * scales[block]
+        return (value - (zeros[block].astype("float32") if zeros else middle)) * scales[block]
 
     shape = [*octets.shape[:-1], octets.shape[-1] if bits == 8 else width]
     return graph.compute(shape, element, "dequantize")
