@@ -21,7 +21,7 @@ from tunebook._tvm.workloads import normalize
 
 
 def _record(answer: Answer, target: Target | None) -> Any:
-    """A schedule that was not measured gets no times."""
+    """Convert an answer to TVM's ``TuningRecord``. Only an exact record has times."""
     times = None
     if answer.trial is not None:
         times, target = list(answer.trial.run_secs), targets.from_record(answer.trial.target)
@@ -32,12 +32,12 @@ def _record(answer: Answer, target: Target | None) -> Any:
 
 @derived_object
 class ApplyHistoryBest(ms.database.PyDatabase):  # type: ignore[misc]
-    """A MetaSchedule ``Database`` that answers with the best record for the target asked about.
+    """A MetaSchedule ``Database`` that returns the best record for the requested target.
 
-    Unlike stock's, it opens at once however many records there are, skips damaged lines, and never
-    serves a record that the target cannot run. Records committed to it are appended to the folder.
-    ``sources`` are further logs to read. With ``include_compatible``, a kernel that has no record
-    borrows a schedule.
+    Unlike TVM's ``JSONDatabase``, it opens at once however many records there are, skips damaged
+    lines, and never returns a record that the target cannot run. Records committed to it are
+    appended to the folder. ``sources`` are further logs to read. With ``include_compatible``, a
+    kernel that has no record borrows a schedule.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The records of any number of logs, ordered by how much they have to offer a kernel."""
+"""Finds the records in some logs that a kernel could borrow from, the most promising first."""
 
 import functools
 import json
@@ -30,7 +30,7 @@ from tunebook._tvm.workloads import workload_line
 
 # Of each workload and target, this many of the best records are kept.
 _KEPT = 128
-# A default schedule that takes no more than this many times a record's time ties with it.
+# A record ties with the default schedule if the default takes at most this multiple of its time.
 _TIE = 1.02
 
 
@@ -50,7 +50,8 @@ class Donor:
     distance: int
     #: How many times larger the kernel is, if the donor's sizes divide its own.
     factor: float | None = None
-    #: "same", "divides", "near", "other tail" (another epilogue) or "translated".
+    #: "same" sizes, sizes that it "divides", "near" sizes, "other tail" (the same main operation
+    #: with another epilogue) or "translated" (from Ansor or AutoTVM).
     relation: str = "same"
 
     @property
@@ -138,9 +139,9 @@ class Donors:
                 yield exact
 
     def donors(self, mod: tvm.IRModule, target: Target, each: int) -> Iterator[Donor]:
-        """Yield the ``each`` best records of every workload that could lend, the likeliest first.
+        """Yield the ``each`` best records of every similar workload, the most promising first.
 
-        Nothing in the order depends on where in a log a record stands.
+        The order does not depend on a record's position in its log.
         """
         key, wanted = workload_key(workload_line(mod)), str(target)
         given = set()
@@ -172,7 +173,7 @@ class Donors:
         return [entry for entry in found if rule.device_rank(entry[0].target) is not None]
 
     def lack(self, mod: tvm.IRModule, target: Target) -> str:
-        """Say what the nearest record lacks, for a kernel that found no donor."""
+        """Explain why a kernel found no donor."""
         name = _parts(workload_key(workload_line(mod)))[0]
         if hits := self._log.best(name, None, "metaschedule", (False, False), 1):
             other = self._log.row(hits[0].row).target
@@ -215,7 +216,7 @@ class Donors:
         return None if mod is None else main_operation(describe(mod["main"]))
 
     def _form(self, donor: Donor) -> Any:
-        """One workload shows the main operation of all that share its hash."""
+        """Return the main operation without its sizes. Workloads with one hash share it."""
         name = _parts(donor.key)[0]
         if name not in self._operations:
             self._operations[name] = (self._operation(donor) or [None])[0]

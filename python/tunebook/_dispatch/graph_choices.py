@@ -1,4 +1,8 @@
-"""The stored answers to the passes' questions: a site's own choice, or the nearest site's."""
+"""Answers the passes' graph choices from a database.
+
+Layers of the same kind and shapes are one *site*. A site gets its own stored choice, or else may
+borrow the choice that was measured for the same layer at the nearest batch size or length.
+"""
 
 import logging
 import math
@@ -63,9 +67,10 @@ class GraphChoices:
         self.plans.append(plan)
 
     def store_unmeasured(self, asked: Iterable[Asked]) -> None:
-        """Add the answers that ``db`` lacks, or a later donor could change the tuned kernels.
+        """Store the unmeasured answers too, so that the model keeps the kernels that were tuned.
 
-        A question with no variables only reads an answer that an older release stored.
+        Otherwise a choice that is measured later could be borrowed here, and change those kernels.
+        Questions with no graph variables only read an older release's choices, and are skipped.
         """
         new = {
             site: self.exact(site) or self._choice(each.question, each.answer, {})
@@ -86,7 +91,7 @@ class GraphChoices:
             self._enter(choice, self._own)
 
     def _enter(self, choice: StoredChoice, table: dict[Site, StoredChoice]) -> None:
-        """The first choice that was measured holds, so that a merge changes no model's kernels."""
+        """Keep a site's first measured choice, so that merging databases changes no kernels."""
         site = Site(choice.kind, choice.form, tuple(choice.sizes))
         if site not in table or (choice.seconds and not table[site].seconds):
             table[site] = choice
@@ -97,7 +102,7 @@ class GraphChoices:
         return self._own.get(site) or self._others.get(site)
 
     def __call__(self, question: Question) -> str:
-        if question.layer:  # only a plan may change a layer's values
+        if question.layer:  # number formats change the outputs, so only a plan may set them
             return question.default
         if stored := self.exact(question.site):
             return stored.chosen if stored.chosen in question.costs else question.default
@@ -112,10 +117,10 @@ class GraphChoices:
         doublings, nearest = min(near)
         donor = alike[nearest]
         option = donor.chosen
-        # A donor that kept the rule's default is no evidence against the rule.
+        # If the donor kept its own default, it says nothing against this site's default.
         if option == donor.default or not {option, default} <= costs.keys() & donor.seconds.keys():
             return default
-        # The donor's times, scaled by the rule's estimate of the change in cost.
+        # Predict the times here: the donor's, scaled by the ratio of the estimated costs.
         here, there = (
             costs[name] * donor.seconds[name] / donor.costs[name] for name in (option, default)
         )

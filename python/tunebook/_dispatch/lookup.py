@@ -1,4 +1,4 @@
-"""Chooses a kernel's schedule by the one ``rule``: its own best record, or a borrowed one."""
+"""Chooses a kernel's schedule as ``rule`` says: its own best record, or a borrowed one."""
 
 import logging
 from collections import Counter
@@ -32,12 +32,12 @@ class Answer:
     #: An exact record has a trial, a borrowed schedule a loan, and a pinned one neither.
     trial: Trial | None = None
     loan: Loan | None = None
-    #: For a person: who lent it, or how the record's device or threads differ from the target's.
+    #: For messages: the donor, or how the record's device or threads differ from the target's.
     note: str = ""
 
 
 class Dispatch:
-    """Answers for kernels from a database and further logs, which count alike."""
+    """Looks up schedules in a database and in further logs. Records from both rank equally."""
 
     def __init__(self, db: PathLike | None, sources: Iterable[PathLike], borrows: bool) -> None:
         self.history = None if db is None else History(db)
@@ -56,7 +56,7 @@ class Dispatch:
         return self._donors[1]
 
     def choices(self, target: Target) -> GraphChoices:
-        """Return the answers to prepare a model with, so that its kernels are the tuned ones."""
+        """Return the stored graph choices, which give a model the kernels that were tuned."""
         folder = self.history.database.record_file.parent if self.history else None
         return GraphChoices(target, folder, self._sources, self._borrows)
 

@@ -1,4 +1,4 @@
-"""Gives a kernel whose sizes vary the decisions that were stored for some size of its range."""
+"""Schedules a kernel with dynamic sizes from a record that was tuned at one size in its range."""
 
 from collections.abc import Iterable
 from dataclasses import replace

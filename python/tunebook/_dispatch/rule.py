@@ -1,15 +1,19 @@
-"""The one rule for which records serve a target, wherever they are stored and whoever asks.
+"""The rule for which records a target may use. Every lookup, in any database or log, follows it.
 
-**Exact.** A successful record of the very kernel, for the same kind of target and the same
-architecture, whose trace replays and needs no instruction that the target lacks. The same device
-comes before another; then the same number of threads before another, since times that were taken
-on different threads do not compare; then the winner of the latest finals inside a model, since
-times that were taken outside one do not compare with its own; then the lower mean time.
+**Exact.** A successful record of the same kernel, for the same kind of target and the same
+architecture, whose trace replays and needs no instruction that the target lacks. Exact records are
+ranked by these criteria, in order:
 
-**Borrowed.** Any other successful record for the same kind of target, one for another architecture
-included. It lends its decisions, from which a sketch makes a new schedule; see ``transfer``.
+- The same device comes first.
+- The same number of threads comes first, since times on different threads cannot be compared.
+- The winner of the latest finals inside a model comes first, since its time cannot be compared with
+  times taken outside the model.
+- The lower mean time comes first.
 
-**Refused.** A failed record, and one for another kind of target.
+**Borrowed.** Any other successful record for the same kind of target, even for another
+architecture. A sketch makes a new schedule from its decisions; see ``transfer``.
+
+**Refused.** A failed record, or one for another kind of target.
 """
 
 import itertools
@@ -28,7 +32,7 @@ from tunebook._tvm import meta_schedule, targets
 
 @dataclass(frozen=True)
 class Exact:
-    """A record that serves a kernel as it stands."""
+    """A record whose trace applies to the kernel unchanged."""
 
     trial: Trial
     #: The stored workload, whose names the trace uses.
@@ -51,7 +55,7 @@ class Rule:
         return target_rank(record_target, self.wanted)
 
     def other_threads(self, trial: Trial) -> int | None:
-        """Return the threads that a record was timed on, if it states others than the target."""
+        """Return the record's thread count if it differs from the target's, or else None."""
         theirs, ours = (_threads(config) for config in (trial.target, self.wanted))
         return theirs if ours is not None and theirs != ours else None
 
@@ -62,7 +66,7 @@ class Rule:
         return rank, has_other_threads, not trial.has_won, fmean(trial.run_secs)
 
     def objection(self, trial: Trial) -> str:
-        """Say why a kernel's record is not exact. If nothing is said, it only has to replay."""
+        """Return why a kernel's record is not exact, or "" if it is, provided that it replays."""
         if not trial.run_secs:
             return "failed"
         if self.device_rank(trial.target) is None:
@@ -76,7 +80,7 @@ class Rule:
     def serving(self, trials: Iterable[Trial]) -> Iterator[Trial]:
         """Yield those of a kernel's records that may be exact, best first.
 
-        They must come by device and then by time, so that few need be read to find the best.
+        ``trials`` must be sorted by device and then by time, so that few are read to find the best.
         """
         usable = (trial for trial in trials if not self.objection(trial))
         for _, of_one_rank in itertools.groupby(usable, lambda t: self.device_rank(t.target)):
@@ -99,7 +103,7 @@ class Rule:
 
 
 def replayed(trial: Trial, workloads: Iterable[tvm.IRModule], target: Target) -> Exact | None:
-    """Apply a record to the first of some equal workloads whose names its trace knows."""
+    """Replay a record on the first of some equal workloads whose block names match its trace."""
     for workload in workloads:
         try:
             return Exact(trial, workload, meta_schedule.replay(trial.trace, workload, target))

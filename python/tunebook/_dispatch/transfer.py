@@ -20,7 +20,7 @@ from tunebook._tvm.messages import reason
 _EACH = 3
 # Donors that are tried before a kernel takes its default.
 _MOST_DONORS = 24
-# A sketch with this many times the cycles of the kernel's best is no use, whatever its donor.
+# Do not borrow, unmeasured, into a sketch whose estimated cycles are this multiple of the best's.
 _FAR_BEHIND = 1.5
 
 #: Points for a kernel's sketches or, if there are none, what is wrong with the donor.
@@ -55,7 +55,7 @@ class Loan:
 
 
 class Borrower:
-    """Fits donors to one kernel. ``own`` and ``stock`` spare making its sketches again."""
+    """Fits donors to one kernel. Pass ``own`` and ``stock`` to reuse sketches that exist."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class Borrower:
         self._stock = stock or functools.cache(lambda: self._backend.stock_sketches(mod))
         #: The kernel's best sketch with a register tile.
         self.tiles = _first_with_tiles(self._own)
-        #: Why the first donor gave nothing.
+        #: Why the first rejected donor was rejected.
         self.refusal = ""
 
     def schedule(self, donors: Donors) -> tuple[Loan, Schedule] | None:
@@ -83,10 +83,10 @@ class Borrower:
         return None
 
     def loans(self, donors: Donors, *, is_measured: bool) -> Iterator[Loan]:
-        """Yield candidates, the likeliest first. Those that will not be measured take no risk."""
+        """Yield candidates, the most promising first. Unless ``is_measured``, only safe ones."""
         for donor in itertools.islice(donors.donors(self._mod, self._target, _EACH), _MOST_DONORS):
             if not is_measured and self._backend.runs_on_host and donors.is_tie(donor):
-                # What suited the donor's sizes by rule is no guide to ours.
+                # The donor's default suits only its own sizes, so use this kernel's default.
                 usual = self._backend.sketches(self._mod)[0]
                 yield Loan(donor, usual, usual.guesses()[0], is_default=True)
                 continue
@@ -140,7 +140,7 @@ class Borrower:
             return self._into_own(donor, point, is_measured)
         if not self._backend.runs_on_host or (is_measured and self.tiles is None):
             return self._into_stock(donor, point)
-        # On a CPU our sketch runs stock's tiles faster than stock's does, and at any size.
+        # On a CPU, our sketch runs stock TVM's tile sizes faster, and fits them to any size.
         return self._into_tiles(donor, point, _first_with_tiles(its_own), is_measured)
 
     def _into_own(self, donor: Sketch, point: Point, is_measured: bool) -> _Fitted:

@@ -1,5 +1,6 @@
-"""Has kernels built, checked and timed in worker processes.
+"""Builds, checks and times kernels in worker processes.
 
-The modules here are the client's side. Those in ``worker`` run in the child processes only, and
-``jobs`` is the plain data that passes between the two.
+The modules here run in the tuner's process. Those in ``worker`` run in the child processes only,
+and ``jobs`` is the plain data that passes between the two. ``tunebook._tuning`` defines the terms,
+such as race, challenger and rival.
 """

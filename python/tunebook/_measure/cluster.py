@@ -20,13 +20,13 @@ _RECOUNT_S, _IDLE_S = 10.0, 60.0
 
 
 class Cluster:
-    """Sends builds to an executor. One that it fails to finish is done by ``fallback``."""
+    """Sends builds to an executor. If it loses its workers, ``fallback`` builds locally."""
 
     def __init__(self, executor: Executor, server: Forkserver, fallback: Pool) -> None:
         self._executor, self._server, self._fallback = executor, server, fallback
         self._waiters = ThreadPoolExecutor(_MOST_JOBS)
         self.size, self._counted = width(executor), time.monotonic()
-        #: Why each build that was done here after all had to be.
+        #: The executor's error for each build that fell back to this machine.
         self._losses: list[str] = []
         self._has_waited, self._saying = False, threading.Lock()
 
@@ -71,7 +71,7 @@ class Cluster:
 
 
 class _Builders:
-    """A cluster worker's own builders, so that a build which hangs or crashes cannot harm it."""
+    """Child processes of a cluster's worker, which shield it from builds that hang or crash."""
 
     def __init__(self) -> None:
         self._lock, self._users = threading.Lock(), 0

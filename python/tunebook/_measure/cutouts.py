@@ -1,7 +1,7 @@
-"""Turns each way to answer a graph's questions into kernel calls that can enter a race.
+"""Builds each option of a graph choice as a list of kernel calls, so that options can race.
 
-The part of the graph that the questions affect is cut out, and prepared with the answers. Its
-kernels are then built as ``compile`` would schedule them.
+A *cut-out* is the part of the graph that the choice affects. It is prepared once for each option,
+and its kernels are built with the schedules that ``compile`` would give them.
 """
 
 import contextlib
@@ -40,17 +40,17 @@ class Cutout:
     """A part of a model, and the questions about it that are decided together."""
 
     model: Model
-    #: The pass that its preparation continues from.
+    #: The pass at which preparing the cut-out resumes.
     first_pass: str
     questions: Sequence[Question]
     #: The answers that the model has now.
     answers: Answers
-    #: The size of the whole model's weights, which decides how cold the cut-out's are.
+    #: The bytes of the whole model's weights, which decide if the cut-out's stay in the caches.
     model_bytes: int
 
 
 def cutout_of(model: Model, asked: Sequence[Asked], answers: Answers) -> Cutout | None:
-    """Cut out what some questions of one pass are about, if that can be done."""
+    """Cut out the subgraph that some questions of one pass affect, or return None."""
     questions = [each.question for each in asked]
     with tvm_lock:
         mod = cut_out(asked[0].graph, [var for q in questions for var in q.variables])

@@ -23,7 +23,7 @@ from tunebook._measure.tracker import Tracker
 from tunebook._units import counted
 
 _MOST_JOBS = 1024
-# A job that loses its device before any of its code has run is tried this often in all.
+# The most attempts at a job whose device is lost before any of its code has run.
 _ATTEMPTS = 8
 _RECOUNT_S = 2.0
 
@@ -38,7 +38,8 @@ class Fleet:
         self.tracker, self.size = tracker, tracker.count_devices()
         self.pool = Pool(server, _MOST_JOBS, "run", threads=0)
         self._absence_s = absence_s
-        # Counts of jobs: tried again, and ended after a loss on one of TVM's own servers.
+        # How many jobs were retried, and how many were not because they may have crashed TVM's
+        # server.
         self._repeated = self._not_repeated = 0
         self._counting = threading.Lock()
         self._counted = self._seen = time.monotonic()
@@ -87,9 +88,9 @@ class Fleet:
     def _do(
         self, job: Race | CountThreads | RunModel, timeout_s: float, deadline: float
     ) -> Outcome | None:
-        """Do a job, and again if it was only its device that failed.
+        """Run a job, and retry it if the device may be at fault.
 
-        A dead device looks just like a kernel that hangs or crashes, except on a second try.
+        Only a second try tells a dead device from a kernel that hangs or crashes.
         """
         had_second_try = False
         for _ in range(_ATTEMPTS):
@@ -111,18 +112,19 @@ class Fleet:
         )
 
     def _may_try_again(self, job: Race | CountThreads | RunModel, outcome: Outcome) -> bool:
-        """Tell whether a job whose code has run may have another device.
+        """Tell whether to retry a job that lost its device after its code began to run.
 
-        It may have stopped one of TVM's own servers, and must not stop a second.
+        A crash stops TVM's own RPC server, so a retry there could take down a second device.
         """
         survives = SERVER_SURVIVES in outcome.reports
         if isinstance(job, RunModel):
-            # Silence stops no server that has no time limit. A lone device would be waited for.
+            # A model's session has no time limit, so a timeout cannot have stopped the server. With
+            # only one device, a retry would wait for that same device.
             return self.size > 1 and (survives or outcome.value.kind == "run timeout")
         return survives
 
     def _recount(self) -> None:
-        """Notice devices that come and go, and raise once there has long been none."""
+        """Count the devices again, and raise if there has been none for ``absence_s``."""
         if time.monotonic() > self._counted + _RECOUNT_S and self._counting.acquire(False):
             try:
                 self.size = self.tracker.count_devices()
@@ -137,11 +139,11 @@ class Fleet:
 
 
 def _verdict(job: Race | CountThreads | RunModel, outcome: Outcome, was_twice: bool) -> Failure:
-    """Say what to make of a job that lost its device after its code had begun to run."""
+    """Classify the failure of a job that lost its device after its code began to run."""
     failure: Failure = outcome.value
     in_first_call = outcome.reports[-1] == FIRST_CALL
     if isinstance(job, Race) and not (was_twice or in_first_call):
-        # It has run once already, so one loss is too little to store it as failed.
+        # The kernel survived its first call, so one lost device does not prove that it is at fault.
         return Failure(LOST, failure.detail)
     if failure.kind == "run timeout":
         return failure

@@ -1,4 +1,4 @@
-"""The memory that each kernel touches, which of it is cold in its model, and its limit."""
+"""The memory that each kernel touches, the part that misses the caches, and its roofline time."""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from tunebook._tvm.processor import cpu_of
 
 # A smaller argument is read so fast that it does not matter whether it is in a cache.
 _SMALLEST_COLD = 8 * 2**10
-# Values of these types can be swapped for others. Wider integers may be sizes or indices.
+# Cold timing replaces these types with random values. Wider integers may be sizes or indices.
 _SWAPPABLE = ("float16", "float32", "float64", "int8", "uint8", "int16")
 _SHORT_INTEGERS = ("int8", "uint8", "int16")
 
@@ -25,7 +25,7 @@ _SHORT_INTEGERS = ("int8", "uint8", "int16")
 class Footprint:
     """What one call of a kernel reads and writes."""
 
-    #: The arguments that come from memory: weights and the model's inputs, if it evicts them.
+    #: Indices of the weights and model inputs that the rest of the model evicts from the caches.
     cold_arguments: tuple[int, ...] = ()
     cold_bytes: int = 0
     warm_bytes: int = 0
@@ -35,7 +35,7 @@ class Footprint:
     flops: float = 0
 
     def limit_s(self, rates: Rates) -> float:
-        """Return the least time that a call can take, for its arithmetic or for its memory."""
+        """Return the roofline time: the least that a call's arithmetic and memory traffic allow."""
         return rates.limit_s(self.flops, self.cold_bytes, self.warm_bytes)
 
 
@@ -80,14 +80,14 @@ def footprints(prepared: Prepared, model_bytes: int | None = None) -> dict[str, 
         if working_set <= cpu_of(prepared.target).l2_bytes:
             cold, cold_bytes = [], 0
         if 2 * cold_bytes > working_set:
-            cold = []  # its own weights are most of what the model reads, so they evict themselves
+            cold = []  # its weights are most of the working set, so repeated calls evict them
         return Footprint(tuple(cold), cold_bytes, sum(own) - cold_bytes, working_set, flops)
 
     return {kernel.name: footprint(kernel) for kernel in kernels}
 
 
 def weight_bytes(mod: tvm.IRModule) -> int:
-    """Return the size of a model's weights, as far as it matters to the caches."""
+    """Return the bytes of a model's weights, capped where more would not change cache misses."""
     tuples = (call.args[1] for call in calls(mod) if op_name(call) == "call_tir")
     operands = {operand for own in tuples for operand in getattr(own, "fields", ())}
     sizes = (values_of(x).nbytes for x in operands if isinstance(x, tvm.ir.GenericConst))
@@ -100,5 +100,5 @@ def _bytes(kernel: Kernel) -> list[int]:
     sizes = [math.prod(map(int, p.shape)) * item_bytes(p.dtype) for p in func.params]
     if index_limit(func) is None:
         return sizes
-    # It gathers from a table, so how much it reads is unknown, and its inputs cannot be swapped.
+    # A gather reads an unknown part of its table, and its indices must not be replaced.
     return [*[0] * (len(sizes) - 1), sizes[-1]]

@@ -19,21 +19,22 @@ _LEAST_FREE_BYTES = 2**20
 
 
 class Forkserver:
-    """The process that forks workers, and a temporary folder that goes when it does."""
+    """The process that forks workers, and a temporary folder that is removed when it ends."""
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="tunebook-"))
         self.is_closed = False
         self._lock = threading.Lock()
         self._control, theirs = socket.socketpair()
-        # Every worker inherits the other end, so this one reads as closed when the last has gone.
+        # Every worker inherits the other end, so this end reads EOF once all workers have exited.
         self._lifeline, inherited = socket.socketpair()
         settings = {
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             "OPENBLAS_NUM_THREADS": "1",
-            # Long enough to stay awake between samples, short enough to leave builds their cores.
+            # TVM's threads spin long enough to stay awake between samples, but then yield to
+            # builds.
             "TVM_THREAD_POOL_SPIN_COUNT": "20000",
-            "TMPDIR": str(self.folder),  # so that a killed linker's files go too
+            "TMPDIR": str(self.folder),  # so that a killed linker's files are removed too
         }
         arguments = map(str, (theirs.fileno(), self.folder, os.getpid()))
         with theirs, inherited, (self.folder / "log").open("wb") as log:
@@ -75,7 +76,7 @@ class Forkserver:
         return self._request(b"%d" % pid, [])
 
     def require_room(self, *outcomes: Outcome | None) -> None:
-        """Raise if jobs may have failed for want of room, so that no schedule gets the blame."""
+        """Raise if a full disk may have failed these jobs, so that no schedule is blamed."""
         has_failed = any(outcome and isinstance(outcome.value, Failure) for outcome in outcomes)
         if has_failed and (
             shutil.disk_usage(self.folder).free < _LEAST_FREE_BYTES

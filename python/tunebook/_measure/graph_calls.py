@@ -1,4 +1,4 @@
-"""Lists the kernel calls of a small prepared graph, so that it can race without being built."""
+"""Lists the kernel calls of a small graph, so that it can be timed with no model library."""
 
 import itertools
 from collections.abc import Mapping

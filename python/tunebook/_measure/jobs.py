@@ -27,7 +27,7 @@ GRACE_S = 3.0
 
 @dataclass(frozen=True)
 class Timing:
-    """How candidates are timed, in TVM's words."""
+    """How candidates are timed. The names follow TVM's ``EvaluatorConfig``."""
 
     #: Runs averaged into one sample, raised until a sample lasts ``min_repeat_ms``.
     number: int = 1
@@ -61,7 +61,7 @@ class Failure:
 
 
 class SetupError(TunebookError):
-    """A job failed as every other would, through no fault of its candidate. It ends the run."""
+    """A fault of the set-up, such as a missing linker, and not of a candidate. It ends the run."""
 
 
 class JobError(TunebookError):
@@ -70,7 +70,7 @@ class JobError(TunebookError):
 
 @dataclass(frozen=True)
 class Allow:
-    """A report that sets the time limit until the next one, for a step that is not the job's."""
+    """A worker's report that replaces the time limit until its next report, as for an upload."""
 
     seconds: float
 
@@ -85,7 +85,7 @@ class Subject:
     vector_math: bool
     #: Where its inputs and expected outputs are kept.
     reference: str
-    #: The arguments that are timed cold, and the bytes that its model reads between two uses.
+    #: The arguments that are timed cold, and the bytes that the model reads between two calls.
     cold_arguments: tuple[int, ...] = ()
     working_set: int = 0
 
@@ -125,7 +125,7 @@ class MakeReference:
 
 @dataclass(frozen=True)
 class Build:
-    """Build a point of a sketch, or a stored trace, or with neither the default schedule."""
+    """Build a point of a sketch, or a stored trace. With neither, build the default schedule."""
 
     subject: Subject
     library: str
@@ -173,7 +173,7 @@ class PackedBuild:
 
 @dataclass(frozen=True)
 class Upgrade:
-    """Apply old traces to a workload. For each, report today's form of it or a Failure."""
+    """Replay old traces on a workload. For each, report the upgraded trace or a Failure."""
 
     workload: str
     #: Each trace with its target, as JSON.
@@ -207,7 +207,7 @@ class Duplicate:
 
 @dataclass(frozen=True)
 class Race:
-    """Time entrants in turns. Each is the library of one kernel, or a sequence of calls."""
+    """Time entrants alternately. Each is the library of one kernel, or a sequence of calls."""
 
     subject: Subject
     entrants: tuple[str | KernelCalls, ...]
@@ -233,21 +233,21 @@ class PrepareModel:
 
 @dataclass(frozen=True)
 class RaceInModel:
-    """Time each kernel's libraries in turns, inside runs of their model."""
+    """Time each kernel's libraries alternately, inside runs of their model."""
 
     model: str
     #: By the kernel's name.
     libraries: dict[str, tuple[str, ...]]
-    #: For each library, unless the deadline comes first. That is on the monotonic clock.
+    #: Samples for each library. The race stops early at the deadline, on the monotonic clock.
     samples: int
     deadline: float
-    #: Whether to time the model as a whole too, with every first library, every second, and so on.
+    #: Whether to time whole runs too: one with each kernel's first library, one with each second...
     times_whole: bool = False
-    #: The bytes to measure the memory's speed on. With 0, the machine's rates are not measured.
+    #: The buffer size for measuring memory bandwidth. With 0, no peak rates are measured.
     working_set: int = 0
     #: Another graph of the same model, to time as a whole with the first libraries.
     other_graph: PrepareModel | None = None
-    #: How long after the deadline a turn that is under way may still end.
+    #: How long after the deadline a run that has started may still finish.
     grace_s: float = 0.0
 
 
@@ -261,9 +261,9 @@ class InModel:
     others: dict[str, list[float]]
     #: The calls of each kernel and other function in one run.
     calls: dict[str, int]
-    #: Samples of a whole run, for each place among the libraries, and then of the other graph.
+    #: Samples of whole runs: a list for each library index, then one for the other graph.
     whole: list[list[float]]
-    #: The seconds of one turn, including the overhead of timing each call.
+    #: The seconds to take one sample of every kernel, including the overhead of timing each call.
     turn_s: float
     rates: Rates | None
 
@@ -291,13 +291,13 @@ class RunModel:
 
 @dataclass
 class Outcome:
-    """What came of one job."""
+    """The result of one job."""
 
     #: What the job returned, or a Failure.
     value: Any = None
-    #: What it sent on the way.
+    #: The reports that the worker sent before its result.
     reports: list[Any] = field(default_factory=list)
-    #: Without any wait for a device.
+    #: The job's duration, not counting any wait for a device.
     wall_s: float = 0.0
 
     @property

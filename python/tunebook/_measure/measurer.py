@@ -1,4 +1,4 @@
-"""The workers of one run: who builds, and who times."""
+"""The worker pools of one run, for building and for timing."""
 
 import itertools
 import math
@@ -29,12 +29,12 @@ from tunebook._runtime.threads import usable_cores
 from tunebook._schedules.backends import backend_of
 from tunebook._tvm import machine, targets
 
-# The unscheduled kernel and the model are no candidates, so the user's limits do not apply to them.
+# The user's timeouts are for candidates. Reference runs and whole models get these instead.
 _REFERENCE_TIMEOUT_S, _MODEL_TIMEOUT_S = 600.0, 1800.0
-# Each builder has one job queued. With batches it needs more, or it would idle at a batch's end.
+# Each builder has one job running and one queued. Batches need more, or builders idle at the end.
 _BUILDS_PER_WORKER, _BUILDS_IN_A_BATCH = 2, 3
-# The timeout for one run of a model is the user's for a kernel, plus these seconds, plus this many
-# times the expected time, which leaves out the kernels that are not tuned.
+# One run of a model may take the user's kernel timeout, plus these seconds, plus this multiple of
+# its expected time. The margin is wide because that estimate leaves out the untuned kernels.
 _MODEL_RUN_S, _MODEL_SLOWDOWN = 60.0, 20
 
 
@@ -53,7 +53,7 @@ class Measurer:
         fleet: Fleet | None = None,
         executor: Executor | None = None,
     ) -> None:
-        """Take the target as it is. ``open_measurer`` settles one, and checks it."""
+        """The target must be resolved already. ``open_measurer`` resolves and checks it."""
         self.timing, self.target, self._fleet = timing, target, fleet
         self._server, self._names = server, itertools.count()
         self.threads = int(self.target.attrs.get("num-cores", 1))
@@ -61,7 +61,7 @@ class Measurer:
         self._building = Pool(server, usable_cores(), "build", threads=1)
         self._running = self._fleet.pool if self._fleet else Pool(server, 1, "run", self.threads)
         self._running.threads = self.threads
-        # A worker of its own keeps a model built, whatever candidates do to the other.
+        # Models get their own worker, so that a candidate's crash does not discard a built model.
         self._modelling = Pool(server, 1, "run", self.threads)
         self._cluster = None if executor is None else Cluster(executor, server, self._building)
 
@@ -71,12 +71,12 @@ class Measurer:
 
     @property
     def times_on_host(self) -> bool:
-        """Only on this machine's CPU can a model's calls be caught, and its caches be kept cold."""
+        """Whether kernels run on this machine's CPU, which in-model and cold timing both need."""
         return not self.is_remote and backend_of(self.target).runs_on_host
 
     @property
     def builds_in_batches(self) -> bool:
-        """A cluster's builders may share this machine, and cannot be paused for a race."""
+        """Whether builds must end before races start: a cluster may share our cores, unpaused."""
         return self._cluster is not None and self._fleet is None
 
     @property
@@ -122,7 +122,7 @@ class Measurer:
         return self._building.submit(job, _REFERENCE_TIMEOUT_S, deadline)
 
     def require_room(self, outcome: Outcome | None) -> None:
-        """Raise if a job failed for want of room on the disk."""
+        """Raise if a job failed because the disk is full."""
         self._server.require_room(outcome)
 
     def build(self, job: Build, deadline: float) -> Future[Outcome | None]:
@@ -166,7 +166,7 @@ def open_measurer(
     executor: Executor | None = None,
     deadline: float = math.inf,
 ) -> Measurer:
-    """Settle the target and its threads, and raise unless its kernels can be run."""
+    """Resolve the target and its threads, and raise unless its kernels can be run."""
     resolved = targets.resolve(target, threads)
     fleet = None if tracker is None else Fleet(server, tracker)
     if fleet is None:

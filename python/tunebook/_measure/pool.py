@@ -1,4 +1,4 @@
-"""Starts workers and gives them jobs. Whatever a job does to its worker comes back as a value."""
+"""Starts workers and gives them jobs. A crash or a timeout is returned as a ``Failure``."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ from tunebook._measure.jobs import GRACE_S, LINKING, Allow, Failure, Outcome, Se
 # TVM leaks a little with every build, so a worker is replaced after this many jobs.
 _JOBS_PER_WORKER = 200
 _WATCH_S = 1.0
-# A pause waits this long for linkers, which it cannot stop.
+# A linker is a separate process that we do not stop, so a pause waits this long for it to finish.
 _LINKING_S = 0.2
 
 
@@ -55,7 +55,7 @@ class Pool:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Stop the workers in the middle of their jobs, whose time limits wait with them."""
+        """Suspend the workers in the middle of their jobs. Their timeouts are suspended too."""
         stopped: set[_Worker] = set()
 
         def stop(workers: set[_Worker]) -> None:
@@ -89,8 +89,8 @@ class Pool:
     ) -> Outcome | None:
         """Return a job's outcome, or None if the deadline interrupted it.
 
-        The time limit starts again with each report that the job sends. ``watch`` is called now
-        and then meanwhile, and may raise.
+        The timeout restarts with each report that the job sends. ``watch`` is called about once a
+        second while waiting, and may raise.
         """
         if time.monotonic() >= deadline:
             return None
@@ -110,7 +110,7 @@ class Pool:
                     outcome.value = Failure(f"{self._activity} timeout", f"over {allowed_s:g} s")
                     outcome.wall_s += allowed_s
                     return outcome
-                if allowed_s < math.inf:  # a wait with no limit is for a device, and is not work
+                if allowed_s < math.inf:  # an unlimited wait, as for a device, is not work
                     outcome.wall_s += self._clock() - heard
                 heard, worker.is_linking = self._clock(), value == LINKING
                 allowed_s = value.seconds if isinstance(value, Allow) else timeout_s
@@ -156,7 +156,7 @@ class Pool:
 
     def _is_reusable(self, worker: _Worker, value: Any) -> bool:
         worker.jobs_done += 1
-        # A kernel that went wrong may have written anywhere.
+        # A failed kernel may have corrupted the worker's memory.
         is_suspect = isinstance(value, Failure) and (
             self._activity == "run" or value.kind == "out of memory"
         )

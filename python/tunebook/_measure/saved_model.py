@@ -31,7 +31,7 @@ class SavedModel:
 
 
 def with_names_of(prepared: Prepared, known: Sequence[Kernel]) -> Prepared:
-    """Give each kernel the name of its equal among ``known``, or else a name of its own."""
+    """Rename each kernel after its structural equal in ``known``. Others get distinct names."""
     names = {tvm_ffi.StructuralKey(kernel.mod): kernel.name for kernel in known}
     kernels = [
         replace(kernel, name=names.get(tvm_ffi.StructuralKey(kernel.mod), f"other {kernel.name}"))

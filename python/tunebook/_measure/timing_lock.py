@@ -1,4 +1,4 @@
-"""Makes a user's runs on one machine take turns at timing, so that none disturbs another."""
+"""A lock that lets only one of a user's tuning runs time kernels on a machine at once."""
 
 import contextlib
 import math

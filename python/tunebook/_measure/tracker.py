@@ -1,4 +1,4 @@
-"""The address of TVM's RPC tracker, and what it has under a key."""
+"""The address of TVM's RPC tracker, and the devices that are registered there."""
 
 import os
 import socket
@@ -26,7 +26,7 @@ class Tracker:
 
     @classmethod
     def chosen(cls, address: str | None, key: str | None) -> Self | None:
-        """Complete the user's choice from TVM's variables. With no address or key, it is None."""
+        """Fill in missing parts from TVM's environment variables. Return None for a local run."""
         key = key or os.environ.get("TVM_TRACKER_KEY")
         if not address and not key:
             return None
@@ -45,7 +45,7 @@ class Tracker:
         return cls(host.strip("[]"), int(port), key)
 
     def require_listening(self) -> None:
-        """Fail at once where TVM's client would try again for a minute."""
+        """Raise if the tracker is unreachable. TVM's client would retry for a minute."""
         try:
             socket.create_connection((self.host, self.port), _ANSWER_S).close()
         except (OSError, UnicodeError) as error:

@@ -1,4 +1,4 @@
-"""Spares a process of our own the import of PyTorch."""
+"""Keeps PyTorch from being imported in tunebook's own helper processes."""
 
 import contextlib
 import sys
@@ -9,8 +9,8 @@ from collections.abc import Iterator
 def without_torch() -> Iterator[None]:
     """Hide PyTorch while TVM is imported. It can still be imported afterwards.
 
-    tvm-ffi imports PyTorch wherever it is installed, which takes 5 to 10 s, only to pass its
-    tensors faster. The user's own process may want that, so this is never for use there.
+    tvm-ffi imports PyTorch if it is installed, which takes 5 to 10 s, only to pass its tensors
+    faster. The user's own process may want that speed, so never use this there.
     """
     is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
     try:

@@ -1,4 +1,4 @@
-"""Reads what a database already holds of one kernel, so that a run can go on from there.
+"""Reads a kernel's trials from a database, so that a run can resume from them.
 
 A database may hold tens of thousands of records, so only the traces of the few best are parsed.
 """
@@ -20,29 +20,29 @@ from tunebook._tuning.sketch_search import Tried
 from tunebook._tuning.tally import Tally
 from tunebook._tvm.targets import as_json
 
-# The records with the lowest times that can still matter: more than the finals could ever race.
+# How many of the fastest records to load as candidates. The finals never race this many.
 _CONTENDERS = 128
-# Of records that were timed in another way, so many of the lowest are timed again.
+# Among this many fastest records, any that used another timing mode is timed again.
 _UNLIKE = 3
 
 
 @dataclass
 class EarlierTrials:
-    """What a task starts from."""
+    """The state that a task resumes from."""
 
     tally: Tally = field(default_factory=Tally)
-    #: What the tuners tried, by the name of the sketch.
+    #: The points that earlier runs tried, by sketch name.
     tried: dict[str, list[Tried]] = field(default_factory=lambda: defaultdict(list))
     #: The records that enter the leaderboard.
     candidates: list[Candidate] = field(default_factory=list)
     #: Our other successful records.
     others: list[UnparsedTrial] = field(default_factory=list)
-    #: Those to time again before anything new is tried: our best, and the best of all others.
+    #: Records to time again before the search starts: our best, and the best foreign record.
     leaders: list[Candidate] = field(default_factory=list)
 
 
 def read_earlier_trials(trials: Sequence[UnparsedTrial], target: Any, timing: str) -> EarlierTrials:
-    """Trials that were not timed as ``timing`` says count, but their times are kept apart."""
+    """Summarize stored trials. The search ignores times from a mode other than ``timing``."""
     found, wanted = EarlierTrials(), as_json(target)
     ours, foreign = list[UnparsedTrial](), list[UnparsedTrial]()
     for trial in trials:
@@ -58,14 +58,15 @@ def read_earlier_trials(trials: Sequence[UnparsedTrial], target: Any, timing: st
     found.others = [trial for trial in ours if trial.line not in lines]
     alike = [candidate for candidate in found.candidates if candidate.notes.trial_timing == timing]
     found.leaders = alike[:1] + [c for c in found.candidates[:_UNLIKE] if c not in alike]
-    # One that was set behind the winner without a race may be the best that a search has found.
+    # A record whose stored time was scaled up to rank behind the winner never raced that winner,
+    # and may really be faster.
     fastest = min(alike, key=lambda candidate: candidate.cost, default=None)
     if fastest and fastest.scaled_by and not fastest.notes.retimed:
         found.leaders = list(dict.fromkeys([*found.leaders, fastest]))
     if leader := _foreign_leader(foreign, Rule(target)):
         found.candidates.append(Candidate(leader, is_ours=False))
         found.leaders.append(found.candidates[-1])
-    # Stock TVM spells numbers in its own way, and a builder knows a trace by our spelling.
+    # Stock TVM formats numbers differently, so rewrite the trace in our format before hashing it.
     for trial in _fastest([trial for trial in foreign if trial.target == wanted]):
         digest = trace_digest(trace_text(json.loads(trial.trace_text or b"null")))
         found.tally.known[digest] = trial.run_secs if timing == WARM else ()
@@ -98,7 +99,7 @@ def _fastest(trials: Sequence[UnparsedTrial]) -> list[UnparsedTrial]:
 
 
 def _contenders(ours: Sequence[UnparsedTrial]) -> list[UnparsedTrial]:
-    """Return the fastest records, best first, and then the default and the best of each group."""
+    """Return the fastest records, then the default and each group's best in every timing mode."""
     kept: dict[tuple[str | None, bool, str], UnparsedTrial] = {}
     for trial in ours:
         assert trial.notes is not None

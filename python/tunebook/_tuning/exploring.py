@@ -16,9 +16,10 @@ from tunebook._schedules.backends import Point, Sketch
 from tunebook._schedules.knobs import Declared, nearest_of
 from tunebook._schedules.templates import Template, Templated
 
-# The values that are tried of a choice and of any other knob, and the most runs in all.
+# How many values to try for a ``choice`` knob and for any other knob, and the most template runs.
 _CHOICES, _OTHERS, _MOST_RUNS = 16, 3, 256
-# Random points find knobs behind two conditions. It takes more to tell that none works at all.
+# Random points reach knobs that are nested in two conditions. If no point has worked yet, draw more
+# before concluding that the template always fails.
 _DRAWS, _DRAWS_BEFORE_GIVING_UP = 8, 96
 _MOST_TIMEOUTS = 3
 
@@ -30,7 +31,7 @@ def sketches_of(
     measurer: Measurer,
     end: float,
 ) -> list[Sketch]:
-    """Return a sketch for each schedule that a template returns. Raise if one never does."""
+    """Return a sketch for each schedule that the templates return. Raise if one always fails."""
     sketches: dict[str, Sketch] = {}
     for template in map(Template.of, space):
         branch, branches = 0, 1
@@ -50,7 +51,7 @@ class _Explorer:
         self._knobs: dict[str, Declared] = {}
         self._waiting: deque[Point] = deque([{}])
         self._failures: list[Outcome] = []
-        #: The values that each hung a run, which need not be waited for again.
+        #: Knob values that made the template time out. Random points avoid them.
         self._hanging: list[tuple[str, Any]] = []
         self.successes: list[Probed] = []
 
@@ -96,7 +97,8 @@ class _Explorer:
                 values = list(dict.fromkeys([*known.values, *knob.values]))
                 self._knobs[knob.name] = known._replace(values=values)
             elif len(knob.values) > len(known.values):
-                # It splits a loop that another knob has made. A run takes the nearest that fits.
+                # The loop's extent depends on another knob, so keep the longest list of splits.
+                # Each run uses the nearest split that fits.
                 self._knobs[knob.name] = knob
 
     def sketch(self, kernel: str) -> Sketch:
@@ -106,7 +108,8 @@ class _Explorer:
         knobs = [k for k in self._knobs.values() if k.kind != "sample" or k.name in used]
         values, first = {knob.name: knob.values for knob in knobs}, self.successes[0].knobs
         start = {k.name: nearest_of(k.values, first.get(k.name, k.start)) for k in knobs}
-        # A template that is edited must not be taken to have tried its points already.
+        # The name includes a hash, so that an edited template does not inherit the old one's
+        # trials.
         programs = sorted({success.program for success in self.successes})
         digest = hashlib.sha256(repr((values, programs)).encode()).hexdigest()[:8]
         name = f"{self._template.name}-{digest}"

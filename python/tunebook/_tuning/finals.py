@@ -1,12 +1,12 @@
-"""Settles each kernel's winner, and makes the stored times agree with that choice.
+"""Picks each kernel's winner, and makes the stored times agree with that choice.
 
-The search takes many short measurements, so its best may only be the luckiest. So the finalists
-and the default are timed against one another at the end, inside their model if they have one, and
-the default wins unless it is clearly beaten. A whole model is then compared with its defaults on
-fresh samples, and whatever proves slower there is taken back.
+The search takes many short measurements, so its best may only be the luckiest. The finalists and
+the default therefore race at the end, inside their model if they have one, and the default wins
+unless it is clearly beaten. The tuned model is then compared with the default one on fresh samples,
+and any kernel that proves slower there reverts to its default.
 
-Whoever reads the database may take the lowest stored mean. So outside a model, a record that is
-still stored below the winner has to race it too, in a further heat.
+Readers of the database, such as stock TVM, pick the lowest stored mean. So for a kernel that is
+timed alone, any record with a lower stored time than the winner's races it in a further *heat*.
 """
 
 import time
@@ -25,7 +25,7 @@ from tunebook._units import counted
 
 # The samples per finalist, the fewest samples that decide a race, and the most races per kernel.
 _SAMPLES, _FEWEST_SAMPLES, _HEATS = 15, 4, 4
-# For the transfers and round trips of one race on a remote device.
+# The seconds that transfers and round trips add to one race on a remote device.
 _REMOTE_S = 1.0
 # The share of the time left that the races in models may take. The comparisons need the rest.
 _RACING = 0.6
@@ -41,7 +41,7 @@ class Finals:
     ) -> None:
         self._tasks, self._measurer, self._loop, self._models = tasks, measurer, loop, models
         self.warnings: list[str] = []
-        #: What the whole models take, after the latest finals.
+        #: The times of the whole models, from the latest finals.
         self.model_times: list[ModelTimes] = []
         #: The tasks whose winners have been timed inside a model.
         self.in_model: set[Task] = set()
@@ -127,7 +127,7 @@ class Finals:
         return settled
 
     def _compare(self, models: ModelRaces, deadline: float) -> None:
-        """Compare each model with its defaults, and take back the winners that prove slower."""
+        """Compare each model with its default, and revert the winners that prove slower."""
         found: dict[int, Comparison] = {}
         for is_first in (True, False):
             for number in list(models.numbers):
@@ -135,7 +135,8 @@ class Finals:
                 if is_due and (comparison := models.compare(number, deadline)):
                     found[number] = comparison
             has_time = time.monotonic() + models.comparison_s() < deadline
-            # A whole model's time is noisier than a kernel's, so only a clear loss undoes them all.
+            # The first pass reverts each kernel that is slower, if there is time to compare again.
+            # A model's time is noisier, so only a clear loss there reverts all kernels.
             losers = {
                 task
                 for comparison in found.values()
@@ -154,7 +155,7 @@ class Finals:
             elif comparison.is_current:
                 times = comparison.times
             else:
-                continue  # another model has taken back a kernel that the two share
+                continue  # a kernel that it shares with another model was reverted since
             self.model_times.append(times)
             self.in_model |= comparison.bests.keys()
             for kernel in times.kernels:

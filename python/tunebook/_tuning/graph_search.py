@@ -1,6 +1,8 @@
-"""Decides which choices about the graph to measure, before any kernel is tuned.
+"""Decides which graph choices to measure, before any kernel is tuned.
 
-The sites are taken in order of their share of the work, and ``options`` finds each one's winner.
+A pass that can lower a layer in several ways (direct or Winograd convolution, say) asks a
+*question*. Layers of the same kind and shapes are one *site*, and share an answer. Sites are
+measured in order of their share of the work, and ``options`` finds the fastest answer for each.
 """
 
 import logging
@@ -22,8 +24,9 @@ from tunebook._runtime.signature import Precision
 from tunebook._tuning.options import fastest_options, promising
 from tunebook._tuning.settings import Settings
 
-# The choices may take this share of the time, and a site that is under way may overrun it by this
-# factor. Where only trials are limited, each counts as this many seconds.
+# Graph choices get this share of the run's time, and a site that has started may overrun that by
+# this factor. If only the trials are limited, the run's time is taken to be this many seconds per
+# trial.
 _TIME_SHARE, _OVERRUN, _TRIAL_S = 0.3, 1.3, 0.2
 # The expected seconds for a site, until the first has been measured.
 _FIRST_SITE_S = 2.0
@@ -34,10 +37,10 @@ _progress = logging.getLogger("tunebook.progress")
 
 
 class Graphs(NamedTuple):
-    """The models with their choices settled, at the sizes that are tuned."""
+    """The models with their graph choices made, at the sizes to tune."""
 
     prepared: Prepared
-    #: The models as they are prepared with no database, if a choice makes them differ.
+    #: The models with the default graph choices, or None if no choice differs from its default.
     by_rule: Prepared | None
     warnings: list[str]
     precision: Precision | None = None
@@ -74,7 +77,7 @@ class GraphSearch:
         settings, started = self.settings, time.monotonic()
         arguments = self._measurer.target, settings.shapes, settings.rewrite, settings.dims
         prepared = first = prepare_all(models, *arguments, self.stored, keeps_questions=True)
-        # About half of the preparation has to be repeated.
+        # Preparing the models again, with the measured choices, takes about half as long.
         again_s = (time.monotonic() - started) / 2
         answers: Answers = self.stored
         precision = None
@@ -82,7 +85,8 @@ class GraphSearch:
             prepared, answers, precision, warnings = narrowing(self, prepared, deadline)
             prepared = prepare_again(prepared, answers)
             self.builder.warnings += warnings
-            # The plan's error was measured with the choices that its pass has now.
+            # The plan's error was measured with this pass's current choices, so they must not
+            # change.
             passes = {each.pass_name for each in prepared.asked[0] if each.question.layer}
             self._closed = {a.question.site for a in prepared.asked[0] if a.pass_name in passes}
         left_s = min(deadline - time.monotonic(), _TRIAL_S * (settings.trials or math.inf))
@@ -96,10 +100,10 @@ class GraphSearch:
     def measure(self, prepared: Prepared, answers: Answers, budget_s: float) -> Prepared:
         """Measure the choices that are not stored yet, and return the models with the winners."""
         settings, now = self.settings, time.monotonic()
-        # Patterns select kernels by name, and other choices would give other kernels.
+        # ``only`` and ``skip`` select kernels by name, and other choices would change the kernels.
         if self._measurer.is_remote or settings.only or settings.skip or settings.space:
             return prepared
-        # An option may bring questions of its own.
+        # Choosing an option can raise new questions, so repeat until no site is left.
         while self._measure_sites(prepared, answers, now + budget_s, now + _OVERRUN * budget_s):
             _progress.info("preparing the model with the measured choices")
             prepared = prepare_again(prepared, answers)
@@ -111,7 +115,7 @@ class GraphSearch:
     def _measure_sites(
         self, prepared: Prepared, answers: Answers, end: float, deadline: float
     ) -> bool:
-        """Start on one site after another until ``end``, and return whether there was any."""
+        """Measure sites, starting none that would end after ``end``. Tell if any was measured."""
         sites = [(n, a) for n, a in _heavy_sites(prepared) if self._is_open(a.question.site)]
         for done, (number, asked) in enumerate(sites):
             started, question = time.monotonic(), asked.question
@@ -137,7 +141,8 @@ def _heavy_sites(prepared: Prepared) -> list[tuple[int, Asked]]:
     for number, own in enumerate(prepared.asked):
         work = defaultdict[Site, float](float)
         for asked in own:
-            # A question with no variables only reads an answer that an older release stored.
+            # A question with no graph variables exists only to read an older release's stored
+            # choice, so there is nothing to measure.
             if (
                 (question := asked.question).variables
                 and not question.layer
@@ -146,7 +151,7 @@ def _heavy_sites(prepared: Prepared) -> list[tuple[int, Asked]]:
                 work[question.site] += question.costs[question.default]
                 first.setdefault(question.site, (number, asked))
         if heavy := [site for site in work if work[site] >= _LEAST_WORK]:
-            # The work of a kernel with a range of sizes is unknown, so there only the sites count.
+            # A kernel's work is unknown if its sizes vary. Then use the total of the sites alone.
             total = sum(work.values())
             if not prepared.models[number].bounds:
                 total = sum(kernel.calls[number] * kernel.steps for kernel in prepared.kernels)

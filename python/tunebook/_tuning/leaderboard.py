@@ -15,20 +15,20 @@ from tunebook.search._significance import clearly_beats, is_faster, paired_ratio
 
 #: The most candidates in a kernel's first race of the finals.
 FINALISTS = 4
-# A finalist's time is within this factor of the best, and within this one of the default.
+# A finalist's time must be within these factors of the best's and of the default's.
 _CLOSE, _NEAR_DEFAULT = 1.15, 1.03
-# The libraries of this many of the fastest are kept for the finals, if within this factor.
+# For the finals, keep the libraries of this many of the fastest, if within this factor of the best.
 _KEPT, _CONTENDING = 8, 1.25
 # A new best counts as a gain if its time is below this share of the last one's.
 _GAIN = 0.99
 # A loser's stored time is scaled to at least this many times the winner's.
 _BEHIND = 1.01
-# For the search, a sample counts as at most this many times the fastest of its race.
+# For the search, samples are capped at this multiple of the candidate's fastest, to drop outliers.
 _DISTURBED = 1.1
 
 
 def trial_samples(record: UnparsedTrial) -> Sequence[float]:
-    """Return the times of a record's trial, as far as they are known after any retiming."""
+    """Return the times that the search measured, even if the record's were replaced later."""
     notes = record.notes
     if notes and notes.steady_s and (notes.retimed or notes.scaled_by):
         return [notes.steady_s]
@@ -43,7 +43,7 @@ class Candidate:
     ) -> None:
         # Traces are most of a record, and would fill the memory of a long run.
         self._packed_trace = zlib.compress(record.trace_text or b"null", 1)
-        #: As it stands in the database, less the trace.
+        #: The stored record, without its trace.
         self.record = record._replace(trace_text=None)
         self.notes = record.notes or TrialNotes()
         #: Whether we made the record for this very target, and so may give it new times.
@@ -69,7 +69,7 @@ class Candidate:
 
     @property
     def trial(self) -> Trial:
-        """Its record as it stands, with notes that say how its new times were taken."""
+        """The stored record, with notes that say how its new times were measured."""
         retimed = None if self.timing == self.notes.trial_timing else self.timing
         notes = replace(self.notes, retimed=retimed, scaled_by=self.scaled_by)
         return self.record._replace(notes=notes).with_trace(self.trace)
@@ -79,7 +79,7 @@ class Candidate:
             self.times, self.timing, self.scaled_by = list(times), timing, None
 
     def retime_if_lower(self, times: Sequence[float], timing: str) -> None:
-        """Store only faster times for the best, so that drift cannot rank another above it."""
+        """Keep new times only if lower, so that a slow spell cannot cost the best its rank."""
         if len(times) > 1 and fmean(times) < fmean(self.times):
             self.retime(times, timing)
 
@@ -96,7 +96,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class RaceResult:
-    """A challenger's samples, and those of the rival that was timed in turns with it, if any."""
+    """A challenger's samples, and those of the rival that it alternated with, if any."""
 
     library: str
     samples: list[float]
@@ -105,9 +105,9 @@ class RaceResult:
 
     @property
     def steady_samples(self) -> list[float]:
-        """The samples, divided by how much slower than usual the rival ran.
+        """The samples corrected for drift: divided by how much slower than usual the rival ran.
 
-        Disturbances only ever add time, so the fastest sample of each side sets its level.
+        Noise only ever adds time, so the drift is estimated from the rival's fastest samples.
         """
         drift = min(self.rival_samples) / min(self.rival.steady_samples) if self.rival else 1.0
         return [min(sample, _DISTURBED * min(self.samples)) / drift for sample in self.samples]
@@ -116,7 +116,8 @@ class RaceResult:
 class Leaderboard:
     """Ranks one kernel's candidates, and owns their libraries.
 
-    ``timing`` is how this run times them. ``others`` are records of ours that are too slow to rank.
+    ``timing`` is this run's timing mode. ``others`` are our records that are too slow to matter to
+    the search. They become candidates only when needed.
     """
 
     def __init__(
@@ -133,9 +134,9 @@ class Leaderboard:
         self.default: Candidate | None = None
         #: The best when the finals last ended, which readers of the database must get.
         self.winner: Candidate | None = None
-        #: The winner of the last finals, in this run or in one that named it in the notes.
+        #: The winner of the latest finals: this run's, or an earlier run's as stored in the notes.
         self.proven: Candidate | None = None
-        #: A call's time in its model over its cost alone, as a profile found it.
+        #: A call's time inside its model divided by its time alone, from the model's profile.
         self.slowdown = 1.0
         self._built: list[Candidate] = []
         self._final_s: dict[Candidate, float] = {}
@@ -167,9 +168,9 @@ class Leaderboard:
         return is_alike or candidate.was_timed_in_this_run
 
     def judge(self, candidate: Candidate, race: RaceResult) -> bool:
-        """Take in a challenger's race, and return whether it brought a gain."""
+        """Record a challenger's race, and return whether it clearly improved on the best."""
         best = self.best
-        # A record of ours that is timed alone keeps its stored times, which the tuners were told.
+        # Our own record keeps its stored times if it had no rival, as the tuners already have them.
         if race.rival is not None or not self._compares(candidate):
             candidate.steady_samples = race.steady_samples
         candidate.library, candidate.was_timed_in_this_run = race.library, True
@@ -184,7 +185,7 @@ class Leaderboard:
         return False
 
     def credit(self, program: str, notes: TrialNotes) -> None:
-        """Give a program that was measured already the rank that a model has now given it."""
+        """Copy a rank model's rank and group to the candidate that already measured a program."""
         for candidate in self.candidates:
             if candidate.notes.program == program:
                 candidate.notes = notes.updated(candidate.notes)
@@ -234,7 +235,7 @@ class Leaderboard:
     def settle(
         self, rivals: Sequence[Candidate], samples: Sequence[list[float]], timing: str | None = None
     ) -> None:
-        """Take in a race of the finals. The winner becomes the best, and the losers get new times.
+        """Record a race of the finals. The winner becomes the best, and the losers get new times.
 
         The default wins unless another clearly beats it.
         """
@@ -245,9 +246,9 @@ class Leaderboard:
         if anchor is self.default:
             eligible = [anchor, *(r for r in rivals if clearly_beats(own[r], own[anchor]))]
         self.best = min(eligible, key=ratios.__getitem__)
-        # Disturbances only ever add time, so the slowest third of the samples is left out.
+        # Noise only ever adds time, so the slowest third of the samples is left out.
         kept = {rival: sorted(times)[: max(2, len(times) * 2 // 3)] for rival, times in own.items()}
-        # Reported times stay on the scale of the first race, whose winner is in every later one.
+        # Each heat includes the previous winner, whose time links it to the first heat's scale.
         earlier_s = self._final_s.get(rivals[0])
         anchor_s = fmean(kept[anchor]) if earlier_s is None else earlier_s / ratios[rivals[0]]
         for rival in rivals:
@@ -272,7 +273,7 @@ class Leaderboard:
                 self._final_s[candidate] = seconds
 
     def crown(self) -> None:
-        """End the finals."""
+        """End the finals, and make the best the winner."""
         self.winner = self.proven = self.best
 
     def seconds(self, candidate: Candidate) -> float:
@@ -280,16 +281,17 @@ class Leaderboard:
         return self._final_s.get(candidate, self.slowdown * candidate.cost)
 
     def set_losers_behind(self) -> None:
-        """Raise the stored times that are still below the winner's, since readers take the lowest.
+        """Scale up the stored times that are below the winner's, since readers pick the lowest.
 
-        They were timed while the machine was fast, or with warm caches, or won by too little.
+        Such records were timed in a fast spell or with warm caches, or led by too little to count.
         """
         if (winner := self.winner) is None:
             return
         winner_s = fmean(winner.times)
         self._rank([other for other in self._others if fmean(other.run_secs) <= winner_s])
         losers = self._below(winner)
-        # A loser keeps its ratio to the winner or, if timed in another way, to the best so timed.
+        # Keep the losers in order: each keeps its ratio to the winner or, if it used another timing
+        # mode, to the fastest such loser.
         lowest = min((loser.cost for loser in losers if not self._compares(loser)), default=0)
         for loser in losers:
             distance = loser.cost / (winner.cost if self._compares(loser) else lowest)

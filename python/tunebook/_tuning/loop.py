@@ -1,4 +1,4 @@
-"""The tuning loop: ask for candidates, measure them, and tell each result to its task."""
+"""The tuning loop: ask for candidates, measure them, and give each result to its task."""
 
 import logging
 import time
@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 class Loop:
-    """Measures what it is asked to, and is the only writer of trials to the database."""
+    """Measures the requested candidates. Nothing else writes trials to the database."""
 
     def __init__(
         self, measurer: Measurer, database: Database, started: float | None = None
@@ -86,7 +86,7 @@ class Loop:
         _log.debug("%s: %s of %s: %s", task.name, proposal.origin, proposal.sketch.name, outcome)
 
     def _tell_stored(self, measurement: Measurement, candidate: Candidate) -> None:
-        """Take in a stored record that was built and timed again, which costs no trial."""
+        """Handle a stored record that was built and timed again. It does not count as a trial."""
         task, result = measurement.request.task, measurement.result
         if measurement.race:
             task.tell_stored(candidate, measurement.race)

@@ -26,7 +26,7 @@ from tunebook._tuning.leaderboard import Candidate, RaceResult
 from tunebook._tuning.sketch_search import Proposal
 from tunebook._tuning.task import Task
 
-# While a slow build holds up the queue, this many times the usual number may be under way.
+# While a slow build blocks the queue, up to this many times the usual candidates may be under way.
 _AHEAD = 6
 
 
@@ -51,7 +51,7 @@ class Request:
 
 @dataclass(eq=False)
 class Measurement:
-    """A request, and what has come of it so far."""
+    """A request and its results so far."""
 
     request: Request
     library: str
@@ -78,7 +78,7 @@ class Measurement:
 
     @property
     def is_repeat(self) -> bool:
-        """Two points under way together can turn out to be one program."""
+        """Whether its program was tried already, perhaps by a point that was built alongside."""
         return self.request.skips_repeats and self.digest in self.request.task.tally.known
 
     @property
@@ -150,10 +150,10 @@ class Measurements:
             self._building[self._measurer.build(job, request.deadline)] = measurement
 
     def finished(self, *, waits: bool) -> Iterator[Measurement]:
-        """Yield the measurements that have ended, first waiting for one if asked.
+        """Yield the finished measurements. With ``waits``, first wait for a job to end.
 
-        The caller takes in each before the next race starts, so that it is against the newest best.
-        No race on this machine is left running, since the caller's own work would disturb it.
+        The caller handles each result before the next race starts, so every race is against the
+        newest best. No local race is left running, since the caller's own work would disturb it.
         """
         if self._measurer.builds_in_batches:
             wait([*self._building, *self._references.values()])
@@ -209,7 +209,7 @@ class Measurements:
             measurement.reference_failure = outcome.value if outcome else None
 
     def _can_race(self, task: Task) -> bool:
-        """Until a kernel has a best to be timed beside, its candidates go one at a time."""
+        """Until a kernel has a best to race against, its candidates are timed one at a time."""
         is_racing = any(other.request.task is task for other in self._racing.values())
         return task.leaderboard.best is not None or not is_racing
 

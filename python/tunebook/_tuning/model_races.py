@@ -33,7 +33,7 @@ from tunebook._tuning.leaderboard import FINALISTS, Candidate
 from tunebook._tuning.task import Task
 from tunebook.search._significance import clearly_beats, paired_ratio
 
-# The samples in a profile, and the share of the time limit that sets a finalist's samples.
+# The samples in a profile, and the share of the time limit that the finals should take.
 _PROFILE_SAMPLES, _SHARE = 3, 0.05
 _FEWEST_SAMPLES, _USUAL_SAMPLES, _MOST_SAMPLES = 6, 15, 100
 # Runs of the model per sample: one for each finalist, and about five for the comparisons.
@@ -51,7 +51,7 @@ class Comparison:
     """A model with its kernels' best schedules, beside the model with their defaults."""
 
     times: ModelTimes
-    #: The best of each kernel that was timed, and its time over the default's.
+    #: Each timed kernel's best candidate, and its time divided by the default's.
     bests: dict[Task, tuple[Candidate | None, float]]
     #: The part of the speedup that is due to schedules, and not to choices about the graph.
     gain: float
@@ -74,9 +74,9 @@ class Comparison:
 
 
 class ModelRaces:
-    """The models that can be run here. One that fails is dropped, with a warning.
+    """Races in the models that can run here. A model that fails is dropped, with a warning.
 
-    ``by_rule`` has the same models with no measured choices about their graphs, if they have any.
+    ``by_rule`` has the same models with the default graph choices, if any choice differs.
     """
 
     def __init__(
@@ -93,7 +93,7 @@ class ModelRaces:
         self._limit_s, self._deadline = limit_s, math.inf
         self.warnings: list[str] = []
         models = enumerate(prepared.models) if measurer.times_on_host else ()
-        #: By their places among the prepared models.
+        #: The indices, among the prepared models, of the models that are raced.
         self.numbers = [n for n, model in models if has_main(model.mod) and self.tasks_of(n)]
         #: The tasks of these models, including any model that is dropped later.
         self.tasks = {task for number in self.numbers for task in self.tasks_of(number)}
@@ -106,7 +106,7 @@ class ModelRaces:
     def begin(self, deadline: float) -> None:
         """Start building the models in the background. The run ends at ``deadline``."""
         self._deadline = deadline
-        # The kernels that we tune are left out of a model, and cost little.
+        # Tuned kernels are left out of the model's build, so they add little to its time.
         building_s = 1.0 + 0.2 * len(self._prepared.kernels) - 0.18 * len(self._tasks)
         for number in list(self.numbers):
             if time.monotonic() + building_s > deadline:
@@ -117,12 +117,12 @@ class ModelRaces:
             self._built[number] = path, self._measurer.prepare_model(job, deadline)
 
     def begin_untuned_graphs(self) -> None:
-        """Start building the graphs that a user would get with no database, to compare with."""
+        """Start building the baseline: the graphs that a user would get with no database."""
         by_rule, self._by_rule = self._by_rule, None
         if by_rule is None:
             return
         for number in self.numbers:
-            # It takes the default libraries of the kernels that the two graphs share.
+            # Kernels that both graphs have are not built again: their default libraries are reused.
             shared = [task.kernel for task in self.tasks_of(number) if task.leaderboard.best]
             path = self._measurer.save_model(with_names_of(by_rule, shared), number)
             job = PrepareModel(path, frozenset(kernel.name for kernel in shared))
@@ -137,7 +137,7 @@ class ModelRaces:
         return max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, int(affordable)))
 
     def expected_s(self) -> float:
-        """Estimate what the race and the comparisons will take."""
+        """Estimate how long the race and the comparisons will take."""
         runs = _RUNS_A_SAMPLE + 2 * bool(self._untuned_graphs)
         return 0.3 * len(self.numbers) + runs * (1 + self.samples) * self._runs_s()
 
@@ -150,7 +150,7 @@ class ModelRaces:
         return self._turn_s.get(number) or sum(n * (b.cost + 1e-4) for n, b in bests if b)
 
     def profile(self, deadline: float) -> None:
-        """Give each task its best schedule's time inside the model, and its limit."""
+        """Time each kernel's best schedule inside the model, and set its slowdown and limit."""
         for number in list(self.numbers):
             left_s = None if deadline == math.inf else deadline - time.monotonic()
             if wait([self._built[number][1]], left_s).not_done:
@@ -177,7 +177,7 @@ class ModelRaces:
         return max(_FEWEST_SAMPLES - 1, self.samples // 2)
 
     def compare(self, number: int, deadline: float) -> Comparison | None:
-        """Time the model with its defaults and with its bests, in turns."""
+        """Time the model alternately with its default schedules and with its best ones."""
         pairs = {}
         for task in self.tasks_of(number):
             best, default = task.leaderboard.best, task.leaderboard.default
@@ -232,7 +232,7 @@ class ModelRaces:
         return Comparison(times, bests, gain, is_tuned and clearly_beats(*found.whole[:2]))
 
     def _name(self, number: int) -> str:
-        """A model with a range is tuned at several sizes, under one name."""
+        """Return a unique name. A model with a range of sizes appears once for each tuned size."""
         names = list(map(_name_of, self._prepared.models))
         name = names[number]
         return name if names.count(name) == 1 else f"{name}@{names[: number + 1].count(name)}"
@@ -286,7 +286,10 @@ class ModelRaces:
 
 
 def _set_limits(tasks: list[Task], found: InModel, rates: Rates) -> None:
-    """Set each task's limit. A probe may be disturbed, so a kernel's higher rate counts too."""
+    """Set each task's roofline time.
+
+    Noise may lower the measured peak FLOP rate, so use a kernel's own rate if that is higher.
+    """
     times = {t: median(own) for t in tasks if (own := found.samples[t.name][-1])}
     reached = (task.footprint.flops / seconds for task, seconds in times.items())
     rates = replace(rates, flops=max([rates.flops, *reached]))

@@ -1,4 +1,4 @@
-"""Finds the fastest options for a cut-out. Each of its questions is a knob for the run's tuner."""
+"""Finds the fastest graph choices for a part of a model, with each question as a tuner's knob."""
 
 import time
 from dataclasses import replace
@@ -13,8 +13,8 @@ from tunebook.search._significance import clearly_beats, paired_ratio
 
 # An option whose estimated cost is over this many times the default's is not worth building.
 _HOPELESS = 1.3
-# A challenger's samples count as this much longer, since a small lead may not survive the tuning of
-# the kernels. With the margin of `clearly_beats`, it must save 4%.
+# A challenger's times are multiplied by this, since a small lead may vanish once the kernels are
+# tuned. With the margin of `clearly_beats`, it must be 4% faster to win.
 _HANDICAP = 1.03
 # A site is measured only once, so no challenger is dropped for one disturbed sample.
 _SAMPLES = 12
@@ -37,7 +37,7 @@ def fastest_options(
     tuner = settings.create_tuner(knobs, settings.seed, start=[current, cheapest])
     subject = builder.subject(cutout)
     timing = replace(measurer.timing, repeat=_SAMPLES, drops_losers=False)
-    # Number formats give different values. Their error is measured in the whole model.
+    # Number formats change the outputs, so skip the check. Their error is measured on the model.
     is_checked = not any(question.layer for question in cutout.questions)
     # Costs are multiples of the first point's time, `unit_s`, so that the machine's drift cancels.
     incumbent, costs, unit_s = None, {best: 1.0}, 0.0

@@ -43,7 +43,7 @@ class Replay:
     def run(self) -> Iterator[tuple[str, NewTimes]]:
         """Yield each kernel's name and times.
 
-        As many kernels go at a time as there are devices, since each starts on one device alone.
+        A kernel's first candidate occupies only one device, so one kernel per device runs at once.
         """
         waiting, measurer = self._plan.kernels, self._measurer
         while waiting:
@@ -74,7 +74,7 @@ class Replay:
             missing = [record for record in records if record.name not in times]
             turns += [(at, Request(task, r.proposal, math.inf)) for at, r in enumerate(missing)]
             self._stored_before += len(records) - len(missing)
-        # The kernels take turns, so that all devices are in use from the start.
+        # Interleave the kernels, so that all devices are busy from the start.
         requests = [request for _, request in sorted(turns, key=lambda turn: turn[0])]
         tasks = list(dict.fromkeys(request.task for request in requests))
         self.loop.run_all([Request(t, c, math.inf) for t in tasks for c in t.earlier_leaders])

@@ -32,7 +32,7 @@ from tunebook._tvm.workloads import normalize
 class PlannedRecord:
     """A logged record, and the proposal that measures it again."""
 
-    #: Names the record by its content, so that a later run knows that it has been measured.
+    #: A hash of the record, by which a resumed replay knows that it has been measured.
     name: str
     place: str
     old_s: float | None
@@ -117,7 +117,7 @@ class ReplayPlan:
         for row in own:
             trial = trials[row]
             sketch = Stored(trial.trace, is_retargeted=trial.target != here)
-            # With these, tuning can go on from the new database.
+            # Store the sketch and the point, so that tuning can resume from the new database.
             decoded = decoder.decode(trial.trace)
             extra = (
                 TrialNotes(sketch=decoded[0].name, point=decoded[1]) if decoded else TrialNotes()

@@ -12,7 +12,7 @@ NOT_REACHED = "not reached"
 
 @dataclass(frozen=True)
 class KernelResult:
-    """How far one kernel has come."""
+    """One kernel's results so far."""
 
     name: str
     #: Calls in one run of the model.
@@ -26,10 +26,10 @@ class KernelResult:
     default_s: float | None
     #: Why it has no time, if it has none.
     note: str = ""
-    #: From ``round``: the best one's place in the model's ranking, and each group's best time.
+    #: With the tuner ``round``: the rank model's rank for the best, and each group's best time.
     rank: int | None = None
     groups: dict[str, float] = field(default_factory=dict)
-    #: The least that a call could take in its model, by this machine's arithmetic and memory.
+    #: The roofline time of a call in its model, from this machine's arithmetic and memory speeds.
     limit_s: float | None = None
     #: The best schedule's knobs, by name. Another tool's record has none.
     knobs: dict[str, Any] | None = None
@@ -37,7 +37,7 @@ class KernelResult:
 
 @dataclass(frozen=True)
 class TuneResult:
-    """How far a tuning run has come."""
+    """A tuning run's results so far."""
 
     kernels: tuple[KernelResult, ...]
     #: The trials of this run alone.
@@ -51,7 +51,7 @@ class TuneResult:
     search_s: float = 0.0
     #: The remote devices that time the candidates; 0 if this machine does.
     devices: int = 0
-    #: Each whole model with its winners and with its defaults, if it could be run here.
+    #: Each model's tuned and default times, if it could be run here.
     models: tuple[ModelTimes, ...] = ()
     #: Why the search ended before its budget did, if it did.
     stopped_early: str = ""

@@ -132,7 +132,7 @@ class _Run:
             self._report()
             self._begin()
             told = 0
-            # The finals' length is an estimate. If they end well before the limit, search on.
+            # The finals may end well before the time limit. If so, resume the search.
             while self._search() > told:
                 told = self._loop.trials
                 self._finals.run(self._deadline)
@@ -148,7 +148,7 @@ class _Run:
         return self._result()
 
     def _begin(self) -> None:
-        """Time the stored leaders and the defaults, and weigh the kernels by a profile."""
+        """Time the best stored records and the defaults, then profile the models."""
         self._most_finals_s = (self._deadline - time.monotonic()) / 3
         if not self._reached_limit(self._end_of_search()):
             self._models.begin(self._deadline)
@@ -183,7 +183,8 @@ class _Run:
         winners = []
         for task in self._tasks:
             task.leaderboard.set_losers_behind()
-            # Once a winner is named, a later one must be named too, however it was timed.
+            # A winner in the notes outranks any stored time. So if the notes have one, this run's
+            # winner must replace it, even if it was not timed inside the model.
             if (winner := task.leaderboard.winner) and (
                 task in self._finals.in_model or next(self._database.winners(task.number), None)
             ):
@@ -296,7 +297,7 @@ def _nothing_to_tune(untunable: list[Kernel]) -> str:
 
 
 def _may_be_stocks(history: History, prepared: Prepared, kernels: list[Kernel]) -> bool:
-    """Tell whether the database looks like stock TVM's, whose kernels our rewrites would change."""
+    """Tell whether stock TVM seems to have made the database, for kernels without our rewrites."""
     is_rewritten = prepared.rewrite and any(is_graph(model.mod) for model in prepared.models)
     if not is_rewritten or any(history.find(kernel.mod) for kernel in kernels):
         return False

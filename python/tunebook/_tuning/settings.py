@@ -22,9 +22,9 @@ DEFAULT_TIME_S = 120.0
 TUNERS = tuple(search._TUNERS)
 
 _TRIALS_A_SECOND = 8
-# Left at the end for storing new times and for exiting.
+# Seconds reserved for storing new times and for exiting.
 _CLOSING_S = 0.4
-# What every tuner takes in ``search``, but a run decides for all its tuners at once.
+# Tuner options that the run sets itself, so ``tuner_options`` may not.
 _OF_THE_RUN = ("trials", "seed", "allowed", "start", "time_s", "early_stopping", "callbacks")
 
 
@@ -81,7 +81,7 @@ class Settings:
         try:
             if own:
                 RoundOptions(**self.tuner_options)
-            elif is_own:  # it need not cope with a space that has no knobs
+            elif is_own:  # a user's tuner may reject an empty space, so do not create one
                 search._class_of(self.tuner, self.tuner_options)
             else:
                 search.create(self.tuner, {}, **self.tuner_options)
@@ -96,7 +96,7 @@ class Settings:
 
     @property
     def is_guided(self) -> bool:
-        """Whether the tuner starts from good guesses, or looks at the space with no bias."""
+        """Whether the tuner starts from good guesses. Random and grid search stay unbiased."""
         return self.tuner not in ("random", "grid")
 
     @property
@@ -105,7 +105,7 @@ class Settings:
 
     @property
     def method(self) -> str:
-        """The tuner of one space. Whatever ``round`` does not rank is left to auto."""
+        """The tuner for one sketch. With ``round``, auto tunes what the rank model cannot rank."""
         return "auto" if self.tuner == "round" else self.tuner_name
 
     def create_tuner(self, knobs: Knobs, seed: int, **options: Any) -> search.Tuner:
@@ -127,7 +127,7 @@ class Settings:
         return open_measurer(server, self.timing, *where, deadline)
 
     def horizon(self, kernels: int, devices: int) -> int:
-        """Guess the trials that one kernel's leading sketch will get."""
+        """Estimate how many trials one kernel's main sketch will get."""
         trials = min(self.trials or math.inf, max(_TRIALS_A_SECOND, devices) * self.limit_s)
         # Most of a model's time is in about a third of its kernels.
         return max(16, math.ceil(trials / math.ceil(kernels / 3)))

@@ -1,4 +1,8 @@
-"""Chooses a kernel's next candidate, from a tuner on each of its sketches or from a rank model."""
+"""Chooses a kernel's next candidate, from a tuner on each of its sketches or from a rank model.
+
+The sketch with the lowest *handicap* gets the next trial. A sketch's handicap grows with its
+distance from the kernel's best time, and with its trials since it last improved.
+"""
 
 import contextlib
 import functools
@@ -23,11 +27,11 @@ from tunebook.search._space import Space, spelling
 _PATIENCE = 12
 # The handicaps of a leading sketch that still has guesses, and of a sketch with no success yet.
 _GUESSING, _UNTRIED = 0.5, 4.0
-# Droplet treats another tool's best record as the leader for this many trials without a gain.
+# Droplet searches around a foreign record first, until this many trials in a row bring no gain.
 _POLISHING = 32
 # A tuner slows down as results pile up, so it learns only from the best and newest earlier ones.
 _BEST_EARLIER, _NEWEST_EARLIER = 512, 512
-# Earlier trials that were timed in another way only form a prior, from this many of the best.
+# Trials from another timing mode serve only as a prior, which is made from this many of the best.
 _BEST_UNLIKE = 128
 
 
@@ -36,7 +40,7 @@ class Tried(NamedTuple):
 
     point: Point
     samples: Sequence[float]
-    #: Whether it was timed in the way that this run times.
+    #: Whether it used this run's timing mode.
     is_alike: bool = True
 
     @property
@@ -64,7 +68,7 @@ class _SketchTuner:
     ) -> None:
         self.sketch = sketch
         self._tried_before = {_values(tried.point, sketch) for tried in earlier}
-        #: The settled form of each point that has been proposed.
+        #: The canonical form of each proposed point, to skip points that give the same program.
         self._programs: set[Hashable] = set()
         #: Guesses that have not been handed out.
         is_guided = settings.is_guided and sketch.has_good_guesses
@@ -90,7 +94,7 @@ class _SketchTuner:
         return _values(self.sketch.settled(point), self.sketch)
 
     def handicap(self, leader: float) -> float:
-        """The lowest handicap goes next: that of a sketch near the leader, with a recent gain."""
+        """Return the handicap, given the kernel's best time. The lowest gets the next trial."""
         if self.is_polishing and self.since_gain < _POLISHING:
             return 0
         behind = _UNTRIED if self.best == math.inf else (self.best / leader) ** 4
@@ -142,8 +146,8 @@ class _SketchTuner:
 class SketchSearch:
     """The search over all of one kernel's sketches.
 
-    Suggestions go first. After them, a rank model orders the points of the sketches that it covers;
-    without one, the sketch with the lowest handicap asks its tuner.
+    Suggested points go first. After them, a rank model orders the points of the sketches that it
+    covers. Without a rank model, the tuner of the sketch with the lowest handicap proposes.
     """
 
     def __init__(
@@ -179,7 +183,7 @@ class SketchSearch:
 
     @property
     def pending(self) -> int:
-        """The proposals that have been handed out and not yet told."""
+        """The number of proposals that still await a result."""
         return len(self._handed_out)
 
     @property
@@ -196,7 +200,7 @@ class SketchSearch:
         return any(tuner.is_polishing for tuner in self._tuners.values())
 
     def is_default(self, notes: TrialNotes) -> bool:
-        """Tell whether a trial was of today's default, which an older release's need not be."""
+        """Tell whether a trial used the current default. An older release's default may differ."""
         first = self.own_sketches[0]
         point = _values(notes.point or {}, first)
         return notes.sketch == first.name and point == _values(first.guesses()[0], first)
@@ -212,7 +216,7 @@ class SketchSearch:
         return proposal
 
     def ask(self) -> Proposal | None:
-        """Return None if nothing can be proposed until pending trials are told, or ever."""
+        """Return the next proposal, or None if the search needs pending results or is exhausted."""
         proposal: Proposal | None
         if self._queue:
             proposal = self._queue.popleft()
@@ -225,7 +229,7 @@ class SketchSearch:
     def tell(
         self, proposal: Proposal, samples: Sequence[float], *, is_repeat: bool = False
     ) -> None:
-        """Take in a result, unless the proposal came from elsewhere, as in a replay."""
+        """Give a result to its tuner. Proposals from elsewhere, as in a replay, are ignored."""
         if proposal in self._handed_out:
             self._handed_out.remove(proposal)
             tuner = self._tuner(proposal.sketch)
@@ -233,7 +237,7 @@ class SketchSearch:
             tuner.tell(Tried(proposal.point, samples), is_repeat=is_repeat)
 
     def put_back(self, proposal: Proposal) -> None:
-        """Hand out again, later, a proposal that was not measured."""
+        """Queue a proposal again because it was not measured."""
         if proposal in self._handed_out:
             self._handed_out.remove(proposal)
             self._queue.append(proposal)
@@ -244,7 +248,7 @@ class SketchSearch:
         try:
             is_new = tuner.is_new(point) and tuner.tuner._reserve(point)
         except ValueError:
-            return False  # the tuner is that of a sketch with this name but other values
+            return False  # a sketch of this name exists, but its knobs have other values
         if is_new:
             self._queue.append(tuner.proposal(point, origin, TrialNotes(source=source)))
         return is_new
@@ -254,7 +258,7 @@ class SketchSearch:
         self._tuner(sketch).tuner._set_prior(speeds)
 
     def tell_retimed(self, notes: TrialNotes, samples: Sequence[float]) -> None:
-        """Take in a trial of an earlier run, now that it has been timed in this run's way."""
+        """Give the tuner an earlier trial that has now been timed in this run's mode."""
         if notes.sketch in self._tuners and notes.point is not None:
             with contextlib.suppress(ValueError):  # the sketch had other knobs then
                 self._tuners[notes.sketch].tell(Tried(notes.point, samples))
@@ -296,7 +300,7 @@ class SketchSearch:
         return [tuner for tuner in self._tuners.values() if not tuner.is_used_up]
 
     def _wants_stock(self, leader: float) -> bool:
-        """Stock's sketches take time to make, so they wait until ours have stopped gaining."""
+        """Tell whether to add stock TVM's sketches. They are slow to make, so ours go first."""
         live = self._live_tuners()
         has_begun = leader < math.inf or not live or any(tuner.since_gain for tuner in live)
         have_stalled = all(tuner.handicap(leader) >= _UNTRIED for tuner in live)

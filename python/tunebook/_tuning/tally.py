@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tunebook._records.notes import TrialNotes
 
-# The share by which each trial moves the estimate of what the next will take.
+# The weight of the newest trial in the moving average ``trial_s``.
 _SMOOTHING = 1 / 3
 
 
@@ -23,7 +23,7 @@ class Tally:
     trial_s: float = 0.3
     #: The best time after each of the scheduler's rounds that it took part in, by their number.
     rounds: dict[int, float | None] = field(default_factory=dict)
-    #: The last round of earlier runs that it took part in, however those timed it.
+    #: The kernel's last round in earlier runs, in any timing mode.
     last_round: int = 0
     #: The samples of each program or trace that needs no second trial, by its digest.
     known: dict[str, Sequence[float]] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""One kernel, as a tuning run knows it."""
+"""The state of one kernel during a tuning run."""
 
 import json
 import math
@@ -32,7 +32,7 @@ def why_untunable(kernel: Kernel) -> str:
 
 
 class Task:
-    """A kernel that is being tuned: it is asked for proposals, and told what came of them.
+    """A kernel that is being tuned. It proposes candidates and receives their results.
 
     It passes each result on to its three parts, which others may read: ``search`` chooses what to
     try, ``leaderboard`` ranks what succeeded, and ``tally`` counts.
@@ -60,7 +60,7 @@ class Task:
         cold = self.footprint.cold_arguments, self.footprint.working_set
         self.subject = Subject(line, json.dumps(self.target), prepared.rewrite, reference, *cold)
         self.timing = COLD if self.footprint.cold_arguments else WARM
-        #: The least that a call could take in its model, once that is known.
+        #: The roofline time of a call in its model, or 0 until that is known.
         self.limit_s = 0.0
 
         trials = history.database.unparsed_trials(self.number)
@@ -107,7 +107,7 @@ class Task:
         return self.search.ask_default()
 
     def ask(self) -> Proposal | None:
-        """Return None if it must wait for results. With none to wait for, it then closes."""
+        """Return the next proposal or None. If no result is pending either, the task ends."""
         patience = self._settings.early_stopping or math.inf
         is_patient = self.tally.since_gain + self.search.pending < patience
         proposal = self.search.ask() if is_patient else None
@@ -119,7 +119,7 @@ class Task:
     def tell(
         self, proposal: Proposal, trial: Trial, race: RaceResult | None, took_s: float
     ) -> None:
-        """Take in a trial that has just been stored. It has no race if it failed."""
+        """Record a trial that has just been stored. ``race`` is None if it failed."""
         tally, notes, samples = self.tally, trial.notes or TrialNotes(), list[float]()
         tally.since_gain += 1
         if race is not None:
@@ -139,7 +139,7 @@ class Task:
         self.search.tell(proposal, samples)
 
     def tell_repeat(self, proposal: Proposal, digest: str) -> None:
-        """Take in a proposal whose program has been tried already, which costs no trial."""
+        """Record a proposal whose program was tried already. It does not count as a trial."""
         self.search.tell(proposal, self.tally.known[digest], is_repeat=True)
         if proposal.origin == "default":
             self.leaderboard.adopt_default(digest)
@@ -147,13 +147,13 @@ class Task:
             self.leaderboard.credit(digest, proposal.notes)
 
     def tell_lost(self, proposal: Proposal, digest: str | None) -> None:
-        """Take in a proposal that lost its device. Nothing is stored, and this run leaves it."""
+        """Record a proposal whose device was lost. It is not stored, so a later run may retry."""
         self.search.tell(proposal, [])
         if digest is not None:
             self.tally.known[digest] = []
 
     def tell_stored(self, candidate: Candidate, race: RaceResult) -> None:
-        """Take in a stored record that has been timed again."""
+        """Update a stored record's rank now that it has been timed again."""
         self.leaderboard.judge(candidate, race)
         if candidate.is_ours and candidate.notes.trial_timing != self.timing:
             self.search.tell_retimed(candidate.notes, candidate.steady_samples)
@@ -168,7 +168,7 @@ class Task:
         self.obstacle = f"the unscheduled kernel fails, so no candidate can be checked ({failure})"
 
     def take_new_times(self) -> list[tuple[int, Trial, list[float]]]:
-        """Return what ``Database.retime`` must be given."""
+        """Return the changed times, in the form that ``Database.retime`` takes."""
         return [(self.number, *change) for change in self.leaderboard.take_new_times()]
 
     def result(self) -> KernelResult:

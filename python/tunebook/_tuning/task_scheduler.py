@@ -11,14 +11,15 @@ from tunebook.search._scheduler import Pick, is_retired, stake
 
 # Short rounds let the scheduler react within a run of a minute or two.
 _ROUND_TRIALS, _PUBLISHED_ROUND_TRIALS = 6, 64
-# Retired kernels are tuned again once they take this share of the model's time.
+# The scheduler retires kernels that stop improving. They are tuned again once they take this share
+# of the model's time.
 _MOSTLY_RETIRED = 0.9
 # Under the default rule, a pick is skipped if its score is below this share of the best score.
 _RIVALLING = 0.5
 # The kernels with the least to gain are dropped, up to this share of the model's time in total.
 _NEGLIGIBLE = 0.005
-# A kernel is finished after this many trials with no gain for each percent that it could save of
-# the model's time, within these bounds.
+# A kernel is finished after a streak of trials with no gain: this many for each percent of the
+# model's time that it could still save, within these bounds.
 _FRUITLESS_A_PERCENT, _FEWEST_FRUITLESS, _MOST_FRUITLESS = 50, 32, 400
 
 NOTHING_MORE = "each kernel has stopped gaining, or has next to nothing to gain"
@@ -27,10 +28,10 @@ Batch = list[tuple[Task, Proposal]]
 
 
 class TaskScheduler:
-    """Turns a rule's picks into batches of proposals.
+    """Turns the kernels that the scheduler picks into batches of proposals.
 
     ``warm_start`` is called with each task whose round begins. With ``stops_early``, the default
-    rule ends the tasks that have nothing more to give.
+    rule ends the tasks that have stalled or have little to gain.
     """
 
     def __init__(
@@ -60,19 +61,19 @@ class TaskScheduler:
         self._owed: Counter[Task] = Counter()
 
     def ask_defaults(self, size: int) -> Batch:
-        """Return up to ``size`` defaults, the heaviest first. They show each kernel's share."""
+        """Return up to ``size`` defaults, most FLOPs first. Their times weigh the kernels."""
         untimed = [t for t in self._tasks.values() if t.is_open and not t.has_tried_default]
         untimed.sort(key=lambda task: -task.flops * task.kernel.weight)
         batch = [(task, task.ask_default()) for task in untimed[:size]]
         if batch and not self._has_begun:
             self.round, self._has_begun = self.round + 1, True
-            if len(self._tasks) == 1:  # a lone kernel has no share to wait for
+            if len(self._tasks) == 1:  # no other kernel to weigh it against, so start at once
                 self._owed[untimed[0]] = self._round_trials - 1
                 self._warm_start(untimed[0])
         return batch
 
     def ask(self, size: int) -> Batch:
-        """Return up to ``size`` proposals of one round, or none until pending ones are told."""
+        """Return up to ``size`` proposals of one round. It may return none until results arrive."""
         batch = self.ask_defaults(size)
         self._fill(batch, size)
         while not batch:
@@ -104,7 +105,7 @@ class TaskScheduler:
                 waiting.add(task)
 
     def _plan(self) -> tuple[list[Task], float]:
-        """Return the next round's tasks, and the share of the rule's picks that they are."""
+        """Return the next round's tasks, and their fraction of the scheduler's picks."""
         if self._stops_early:
             self._end_finished()
         histories = {name: self._history(task) for name, task in self._tasks.items()}
@@ -149,7 +150,7 @@ class TaskScheduler:
                 task.end(NOTHING_MORE)
 
     def _recall_retired(self, histories: list[TaskHistory]) -> None:
-        """Double the rule's patience until the kernels that it has not retired are worth tuning."""
+        """Double the scheduler's patience while the retired kernels take nearly all the time."""
 
         def time(history: TaskHistory) -> float:
             best = self._tasks[history.name].leaderboard.best

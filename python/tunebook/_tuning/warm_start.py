@@ -1,7 +1,7 @@
-"""Starts a kernel's search from what is known: logged donors, and its siblings in this run.
+"""Seeds a kernel's search from *donors* (logged records) and *siblings* (this run's kernels).
 
-The knobs in which another kernel's best differs from its default are changed in this kernel's
-default, which already suits its sizes. All the trials of similar kernels become a prior for its
+This kernel's default already suits its sizes, so only the knobs where the other kernel's best
+differs from its own default are copied. The trials of similar kernels also become a prior for the
 tuner.
 """
 
@@ -17,12 +17,12 @@ from tunebook._schedules.backends import Point, Sketch
 from tunebook._tuning.leaderboard import Candidate
 from tunebook._tuning.task import Task
 
-# How many candidates come from: whole points of MetaSchedule donors, their changes to the default,
-# Ansor and AutoTVM records, and siblings (in each round).
+# How many candidates to take from each source: MetaSchedule donors' whole points, donors' changes
+# to their defaults, Ansor and AutoTVM records, and siblings (in each round).
 _DONORS, _CHANGES, _TRANSLATIONS, _SIBLINGS = 2, 3, 8, 2
 # The prior has up to this many records from each of this many workloads.
 _RECORDS, _WORKLOADS = 48, 4
-# A sibling with fewer successes has too little to tell a tuner.
+# A sibling needs this many successful trials to be a useful prior.
 _FEWEST_TRIALS = 6
 
 #: A point of a sketch, and where it comes from.
@@ -81,11 +81,11 @@ class WarmStart:
     def _nearest(self, task: Task) -> Iterator[Donor]:
         donors = self._donors.donors(task.mod, self._target, _RECORDS)
         for donor in itertools.islice(donors, _RECORDS * _WORKLOADS):
-            if donor.file != self._own_file or donor.relation != "same":  # the tuner knows those
+            if donor.file != self._own_file or donor.relation != "same":  # its tuner has seen these
                 yield donor
 
     def _siblings(self, task: Task) -> list[Task]:
-        """Return the other kernels whose best is of a kind that this one has, the nearest first."""
+        """Return the kernels whose best is in a sketch family of this one, nearest FLOPs first."""
         families = {sketch.family for sketch in task.search.leading_sketches}
         others = [
             other
@@ -119,7 +119,7 @@ class WarmStart:
 
 
 def _changed(task: Task, donor: Sketch, point: Point, source: str) -> list[_Idea]:
-    """Return the kernel's default with the changes that a donor made to its own, if they suit."""
+    """Apply the donor's changes from its default to this kernel's default, where allowed."""
     if donor.is_stock:
         return []
     ideas, its_default = [], donor.guesses()[0]
@@ -137,7 +137,7 @@ def _ideas(loans: Iterable[Loan]) -> Iterator[_Idea]:
 
 
 def _suggest(task: Task, ideas: Iterable[_Idea], origin: str, count: int) -> int:
-    """Queue the first ``count`` ideas that the kernel has not tried. Return how many it lacked."""
+    """Queue up to ``count`` untried ideas, and return how many fewer than that were queued."""
     for sketch, point, source in ideas:
         if task.search.suggest(sketch, point, origin, source):
             count -= 1

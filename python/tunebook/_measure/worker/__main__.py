@@ -1,7 +1,7 @@
 """A process that imports TVM once, and forks a worker whenever it is asked for one.
 
-A new worker then costs milliseconds, and it does not matter what threads the user's own process
-has. When that process goes away, however it does, this one takes all workers with it.
+A new worker then costs milliseconds, and the user's process, whose threads make forking unsafe,
+never forks. If that process ends for any reason, this one kills all the workers and exits.
 """
 
 import contextlib
@@ -23,8 +23,8 @@ def _serve(control: socket.socket, tuner: int) -> None:
     with without_torch():
         from tunebook._measure.worker.serve import serve  # imports TVM
 
-    gc.freeze()  # or each worker's collector would copy every page of TVM's modules
-    # A process that the tuner has forked can keep the socket open when the tuner is gone.
+    gc.freeze()  # otherwise each worker's garbage collector would copy all of TVM's pages
+    # A child of the tuner may keep the socket open after the tuner dies, so watch the parent too.
     while os.getppid() == tuner:
         if not select.select([control], [], [], 0.5)[0]:
             continue

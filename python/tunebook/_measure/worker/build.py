@@ -94,7 +94,7 @@ def build(job: Build, report: Report) -> Duplicate | Failure | None:
     func = finish_kernel(sch.mod["main"], target, job.subject.vector_math)
     targets.load_runtime(target)
     alone = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
-    # We make its arguments ourselves, and the code that checks them is a seventh of a build.
+    # We pass valid arguments ourselves, and compiling the checks takes a seventh of a build.
     built = build_kernels(alone, target, checks_arguments=not targets.is_cpu(target))
     report(LINKING)
     try:

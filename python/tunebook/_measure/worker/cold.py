@@ -1,7 +1,8 @@
-"""Hands a kernel weights that are as far out of the caches as its model would leave them.
+"""Times a kernel with its weights evicted from the caches, as they would be in its model.
 
-In a model, all the other weights are read between two uses of a kernel's own. So each call takes
-its weights from the next part of an *arena* of that size. Their values do not affect the time.
+A model reads all its other weights between two calls of a kernel. To imitate that, each call takes
+its weights from the next part of an *arena* as large as the model's working set. The values are
+random, which does not affect the time.
 """
 
 import functools
@@ -17,7 +18,7 @@ from tunebook._runtime.arguments import Array
 from tunebook._runtime.inputs import random_array
 
 _LINE_BYTES, _PATTERN_BYTES = 64, 2**20
-# An arena up to this size may fit the last cache, as its model then would.
+# An arena up to this size may fit in the last-level cache, as its model would.
 _CACHED_BYTES = 48 * 2**20
 
 
@@ -32,7 +33,7 @@ class Arena:
         self._next = 0
 
     def rewind(self) -> None:
-        """Read the whole arena, as a run would, since builders have replaced it in the caches."""
+        """Bring a small arena back into the caches, since builds have evicted it."""
         if self.values.nbytes <= _CACHED_BYTES:
             self.values.view(np.uint8)[::_LINE_BYTES].max()
             self._next = 0

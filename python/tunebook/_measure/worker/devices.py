@@ -22,7 +22,8 @@ from tunebook._tvm.messages import reason
 
 Report = Callable[[Any], None]
 
-# A transfer, with any linking on the device, may take this long, and a second for so many bytes.
+# A transfer's timeout, including any linking on the device: a fixed time, plus its size at this
+# rate.
 _TRANSFER_S, _BYTES_A_SECOND = 20.0, 1e6
 
 
@@ -36,7 +37,7 @@ class Local:
     def __init__(self, target: Target) -> None:
         targets.load_runtime(target)
         self.device = tvm.device(targets.device_type(target))
-        #: Whether a call's duration, as Python sees it, is the kernel's own.
+        #: Whether timing a call from Python gives the kernel's own time. On a GPU it does not.
         self.is_direct = backend_of(target).runs_on_host
         self.ends = math.inf
 

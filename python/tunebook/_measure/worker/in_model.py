@@ -1,8 +1,8 @@
-"""The job of timing candidates inside their model, where caches hold what they will in real use.
+"""Times candidates inside their model, where the caches behave as they will in real use.
 
-The model is built once, without the kernels that are tuned. A virtual machine looks those up among
-the global functions when it starts, so any choice of libraries makes a whole model at once. To time
-kernels one by one, a further machine has each of its calls caught.
+The model is built once, without the tuned kernels. The Relax virtual machine looks those up among
+the global functions when it starts, so any choice of libraries makes a whole model with no rebuild.
+To time each kernel, one more virtual machine has an instrument that intercepts its calls.
 """
 
 import functools
@@ -27,13 +27,13 @@ from tunebook._runtime.limits import measure_rates
 from tunebook._schedules.backends import default_schedule
 from tunebook._tvm import targets
 
-# What the virtual machine does with a call, after its instrument has seen it.
+# An instrument's return values: the virtual machine makes the call, or skips it.
 _GO_ON, _SKIP_THE_CALL = 0, 1
 # The virtual machine's own functions, which allocate memory and check shapes.
 _BUILTIN = "vm.builtin."
-# Building a model is no candidate's work, so the user's limits do not apply to it.
+# The user's timeouts are for candidates, so building a model has its own.
 _BUILDING_S = 1800.0
-# Left before the deadline for sending the samples back, and for measuring the memory's speed.
+# Seconds reserved before the deadline: to send the samples back, and to measure memory bandwidth.
 _ANSWERING_S, _PROBING_S = 0.05, 1.0
 
 #: The function to call for each kernel, by its name.
@@ -41,13 +41,13 @@ _Mains = Mapping[str, Any]
 
 
 class _HollowModel:
-    """A model that lacks its ``tuned`` kernels, and whose others have their defaults."""
+    """A model built without its ``tuned`` kernels. The other kernels use default schedules."""
 
     def __init__(self, path: str, tuned: frozenset[str], threads: int) -> None:
         saved, weights = saved_model.load(path)
         target = targets.resolve(saved.signature.target)
         self.inputs = [*map(tvm.runtime.tensor, random_inputs(saved.signature)), *weights]
-        #: The name of the kernel that each function is.
+        #: The kernel's name for each function of the model.
         self._kernel_of = {name: k.name for k in saved.kernels for name in k.functions[0]}
 
         def schedule(kernel: Kernel) -> Any:
@@ -113,7 +113,7 @@ def race(job: RaceInModel, threads: int, report: Report) -> InModel:
         runs.append(functools.partial(other.machine(of_turn(0))["main"], *other.inputs))
     whole: list[list[float]] = [[] for _ in runs]
     turns_s, flops = [0.0], list[float]()
-    # The first turn of each library only warms it up.
+    # Each iteration runs the next library of every kernel. A library's first run is a warm-up.
     for turn in range(-places, places * job.samples):
         started = time.monotonic()
         if started + 2 * max(turns_s[-2:]) + _ANSWERING_S > job.deadline:
@@ -122,7 +122,7 @@ def race(job: RaceInModel, threads: int, report: Report) -> InModel:
         calls = model.time_calls(caught, of_turn(turn))
         whole_s = {turn % places: _time(runs[turn % places])} if runs else {}
         if job.other_graph and turn % places == places - 1:
-            runs[-1]()  # every other timed run also follows one with the same weights
+            runs[-1]()  # warm its weights, as the preceding run does for the main graph
             whole_s[places] = _time(runs[-1])
         if job.working_set:
             flops.append(_core.flop_rate(0))

@@ -33,7 +33,7 @@ def on_device(job: RunModel, report: Report) -> Run:
             except (RuntimeError, ValueError, TypeError, IndexError) as error:
                 raise TunebookError(f"the model failed: {reason(error)}") from error
     except TunebookError as error:
-        raise SetupError(str(error)) from None  # which reaches the user whole
+        raise SetupError(str(error)) from None  # so that the user gets the full message
     names = output_names(signature.outputs if signature else (), len(outputs))
     return Run(dict(zip(names, outputs, strict=True)), samples, threads)
 
@@ -63,7 +63,7 @@ def _load(library: Path, session: Any) -> tuple[Any, Any, Signature | None]:
 def _measure(
     machine: Any, device: Any, arrays: list[Array], job: RunModel, report: Report
 ) -> tuple[list[Array], list[float]]:
-    """A tuple cannot be returned over RPC, and a call's time would include the network's."""
+    """Use the stateful API: RPC cannot return a tuple, and timing must exclude the network."""
 
     def timed(count: int, each_s: float) -> list[float]:
         report(Allow(job.timeout_s + 2 * count * each_s))

@@ -1,4 +1,4 @@
-"""A kernel's reference data: valid inputs, its unscheduled form's outputs, and a tolerance."""
+"""A kernel's reference data: valid inputs, the unscheduled kernel's outputs, and a tolerance."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ from tunebook._runtime.dtypes import numpy_dtype
 from tunebook._runtime.inputs import random_array
 from tunebook._tvm import targets
 
-# Above this many steps the unscheduled kernel would take longer to run than to build.
+# Above this many loop iterations, the unscheduled kernel takes longer to run than to build.
 _SLOW_STEPS = 2**25
 _EPSILON = {"float64": 2**-52, "float32": 2**-23, "float16": 2**-10, "bfloat16": 2**-7}
 
@@ -56,7 +56,7 @@ class ReferenceData:
 
     def mismatch(self, place: int, found: Array) -> str | None:
         """Describe how an output is wrong, or return None if it is right."""
-        # The tolerance is a bound on the rounding of the largest sums, so parts get no less.
+        # The tolerance bounds rounding in the largest values, so all elements get that same margin.
         expected = self.expected[place]
         cause = compare(
             found.astype(expected.dtype, copy=False), expected, self.tolerance, least_scale=1
@@ -65,7 +65,7 @@ class ReferenceData:
 
 
 def make(mod: tvm.IRModule) -> ReferenceData:
-    """Run the kernel on this machine's CPU, whatever its candidates are for."""
+    """Make the reference data on this machine's CPU, whatever the candidates' target is."""
     func = mod["main"]
     # At its usual level of 3, LLVM may spend seconds on unrolling loops that run only once.
     target = targets.resolve(targets.as_json(targets.resolve()) | {"opt-level": 2})
@@ -80,7 +80,7 @@ def make(mod: tvm.IRModule) -> ReferenceData:
             for param in func.params
         ]
         if _carries_state(func):
-            # With larger weights, each step would magnify the rounding of the one before.
+            # In a recurrence, larger weights would amplify rounding errors from step to step.
             scale = _longest_sum(func) ** -0.5
             arguments = [_as_small_weights(rng, argument, scale) for argument in arguments]
         tensors = [tvm.runtime.tensor(argument) for argument in arguments]
@@ -89,7 +89,7 @@ def make(mod: tvm.IRModule) -> ReferenceData:
         if all(np.isfinite(output).all() for output in expected.values()):
             break
     if tolerance := settings_of(func).get("tolerance"):
-        # It rounds its data to whole numbers, and a value near a half may go either way.
+        # The kernel quantises its data, and a value near a rounding tie may go either way.
         floats = {place: output.astype("float32") for place, output in expected.items()}
         return ReferenceData(arguments, floats, tolerance)
     return ReferenceData(arguments, expected, _tolerance(func))
@@ -101,7 +101,7 @@ def _carries_state(func: Any) -> bool:
 
 
 def _as_small_weights(rng: np.random.Generator, argument: Array, scale: float) -> Array:
-    """Narrow integers are weights too, which some of the floats multiply."""
+    """Shrink an argument's values. Integers of 8 or 16 bits are quantised weights, so those too."""
     if argument.dtype.kind == "f":
         return np.asarray(argument * argument.dtype.type(scale))
     is_narrow = argument.dtype.kind == "i" and argument.itemsize <= 2
@@ -117,18 +117,18 @@ def _longest_sum(func: Any) -> float:
 
 
 def _tolerance(func: Any) -> float:
-    """Rounding errors wander, so a sum in another order differs by the root of its length."""
+    """Reordering a sum changes its rounding error by about the square root of its length."""
     dtypes = [str(store.buffer.dtype) for store in find(func.body, tvm.tirx.BufferStore)]
     epsilon = max((_EPSILON.get(d, 2**-3) for d in dtypes if "float" in d), default=2**-23)
-    # Short floats get no margin to spare: with one, anything at all would pass.
+    # Floats of 16 bits or fewer get no safety margin, or any output would pass.
     margin = 16 if epsilon < 2**-20 else 1
     return min(0.25, margin * epsilon * (4 + math.sqrt(_longest_sum(func))))
 
 
 def _interchanged(mod: tvm.IRModule) -> tvm.IRModule:
-    """Return the unscheduled kernel, its long reductions moved outside the last loop.
+    """Return the unscheduled kernel, with long reductions moved outside the innermost spatial loop.
 
-    Each keeps its order and so its value, but many advance at once, which is much faster.
+    Each sum keeps its order and so its value, but many are computed at once, which is much faster.
     """
     stages = describe(mod["main"]) or []
     slow = [s for s in stages if s.size() > _SLOW_STEPS and s.spatial and s.reduced]
@@ -139,7 +139,7 @@ def _interchanged(mod: tvm.IRModule) -> tvm.IRModule:
     for stage in slow:
         block, outermost = blocks[stage.index], min(stage.reduced[0], stage.spatial[-1])
         loops = sch.get_loops(block)
-        with contextlib.suppress(tvm.s_tir.ScheduleError):  # it is right as it stands, if slow
+        with contextlib.suppress(tvm.s_tir.ScheduleError):  # still correct, only slower
             sch.reorder(*(loops[axis] for axis in (*stage.reduced, stage.spatial[-1])))
             sch.decompose_reduction(block, sch.get_loops(block)[outermost])
     return sch.mod

@@ -71,7 +71,7 @@ def _do(job: Any, threads: int, report: Report) -> Any:
         case Upgrade():
             return upgrade(job, report)
         case RunModel():
-            from tunebook._measure.worker import model  # or every tuning run would wait for it
+            from tunebook._measure.worker import model  # slow to import, and rarely needed
 
             return model.on_device(job, report)
         case PrepareModel():

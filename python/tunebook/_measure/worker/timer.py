@@ -19,7 +19,7 @@ from tunebook._runtime.inputs import random_array
 
 # A challenger is dropped if, after 1, 2 or 3 samples, each is over this many times its rival's.
 _CLEAR_LOSS = {1: 1.25, 2: 1.04, 3: 1.0}
-# A first call this long, and this many times the rival's, is not just a cold start.
+# A first call this long, and this many times the rival's, is too slow to blame on a cold start.
 _COLD_START_S, _HOPELESS = 0.005, 4
 # Longer calls are timed from Python, since TVM's timer adds a warm-up call to every sample.
 _LONG_CALL_S = 2e-4
@@ -47,7 +47,7 @@ def race(job: Race, threads: int, report: Report) -> Samples | Failure:
     target = Target(job.subject.target)
     if job.tracker is None:
         return _race(job, Local(target), report)
-    # Only the end of its session frees a device from a kernel that hangs.
+    # Limit the session's length, since only its end frees a device from a kernel that hangs.
     size = sum(Path(str(path)).stat().st_size for path in (job.subject.reference, *job.entrants))
     length_s = devices.transfer_s(size) + 2 * len(job.entrants) * job.timing.run_timeout_s
     with devices.remote(job.tracker, target, threads, length_s, report) as site:
