@@ -1,4 +1,4 @@
-"""What the speed benchmarks share: places, the command line, and timing in alternation."""
+"""What the benchmarks share: places, the command line, timing in alternation, and tables."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 WORK = HERE / "work"
+LIBRARIES = WORK / "libraries"
 # Real logs and recorded search spaces are other people's data, so they are not in the repository.
 DATA = HERE.parents[1] / "shared"
 THREADS = len(os.sched_getaffinity(0))
@@ -44,34 +45,15 @@ def kept_library(library, model, *flags):
     return library
 
 
-def script(name, *arguments):
-    """Run another script of this folder, and return what it printed."""
-    command = [sys.executable, "-B", HERE / name, *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+def shapes_of(inputs):
+    """Return the options that compile a model for the sizes of these inputs."""
+    return [f"--shape={name}={'x'.join(map(str, a.shape))}" for name, a in inputs.items() if a.ndim]
 
 
 def fresh(name):
     """Return the place for a new database."""
     shutil.rmtree(WORK / name, ignore_errors=True)
     return WORK / name
-
-
-def judge(spec, *databases):
-    """Return the time in ms of each database's best, and its speed over the first's."""
-    verdict = json.loads(script("judge.py", spec, *databases).splitlines()[-1])
-    return [(verdict[str(db)]["ms"], verdict[str(db)]["speed"]) for db in databases]
-
-
-def stock_database(spec):
-    """Return the folder of stock's 512 trials on a kernel, and their wall time. It is made once."""
-    folder = WORK / "stock" / spec.replace(":", "_")
-    if not folder.exists():
-        draft = folder.with_name(folder.name + ".part")
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        script("stock_tune.py", spec, 512, draft)
-        draft.rename(folder)
-    return folder, json.loads((folder / "clock.json").read_text())[-1]
 
 
 def alternate(rivals, rounds, turn_s, settling_s=_SETTLING_S):
@@ -98,3 +80,10 @@ def alternate(rivals, rounds, turn_s, settling_s=_SETTLING_S):
 
 def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def headings(*cells):
+    """Begin a table in Markdown."""
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))

@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from common import headings, row
 
 import tunebook
 from tunebook._runtime.limits import measure_rates
@@ -100,8 +101,7 @@ def main(folder, gguf):
     finally:
         for process in processes:
             process.kill()
-    print("| Tokens | Engine | Prompt | Ours over it | Steps a second | Ours over it |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    headings("Tokens", "Engine", "Prompt", "Ours over it", "Steps a second", "Ours over it")
     for length, rounds in ((n, np.array(own)) for n, own in times.items()):
         for place, engine in enumerate(turns):
             prompt_s, step_s = np.median(rounds[:, place], 0)
@@ -117,15 +117,15 @@ def main(folder, gguf):
                 f"{1 / step_s:.0f}",
                 over[1],
             )
-            print("|", " | ".join(map(str, cells)), "|")
+            row(*cells)
     tunebook.Generator(folder)  # loads the runtime, on whose threads the rates are measured
+    print()
     for length, rounds in times.items():
         read = step_bytes(folder, length)
         peak = max(measure_rates(CORES, read).far_bytes for _ in range(3))
         share = read / np.median(np.array(rounds)[:, 0, 1]) / peak
-        print(
-            f"After {length}: {read / 1e6:.0f} MB a step, at {share:.0%} of {peak / 1e9:.0f} GB/s"
-        )
+        rate = f"{share:.0%} of the {peak / 1e9:.0f} GB/s that plain reading reaches"
+        print(f"After {length} tokens a step reads {read / 1e6:.0f} MB, at {rate}.")
 
 
 if __name__ == "__main__":

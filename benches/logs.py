@@ -1,11 +1,6 @@
 """Benchmarks of the log engine. Rivals take turns within one run, and their answers must agree.
 
-    python benches/logs.py distill ansor|autotvm [--megabytes 1000] [--rounds 3]
-    python benches/logs.py memory ansor|autotvm [--megabytes 1000]
-    python benches/logs.py metaschedule [--records 2000] [--rounds 3]
-    python benches/logs.py query [--keys 1000000]
-    python benches/logs.py startup
-    python benches/logs.py report [--megabytes 1000]
+    python benches/logs.py [--megabytes 1000] [--records 2000] [--keys 1000000] [--rounds 3]
 
 Large logs are made by make_log.py from the corpus of real logs, and kept in benches/work/.
 """
@@ -15,14 +10,13 @@ import json
 import math
 import os
 import random
-import shutil
 import statistics
 import subprocess
 import sys
 import time
 from typing import NamedTuple
 
-from common import HERE, WORK, outside_data
+from common import HERE, WORK, headings, outside_data, row
 
 import tunebook
 
@@ -34,7 +28,6 @@ class Run(NamedTuple):
     """Of a whole process."""
 
     wall_s: float
-    processor_s: float
     peak_mb: float
     printed: bytes
 
@@ -47,11 +40,11 @@ def run(command, stdout=subprocess.PIPE):
     if status:
         sys.exit(f"Failed: {command}")
     wall_s = time.perf_counter() - started
-    return Run(wall_s, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000, printed)
+    return Run(wall_s, usage.ru_maxrss / 1000, printed)
 
 
-def race(commands, rounds, megabytes, before=lambda: None):
-    """Run the commands in turn, print their medians, and return the last output of each."""
+def race(job, commands, rounds, before=lambda: None):
+    """Run our command and its rival in turn, print their medians, and return their last outputs."""
     results = {name: [] for name in commands}
     before()
     run(commands["tunebook"])  # fills the caches of files and of bytecode
@@ -59,17 +52,16 @@ def race(commands, rounds, megabytes, before=lambda: None):
         before()
         for name, command in commands.items():
             results[name].append(run(command))
-    ours = statistics.median(done.wall_s for done in results["tunebook"])
-    for name, runs in results.items():
-        times = [done.wall_s for done in runs]
-        median = statistics.median(times)
-        print(
-            f"{name:12} {median:7.3f} s ({min(times):.3f} to {max(times):.3f})"
-            f"{statistics.median(done.processor_s for done in runs):7.2f} s of processor"
-            f"{megabytes / median:8.1f} MB/s {max(done.peak_mb for done in runs):6.0f} MB peak"
-            f"{median / ours:7.1f} x tunebook's time"
-        )
+    (_, ours), (rival, theirs) = results.items()
+    speeds = [b.wall_s / a.wall_s for a, b in zip(ours, theirs, strict=True)]
+    speed = f"{statistics.median(speeds):.0f} ({min(speeds):.0f} to {max(speeds):.0f})"
+    row(job, cost(ours), f"{rival}: {cost(theirs)}", speed)
     return {name: runs[-1].printed for name, runs in results.items()}
+
+
+def cost(runs):
+    seconds = statistics.median(done.wall_s for done in runs)
+    return f"{seconds:.2f} s, {max(done.peak_mb for done in runs):.0f} MB"
 
 
 def made(path, command):
@@ -81,65 +73,35 @@ def made(path, command):
     return path
 
 
-def generated(options):
-    outside_data(f"corpus/{options.format}")
-    maker = [sys.executable, HERE / "make_log.py", options.format, str(options.megabytes)]
-    return made(WORK / f"{options.format}-{options.megabytes}.json", maker)
+def generated(format, megabytes):
+    outside_data(f"corpus/{format}")
+    maker = [sys.executable, HERE / "make_log.py", format, str(megabytes)]
+    return made(WORK / f"{format}-{megabytes}.json", maker)
 
 
-def distill(options):
-    log = generated(options)
+def distill(format, options):
+    log = generated(format, options.megabytes)
     ours, theirs = WORK / "distilled.json", WORK / "distilled-by-orjson.json"
     commands = {
-        "wc -l": ["wc", "-l", log],
         "tunebook": [*TUNEBOOK, "distill", log, "-o", ours],
-        "orjson loop": [*RIVALS, "orjson", log, theirs],
+        "a loop over orjson": [*RIVALS, "orjson", log, theirs],
     }
-    race(commands, options.rounds, log.stat().st_size / 1e6, lambda: ours.unlink(missing_ok=True))
+    job = f"`distill` {options.megabytes} MB of {format}"
+    race(job, commands, options.rounds, lambda: ours.unlink(missing_ok=True))
     # The loop keeps a record for each spelling of a target, so its output is distilled once more.
     tunebook.distill(theirs, output=theirs)
     assert sorted(ours.read_bytes().splitlines()) == sorted(theirs.read_bytes().splitlines())
-    print(f"Both kept the same {len(tunebook.read(ours))} records.")
-
-
-def memory(options):
-    """The commands that go through all of a log, on one that has a damaged line in its middle."""
-    sound, log = generated(options), WORK / "damaged.json"
-    rejected = WORK / "damaged.json.rejected"
-    commands = {
-        "export --json": ["export", log, "--json"],
-        "repair": ["repair", log],
-        "distill in place": ["distill", log, "-o", log],
-    }
-    for name, arguments in commands.items():
-        shutil.copyfile(sound, log)
-        with log.open("r+b") as file:
-            file.seek(log.stat().st_size // 2)
-            file.readline()
-            file.write(b"?")
-        done = run([*TUNEBOOK, *arguments], stdout=subprocess.DEVNULL)
-        print(f"{name:17}{done.wall_s:6.1f} s{done.peak_mb:6.0f} MB peak", flush=True)
-        if arguments[0] != "export":
-            assert len(rejected.read_bytes().splitlines()) == 1
-            rejected.unlink()
-    log.unlink()
 
 
 def metaschedule(options):
     folder = made(WORK / f"database-{options.records}", [*RIVALS, "make", str(options.records)])
-    megabytes = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
-    print(f"The best of {options.records} records, {megabytes:.1f} MB:")
     commands = {
         "tunebook": [*TUNEBOOK, "best", folder, "--json"],
-        "JSONDatabase": [*RIVALS, "stock", folder],
+        "`JSONDatabase`": [*RIVALS, "stock", folder],
     }
-    printed = race(commands, options.rounds, megabytes)
-    stock = json.loads(printed["JSONDatabase"])
-    assert math.isclose(json.loads(printed["tunebook"])[0]["cost_s"], stock["cost_s"])
-    started = time.perf_counter()
-    tunebook.read(folder).best()
-    print(f"Without imports: tunebook {time.perf_counter() - started:.3f} s, ", end="")
-    print(f"JSONDatabase {stock['open_and_query_s']:.3f} s")
+    job = f"`best` of {options.records} MetaSchedule records"
+    ours, stock = map(json.loads, race(job, commands, options.rounds).values())
+    assert math.isclose(ours[0]["cost_s"], stock["cost_s"])
 
 
 def plain_factor(wanted, tuned):
@@ -177,10 +139,8 @@ def query(options):
     wanted = [(*rng.choices(sizes, k=3), "float32") for _ in range(400)]
     wanted = [args for args in wanted if args not in family]
 
-    started = time.perf_counter()
     records = tunebook.read(log)
     records.best(["matmul", *wanted[0]], "llvm", compatible=True)
-    print(f"Reading and indexing {len(records)} keys: {time.perf_counter() - started:.2f} s")
     ours = theirs = 0.0
     for start in range(0, len(wanted), 50):
         batch, started = wanted[start : start + 50], time.perf_counter()
@@ -189,31 +149,19 @@ def query(options):
         expected = [plain_best(family, args) for args in batch]
         ours, theirs = ours + middle - started, theirs + time.perf_counter() - middle
         assert [hit.cost_s * hit.factor if hit else math.inf for hit in hits] == expected
-    print(f"A compatible query: tunebook {ours / len(wanted) * 1e6:.1f} us, ", end="")
-    print(f"plain Python {theirs / len(wanted) * 1e6:.0f} us, {theirs / ours:.0f} x")
-
-
-def startup(_):
-    log = outside_data("corpus/ansor/apache__tvm/resnet-18-cuda-v0.6.json")
-    times = [run([*TUNEBOOK, "stats", log]).wall_s for _ in range(15)]
-    print(f"tunebook stats: {statistics.median(times):.3f} s, at most {max(times):.3f} s")
+    times = (f"{seconds / len(wanted) * 1e6:.0f} us" for seconds in (ours, theirs))
+    job = f"a compatible key among {options.keys}, inside a process"
+    row(job, next(times), f"the rule in Python: {next(times)}", f"{theirs / ours:.0f}")
 
 
 def report(options):
-    log, page = generated(options), WORK / "report.html"
-    seconds, _, peak_mb, printed = run([*TUNEBOOK, "report", log, "-o", page])
-    print(f"{printed.decode().strip()} {seconds:.1f} s, {peak_mb:.0f} MB peak, ", end="")
-    print(f"a page of {page.stat().st_size / 1e6:.1f} MB")
+    log = generated("ansor", options.megabytes)
+    done = run([*TUNEBOOK, "report", log, "-o", WORK / "report.html"])
+    row(f"`report` on {options.megabytes} MB", cost([done]), "", "")
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parts = distill, memory, metaschedule, query, startup, report
-    benches = {bench.__name__: bench for bench in parts}
-    parser.add_argument("bench", choices=benches)
-    parser.add_argument("format", nargs="?", choices=["ansor", "autotvm"], default="ansor")
+    parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--megabytes", type=int, default=1000)
     parser.add_argument("--records", type=int, default=2000)
     parser.add_argument("--keys", type=int, default=1_000_000)
@@ -223,7 +171,11 @@ def main():
     # An installed package has its bytecode, so no process here should compile its imports.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ["PYTHONPYCACHEPREFIX"] = str(WORK / "bytecode")
-    benches[options.bench](options)
+    headings("Job", "tunebook", "Rival", "Speed")
+    for format in ("ansor", "autotvm"):
+        distill(format, options)
+    for bench in (metaschedule, report, query):
+        bench(options)
 
 
 if __name__ == "__main__":

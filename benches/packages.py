@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from common import THREADS, alternate, row
+from common import THREADS, alternate, headings, row
 
 ROUNDS, TURN_S = 3, 0.5
 SENTENCES = [
@@ -136,7 +136,7 @@ def compare(name, folder):
 def main(folder, *names):
     (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
     os.environ["TUNEBOOK_CACHE_DIR"] = str(folder / "cache")
-    row("Package", "Speed", "ONNX Runtime", "Ours", "Its session opens in", "Ours in", "Error")
+    headings("Package", "Speed", "ONNX Runtime", "Ours", "Its session opens in", "Ours in", "Error")
     verdicts = [compare(name, folder) for name in names or PACKAGES]
     sys.exit(not all(verdicts))
 

@@ -10,7 +10,6 @@ Regret is 1 - optimum / best found, averaged over seeds and then over spaces. `a
 import argparse
 import csv
 import functools
-import itertools
 import lzma
 import os
 import random
@@ -20,7 +19,7 @@ from statistics import fmean
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
-from common import THREADS, outside_data, row
+from common import THREADS, headings, outside_data, row
 
 from tunebook import search
 
@@ -127,16 +126,26 @@ if __name__ == "__main__":
     chosen = parser.parse_args()
     paths = [p for p in PATHS if chosen.spaces in ("all", ("chosen", "held-out")[is_held_out(p)])]
     parts = [range(len(paths)), [at for at, path in enumerate(paths) if is_held_out(path)]]
-    row("Trials", "Tuner", "Seeds", "Regret", "Over random's", "The same, held out")
     with ProcessPoolExecutor(THREADS) as pool:
-        baselines = {}
-        for trials, name in itertools.product(
-            chosen.trials, dict.fromkeys(["random", *chosen.tuners])
-        ):
+
+        @functools.cache
+        def regrets(name, trials):
             seeds = seeds_for(name, trials, chosen.seeds)
-            regrets = list(pool.map(regret, [(name, path, trials, seeds) for path in paths]))
-            base = baselines.setdefault(trials, regrets)
-            shares = (
-                sum(regrets[i] for i in part) / sum(base[i] for i in part) for part in parts if part
+            return list(pool.map(regret, [(name, path, trials, seeds) for path in paths]))
+
+        def shares(name, trials):
+            own, base = regrets(name, trials), regrets("random", trials)
+            whole, *held_out = (
+                f"{sum(own[i] for i in part) / sum(base[i] for i in part):.2f}"
+                for part in parts
+                if part
             )
-            row(trials, name, seeds, f"{fmean(regrets):.4f}", *(f"{share:.2f}" for share in shares))
+            return " ".join([whole, *(f"({share})" for share in held_out)])
+
+        headings("Tuner", *(f"{trials} trials" for trials in chosen.trials))
+        for name in (name for name in chosen.tuners if name != "random"):
+            row(f"`{name}`", *(shares(name, trials) for trials in chosen.trials))
+        row(
+            "Random search's own regret",
+            *(f"{fmean(regrets('random', n)):.3f}" for n in chosen.trials),
+        )

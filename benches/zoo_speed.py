@@ -1,138 +1,71 @@
-"""Every model of the zoo with no tuning, beside ONNX Runtime and OpenVINO.
+"""The zoo's float32 models with no tuning, at three budgets, beside ONNX Runtime and OpenVINO.
 
-    python benches/zoo_speed.py ZOO [NAME ...] [--one-thread] [--rounds N] [--reuse]
+    python benches/zoo_speed.py ZOO [NAME ...]
 
-ZOO is a folder that zoo.py has filled. Each model is compiled with default options, for the sizes
-of its inputs, and then raced by race.py. Peak memory is that of a process which loads the model and
-answers three times. --one-thread races the same libraries again on one core.
-
-Each model's figures replace its earlier ones in results/zoo.json as soon as they are taken.
-zoo_table.py then writes the manual's table and chart from that file.
+ZOO is a folder that zoo.py has filled. Each model is compiled for the sizes of its inputs: in
+float32, at 1% with no samples, and at 5% where samples.py has written some. Errors are measured on
+the other samples, or else on the model's one input. The figures are also kept in work/zoo.json.
 """
 
-import argparse
-import importlib.util
 import json
-import math
-import os
-import platform
-import re
-import subprocess
 import sys
-from collections import Counter
-from importlib import metadata
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
-import onnx
 import race
-import zoo_table
-from common import THREADS, WORK, row, tunebook
+from common import LIBRARIES, WORK, headings, row, shapes_of, tunebook
+from figures import COLUMNS
+from quantised import ORIGINALS
 
-ANSWERS = {
-    "onnxruntime": "import onnxruntime as o; s = o.SessionOptions(); "
-    f"s.intra_op_num_threads = {THREADS}; m = o.InferenceSession(path, s); "
-    "call = lambda: m.run(None, inputs)",
-    "tunebook": "import tunebook; m = tunebook.load(path); call = lambda: m(inputs)",
-}
+ROUNDS = 5
 
 
-def peak_mb(engine, path, inputs):
-    program = (
-        "import sys, numpy; path, inputs = sys.argv[1], dict(numpy.load(sys.argv[2])); "
-        f"{ANSWERS[engine]}; call(); call(); call(); "
-        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
-    )
-    done = subprocess.run(
-        [sys.executable, "-c", program, path, inputs], capture_output=True, check=True
-    )
-    return int(done.stdout) / 1024
-
-
-def compiled(model, inputs, library, *flags):
-    shapes = [f"--shape={n}={'x'.join(map(str, a.shape))}" for n, a in inputs.items() if a.ndim]
-    return tunebook("compile", model, *shapes, *flags, "-o", library)[1]
-
-
-def on_one_core(model, inputs, library, rounds):
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
-    try:
-        return race.race(model, inputs, [library], rounds)[str(library)]["over_best_peer"]
-    finally:
-        os.sched_setaffinity(0, cores)
-
-
-def setup(rounds):
-    """Describe what the figures depend on."""
-    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    peers = filter(importlib.util.find_spec, race.PEERS)
+def measure(model):
+    """Return the race's figures by column, and the seconds that each compile took."""
+    inputs, given = dict(np.load(model.with_suffix(".npz"))), model.with_suffix(".given")
+    flags = {"float32": [], "1%": ["--max-error=1%"]}
+    flags |= {"5%": ["--max-error=5%", "--inputs", given]} if given.is_dir() else {}
+    paths = {budget: str(LIBRARIES / f"{model.stem}-{budget}.so") for budget in flags}
+    seconds = [
+        tunebook("compile", model, *shapes_of(inputs), *flags[budget], "-o", path)[1]
+        for budget, path in paths.items()
+    ]
+    calls = [dict(np.load(file)) for file in sorted(model.with_suffix(".test").glob("*.npz"))]
+    raced = race.race(model, inputs, [race.AS_IT_COMES, *paths.values()], ROUNDS, calls)
     return {
-        "processor": named[1] if named else platform.machine(),
-        "cores": THREADS,
-        "rounds": rounds,
-        "versions": {name: metadata.version(name) for name in ("tunebook", *peers)},
-    }
+        key: raced[paths.get(key, key)] for key in COLUMNS if paths.get(key, key) in raced
+    }, seconds
 
 
-def stored_as(model):
-    """Return the bytes of a model's files, and whether most of its weights are not float32."""
-    counts, files = Counter(), {model}
-    for weight in onnx.load(model, load_external_data=False).graph.initializer:
-        counts[weight.data_type] += math.prod(weight.dims)
-        files |= {model.parent / e.value for e in weight.external_data if e.key == "location"}
-    is_quantised = 2 * counts[onnx.TensorProto.FLOAT] < counts.total()
-    return sum(file.stat().st_size for file in files), is_quantised
+def cell(own):
+    error = f"{own['error']:.2%}" if own["error"] >= 5e-5 else f"{own['error']:.0e}"
+    return f"{own['over_best_peer']:.2f}" + f" ({error})" * bool(own["error"])
 
 
-def measure(name, options, earlier):
-    """A library that is reused keeps those of its ``earlier`` figures that are not taken again."""
-    model, file = (options.zoo / f"{name}.{suffix}" for suffix in ("onnx", "npz"))
-    inputs, library = dict(np.load(file)), WORK / "zoo" / f"{name}.so"
-    figures = {"setup": setup(options.rounds)}
-    if not (options.reuse and library.exists()):
-        figures["compile_s"] = round(compiled(model, inputs, library), 1)
-    elif earlier.get("setup") == figures["setup"]:
-        figures = earlier.copy()
-    results = race.race(model, inputs, [library], options.rounds)
-    results["tunebook"] = ours = results.pop(str(library))
-    if options.one_thread:
-        figures["one_thread"] = on_one_core(model, inputs, library, options.rounds)
-    size, is_quantised = stored_as(model)
-    paths = {"onnxruntime": model, "tunebook": library}
-    return figures | {
-        "is_quantised": is_quantised,
-        "ms": {engine: own["ms"] for engine, own in results.items()},
-        "over": {peer: ours[f"over_{peer}"] for peer in race.PEERS if peer in results},
-        "speed": ours["over_best_peer"],
-        "spread": ours["spread"],
-        "peak_mb": {engine: round(peak_mb(engine, path, file)) for engine, path in paths.items()},
-        "size": round(library.stat().st_size / size, 3),
-        "error": float(f"{ours['error']:.2g}"),
-    }
-
-
-def main():
-    parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("zoo", type=Path)
-    parser.add_argument("names", nargs="*")
-    parser.add_argument("--one-thread", action="store_true")
-    parser.add_argument("--rounds", type=int, default=race.ROUNDS)
-    parser.add_argument("--reuse", action="store_true", help="keep libraries that are there")
-    parser.add_argument("--results", type=Path, default=zoo_table.RESULTS)
-    options = parser.parse_args()
-    for folder in (WORK / "zoo", options.results.parent):
-        folder.mkdir(parents=True, exist_ok=True)
-    models = json.loads(options.results.read_text()) if options.results.exists() else {}
-    row(*zoo_table.HEADINGS)
-    for name in options.names or sorted(path.stem for path in options.zoo.glob("*.onnx")):
-        models[name] = measure(name, options, models.get(name, {}))
-        lines = (f"{json.dumps(key)}: {json.dumps(models[key])}" for key in sorted(models))
-        options.results.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-        row(*zoo_table.cells(name, models[name]))
-    for title, group in zoo_table.groups(models).items():
-        print(f"{title}, all {len(group)} stored: speed {zoo_table.mean(group, 'speed')}")
+def main(zoo, *names):
+    LIBRARIES.mkdir(parents=True, exist_ok=True)
+    models = [Path(zoo, f"{name}.onnx") for name in names] or sorted(Path(zoo).glob("*.onnx"))
+    headings("Model", "ms", *COLUMNS.values(), "Spread", "Compiling")
+    found = {}
+    for model in (model for model in models if model.stem not in ORIGINALS):
+        found[model.stem], seconds = own, _ = measure(model)
+        spread = max(np.ptp(figures["spread"]) / 2 for figures in own.values())
+        cells = (cell(own[key]) if key in own else "" for key in COLUMNS)
+        compiling = "/".join(f"{s:.0f}" for s in seconds)
+        row(f"`{model.stem}`", f"{own['float32']['ms']:.1f}", *cells, f"±{spread:.2f}", compiling)
+        (WORK / "zoo.json").write_text(json.dumps(found))
+    columns = (
+        [own[key]["over_best_peer"] for own in found.values() if key in own] for key in COLUMNS
+    )
+    row(
+        "Geometric mean",
+        "",
+        *(f"{geometric_mean(own):.2f}" if own else "" for own in columns),
+        "",
+        "",
+    )
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:]) if sys.argv[1:] else sys.exit(__doc__)
