@@ -1,4 +1,8 @@
-"""Generates the code of kernels, on all the cores that the process may use."""
+"""Generates the code of kernels, on all the cores that the process may use.
+
+LLVM's lower optimisation levels would build a tuner's candidates a sixth sooner, but not into the
+code that ``compile`` ships.
+"""
 
 import logging
 from collections import defaultdict

@@ -3,6 +3,8 @@
 TVM keeps constants inside the serialised program, and holds four copies of them while it loads
 one. So a library's program asks a function of the library for each weight instead. That function
 returns a ``DLTensor`` on read-only data, and needs nothing that stock TVM lacks.
+
+Huge pages would gain 2% at most. A GPU's library, a ``.tar`` and one for macOS keep TVM's way.
 """
 
 import ctypes

@@ -2,6 +2,9 @@
 
 A pass calls ``ask`` and does as it is told. Every option must give the same values, up to rounding.
 With no database the answer is the rule's default; ``_tuning.graph_search`` finds better ones.
+
+Options that never won when measured are not offered: weights packed four vectors wide, epilogues
+or attention's projections kept apart, and Winograd's tile of 6.
 """
 
 import contextlib

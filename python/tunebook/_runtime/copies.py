@@ -2,6 +2,7 @@
 
 No way of mapping a file outlasts `cp`, which cuts it to nothing first. A copy is named by its
 content, so all of a user's processes map one file and share its pages. The last of them removes it.
+A lease on the user's file would need its owner's rights.
 """
 
 import contextlib

@@ -1,5 +1,9 @@
 """Droplet: descend from the best known point, one knob at a time, on significant gains only.
 
+With no start given, it begins at the best of an opening that uses each value evenly. It tries a
+knob's nearest values first. When no neighbour is left, it tries mixtures of good points, and
+restarts from the best point that is out of line with the last optimum.
+
 After Canesche et al., "The Droplet Search Algorithm for Kernel Scheduling" (TACO 2024).
 """
 

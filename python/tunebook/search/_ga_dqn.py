@@ -1,8 +1,18 @@
 """GA-DQN: a genetic algorithm whose cuts and mutations two Q-networks choose.
 
 After Luke Hutton's ga-dqn-tuner, whose settings suit thousands of trials. The phases and rewards
-are the original's. The agents differ, so that they learn within a hundred trials: they see the
-child that each action would give, choose a mutation's value too, and learn from every result.
+are the original's. As published, the agents did no better than chance within a hundred trials, so
+ours differ:
+
+- A network values the child that an action would give, and not the action's number. It sees each
+  knob's value by its order and by itself.
+- A mutation's action is a knob together with its new value. Only actions that give a new, allowed
+  child are offered, and parents with no such cut are mutated.
+- Both agents learn from every result, and not only from their own children.
+- Rewards are worked out anew for each training, against the present best, and put on one scale.
+- With no start given, a run of under 2,000 trials draws twice its first population, and keeps the
+  better half.
+- The discount is 0, the networks are smaller, and exploration fades sooner.
 """
 
 import itertools

@@ -1,4 +1,7 @@
-"""Rank-model tuning: score thousands of points without measuring, then measure in rank order."""
+"""Rank-model tuning: score thousands of points without measuring, then measure in rank order.
+
+Half of the points are drawn at random, and the rest are first sought near the best-scored of those.
+"""
 
 import math
 import os

@@ -1,6 +1,7 @@
 """Chooses the tasks that get the next round of trials.
 
-The published rule is TLM's (Zhai et al., OSDI 2024).
+The published rule is TLM's (Zhai et al., OSDI 2024). It pads a short history with zeros, and
+counts a failed round as 1e10 s, so it retires nothing.
 """
 
 import itertools

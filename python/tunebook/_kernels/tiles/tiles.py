@@ -9,6 +9,8 @@ The heaviest reduction keeps a tile of its result in registers: a few ``rows`` o
         row tiles, the last one peeled
           the group's panels
             the reduction, then the fused epilogue while the tile is hot
+
+A kernel gets one such sketch for each axis that could be the vector.
 """
 
 from collections.abc import Mapping
