@@ -1,14 +1,11 @@
 """One library for a range of sizes."""
 
-import itertools
 import json
-import runpy
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from onnx_support import Builder, assert_agrees, session
+from onnx_support import Builder, assert_agrees
 from tvm_support import invoke, stock_database
 
 import tunebook
@@ -106,35 +103,6 @@ def test_a_range_is_tuned_at_fixed_sizes_and_shares_records_with_them(tmp_path):
         "outside its range"
         in invoke("tune", path, "--dim", "n=1..9", "--sizes", "n=24", "--db", db, status=1).stderr
     )
-
-
-def test_the_example_generates_what_the_reference_does():
-    def language_model(length, has_past):
-        g = Builder(23)
-        ids, _, _ = (g.input(1, n, dtype="int64") for n in (length, "total", length))
-        table = g.weights(50, 16, scale=2)
-        x = g.Reshape(g.Gather(table, ids), [1, 1, -1, 16])
-        past = ["", *(g.input(1, 1, "past", 16) for _ in "kv")] if has_past else []
-        y, *cache = g.Attention(x, x, g.Neg(x), *past, is_causal=1, outputs=3)
-        return g.model(g.MatMul(g.Reshape(y, [1, -1, 16]), g.weights(16, 50)), cache)
-
-    def reference(model):
-        runner = session(model)
-        names = [entry.name for entry in runner.get_inputs()]
-        return lambda *arrays: dict(
-            enumerate(runner.run(None, dict(zip(names, arrays, strict=True))))
-        )
-
-    models = language_model("total", False), language_model(1, True)
-    ranges = {"total": (1, 64)}, {"total": (1, 64), "past": (0, 63)}
-    ours = [tunebook.compile(m, dims=d, check=False) for m, d in zip(models, ranges, strict=True)]
-    generate = runpy.run_path(Path(__file__).parents[2] / "examples/generate.py")["generate"]
-    tokens = [
-        list(itertools.islice(generate(*pair, [3, 1, 4]), 20))
-        for pair in (ours, map(reference, models))
-    ]
-    assert tokens[0] == tokens[1]
-    assert len(set(tokens[0])) > 1
 
 
 def test_a_heavy_kernel_with_no_register_tile_is_named():

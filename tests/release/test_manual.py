@@ -18,6 +18,7 @@ import numpy as np
 import onnx
 import psutil
 import pytest
+from language_models import by_concat, decoder, export, write_tokenizer
 from onnx import TensorProto, helper
 from tvm_support import Net, invoke
 
@@ -55,6 +56,8 @@ def belongings(tmp_path_factory):
     onnx.save(stand_in_for_minilm(), folder / "minilm.onnx")
     sizes = "--dim", "batch_size=1", "--dim", "sequence_length=1..512"
     invoke("compile", folder / "minilm.onnx", *sizes, "--no-check", "-o", folder / "minilm.so")
+    for name in "smollm2", "smollm2-4bit":
+        write_tokenizer(export(folder / name, decoder(by_concat)))
     np.savez(folder / "in.npz", input=np.ones((1, 3, 224, 224), "float32"))
     (folder / "samples").mkdir()
     names = "input_ids", "attention_mask", "token_type_ids"
@@ -152,9 +155,9 @@ def test_the_examples_of_a_page_run_in_order(
                 assert set(said) <= set(capsys.readouterr().out.splitlines())
             for line, shown in re.findall(r"^\$ (.*)\n((?:[^$\n].*\n|\n)*)", block, re.MULTILINE):
                 printed = run_command(line, servers).splitlines()
-                if page.name in STEADY and not line.startswith("tunebook tune"):
-                    # A stand-in is too small for the check to leave sizes out.
-                    sentences = re.findall(r"^(?!To save)[A-Z].*\w\.$", shown, re.MULTILINE)
+                # A stand-in has no layer that would gain from fewer bits.
+                if page.name in STEADY and not re.search("tunebook tune|--max-error", line):
+                    sentences = re.findall(r"^(?!.*--max-error)[A-Z].*\w\.$", shown, re.MULTILINE)
                     assert set(map(wording, sentences)) <= set(map(wording, printed))
 
 
