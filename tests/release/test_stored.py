@@ -16,7 +16,7 @@ from tunebook._compiler.prepared import prepare_all
 from tunebook._dispatch.history import History
 from tunebook._dispatch.lookup import Dispatch
 from tunebook._records import choices
-from tunebook._records.notes import read_model_times
+from tunebook._records.notes import TrialNotes, read_model_times
 from tunebook._records.sources import find_sources
 from tunebook._runtime import signature
 from tunebook._schedules.backends import own_sketches
@@ -30,11 +30,18 @@ STORED = Path(__file__).parent / "stored"
 RELEASES = sorted(db.parent for db in STORED.glob("*/db"))
 
 
+def unpacked(name, tmp_path):
+    """Return a copy of a stored folder, with its files decompressed."""
+    folder = shutil.copytree(STORED / name, tmp_path / "stored")
+    for packed in list(folder.rglob("*.xz")):
+        packed.with_suffix("").write_bytes(lzma.decompress(packed.read_bytes()))
+        packed.unlink()
+    return folder
+
+
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
 def stored(request, tmp_path):
-    folder = shutil.copytree(request.param, tmp_path / "stored")
-    (folder / "rank.json").write_bytes(lzma.decompress((folder / "rank.json.xz").read_bytes()))
-    return folder
+    return unpacked(request.param.name, tmp_path)
 
 
 def test_every_record_keeps_its_notes_and_its_decisions(stored):
@@ -131,10 +138,7 @@ def tuned_net():
 
 def test_a_model_that_release_0_2_tuned_keeps_its_records_and_its_choices(tmp_path):
     """Which options won was made up. Two of them have since become knobs of a kernel."""
-    db, (g, outputs) = shutil.copytree(STORED / "0.2/database", tmp_path / "db"), tuned_net()
-    packed = db / "database_workload.json.xz"
-    packed.with_suffix("").write_bytes(lzma.decompress(packed.read_bytes()))
-    packed.unlink()
+    db, (g, outputs) = unpacked("0.2/database", tmp_path), tuned_net()
     dispatch, target = Dispatch(db, (), True), targets.resolve(f"{TARGET} -mcpu=haswell")
 
     prepared = prepare_all([g.model(outputs)], target, None, True, None, dispatch.choices(target))
@@ -147,3 +151,82 @@ def test_a_model_that_release_0_2_tuned_keeps_its_records_and_its_choices(tmp_pa
     assert (attention["vectors"], winograd["rows"] * winograd["tiles"]) == (1, 30)
     assert len(kernels) == 7
     assert all(dispatch.answer(mod, target).trial for mod in kernels.values())
+
+
+# The model of ``stored/0.3`` multiplies its input by these weights, and was allowed 1% of error.
+WEIGHTS = (np.add.outer(3 * np.arange(256), 5 * np.arange(256)) % 17 - 8) / 8
+HASWELL = f"{TARGET} -mcpu=haswell"
+needs_avx2 = pytest.mark.skipif(
+    "avx2" not in targets.features(targets.resolve()), reason="needs AVX2"
+)
+
+
+def error_of(model, rows):
+    x = np.random.default_rng(0).standard_normal((rows, 256), "float32")
+    return np.linalg.norm(model(x=x)["y"] - x @ WEIGHTS) / np.linalg.norm(x @ WEIGHTS)
+
+
+@needs_avx2
+def test_a_library_of_release_0_3_keeps_its_levels_its_precision_and_its_work(tmp_path):
+    """It is for the target x86-64, and takes 1 to 64 rows."""
+    model = tunebook.load(path := unpacked_library("0.3", tmp_path))
+    assert max(error_of(model, rows) for rows in (1, 7, 64)) < 1e-3
+
+    found = json.loads(invoke("info", path, "--json").stdout)
+    assert found["targets"] == ["avx512-vnni", "avx512", "avx2-vnni", "avx2"]
+    assert (found["precision"]["max_error"], found["precision"]["shares"]) == (0.01, {"int16": 1.0})
+    assert 0 < found["precision"]["error"] < 1e-3
+    np.savez(tmp_path / "x.npz", x=np.ones((8, 256), "float32"))
+    options = "--inputs", tmp_path / "x.npz", "--repeat", 1, "--json"
+    kernels = json.loads(invoke("profile", path, *options).stdout)["kernels"]
+    (matmul,) = (kernel for kernel in kernels if kernel["format"] == "int16")
+    assert matmul["limit_s"] > 0
+    assert 1e9 * matmul["gflop_per_s"] * matmul["time_s"] == pytest.approx(2 * 8 * WEIGHTS.size)
+
+
+@pytest.mark.parametrize(("name", "count"), [("plan", 3), ("space", 4)])
+def test_a_database_of_release_0_3_loses_no_record_and_no_field(name, count, tmp_path):
+    db = unpacked(f"0.3/{name}", tmp_path)
+    assert len(stock_database(db)) == len(notes(db)) == count
+    for fields in notes(db):
+        assert TrialNotes.from_json(fields).to_json() == fields
+
+
+@needs_avx2
+def test_a_model_that_release_0_3_tuned_keeps_its_plan_and_its_records(tmp_path):
+    """The times that the plan went by were made up."""
+    folder = unpacked("0.3", tmp_path)
+    db, lines = folder / "plan", (folder / "plan/tunebook_choices.jsonl").read_bytes().splitlines()
+    raced, plan = choices.read(db / "tunebook_choices.jsonl")
+    assert [json.loads(each.line()) for each in (raced, plan)] == list(map(json.loads, lines))
+    (times,) = read_model_times(find_sources([db]))
+    assert [kernel.name for kernel in times.kernels] == ["int16_matmul", "round"]
+
+    options = {"db": db, "target": HASWELL, "max_error": 0.01, "check": False}
+    model = tunebook.compile(folder / "net.onnx", **options)
+
+    assert (model.precision.error, model.precision.shares) == (plan.error, {"int16": 1.0})
+    assert [kernel.source for kernel in model.signature.kernels] == ["exact", "exact"]
+    assert error_of(model, 48) < 1e-3
+
+
+def test_records_of_a_users_space_keep_their_knobs_and_need_no_template(tmp_path):
+    """The template declares the knob ``lanes`` only where ``vectors`` is true."""
+    db = unpacked("0.3/space", tmp_path)
+    tunebook.export(db, output=tmp_path / "all.jsonl")
+    rows = list(map(json.loads, (tmp_path / "all.jsonl").read_text().splitlines()))
+    assert [row["knobs"] for row in rows] == [
+        {"tile_y": [1, 16], "vectors": False},
+        {"tile_y": [1, 16], "vectors": True, "lanes": 8},
+        {"tile_y": [16, 1], "vectors": False},
+        {"tile_y": [8, 2], "vectors": True, "lanes": 8},
+    ]
+    assert {row["tuner"] for row in rows} == {"random"}
+    (best,) = json.loads(invoke("best", db, "--json").stdout)
+    assert best["knobs"] == rows[-1]["knobs"]
+
+    compiled = tunebook.compile("matmul:16x16x16", db=db, target=TARGET)
+    assert compiled.signature.kernels[0].source == "exact"
+    a, b = np.random.default_rng(0).random((2, 16, 16), "float32")
+    compiled(a, b, out=(c := np.empty_like(a)))
+    np.testing.assert_allclose(c, a @ b, rtol=1e-5)
