@@ -151,3 +151,19 @@ def test_expanded_indices_are_never_written_out():
     moved = g.ScatterElements(g.Mul(x, x), places, g.GatherElements(g.Neg(x), places))
     compiled = assert_agrees(g, moved, dims={"n": (5, 9)}, at=[{"n": 5}, {"n": 8}])
     assert not any("broadcast" in name for name in kernel_names(compiled))
+
+
+@pytest.mark.parametrize("batch", [1, (1, 3)])
+def test_shuffles_of_channels_end_in_the_weights_of_convolutions(batch):
+    g = Builder()
+    x = g.Conv(g.input("n", 4, 5, 6), g.weights(24, 4, 1, 1))
+    for groups in 2, 3, 2:
+        apart = g.Transpose(g.Reshape(x, [0, groups, -1, 5, 6]), perm=[0, 2, 1, 3, 4])
+        kept, changed = g.Split(g.Reshape(apart, [0, 24, 5, 6]), [10, 14], axis=1, outputs=2)
+        x = g.Concat(kept, g.Relu(g.Conv(changed, g.weights(14, 14, 1, 1))), axis=1)
+    y, sizes = (
+        g.Conv(x, g.weights(8, 24, 1, 1)),
+        {"dims": {"n": batch}, "at": [{} if batch == 1 else {"n": 2}]},
+    )
+    assert not any("shuffle" in name for name in kernel_names(assert_agrees(g, y, **sizes)))
+    assert_agrees(g, x, g.Conv(x, g.weights(24, 1, 3, 3), group=24), **sizes)

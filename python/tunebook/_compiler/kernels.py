@@ -1,6 +1,7 @@
 """The distinct kernels of prepared models, and how often each runs."""
 
 import fnmatch
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -86,9 +87,12 @@ def _needs_schedule(mod: tvm.IRModule, func: Any) -> bool:
         return False
     if not isinstance(func.body, tvm.s_tir.SBlockRealize):
         return False
-    # Building turns a reshape into a view, unless a schedule has hidden that it is one.
-    is_view = is_graph(mod) and relax.analysis.has_reshape_pattern(func) and len(func.params) == 2
-    return not is_view
+    if not is_graph(mod) or len(func.params) != 2 or not all(map(tirx.is_buffer_var, func.params)):
+        return True
+    # Building turns a reshape into a view, unless a schedule has hidden that it is one. A slice
+    # from the start has a reshape's pattern too, but fewer elements.
+    counts = {math.prod(constant(size) or 0 for size in param.shape) for param in func.params}
+    return len(counts - {0}) > 1 or not relax.analysis.has_reshape_pattern(func)
 
 
 def select(kernels: list[Kernel], only: Iterable[str], skip: Iterable[str]) -> list[Kernel]:

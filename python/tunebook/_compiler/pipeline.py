@@ -25,6 +25,7 @@ from tunebook._compiler.passes.cut_tails import cut_tails
 from tunebook._compiler.passes.equal_ranks import equal_ranks
 from tunebook._compiler.passes.fold_constants import fold_constants, fold_the_rest
 from tunebook._compiler.passes.fold_into_weights import fold_into_weights
+from tunebook._compiler.passes.fold_shuffles import fold_shuffles
 from tunebook._compiler.passes.fuse import fuse_operators, is_fused
 from tunebook._compiler.passes.fuse_norms import fuse_norms
 from tunebook._compiler.passes.integer_graph import integer_graph
@@ -107,6 +108,7 @@ GRAPH_PASSES = (
     Pass("fold_constants", (_TO_DATAFLOW, *_FOLD)),
     Pass("restore_clips", (restore_clips,)),
     Pass("fold_into_weights", (fold_into_weights, *_TIDY)),
+    Pass("fold_shuffles", (fold_shuffles, _DROP_UNUSED)),
     Pass("trim_windows", (trim_windows,)),
     Pass("fuse_norms", (fuse_norms, *_TIDY)),
     Pass("merge_projections", (merge_projections, *_TIDY)),
