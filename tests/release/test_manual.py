@@ -41,6 +41,8 @@ def stand_in_for_minilm():
     shape = ["batch_size", "sequence_length"]
     net.inputs = [helper.make_tensor_value_info(name, TensorProto.INT64, shape) for name in names]
     words = net.op("Gather", net.weights(8000, 384), "input_ids")
+    for name in names[1:]:  # the graph must relate their sizes, or each would have its own
+        words = net.op("Add", words, net.op("Gather", net.weights(128, 384), name))
     return net.model(net.op("Tanh", words, name="last_hidden_state"))
 
 
