@@ -103,6 +103,7 @@ def test_each_help_fits_80_columns_and_has_an_example_that_parses(name, tmp_path
     monkeypatch.chdir(tmp_path)
     for word in (word for word in words if re.fullmatch(r"[\w-]+\.\w+", word)):
         Path(word).touch()
+    Path("smollm2").mkdir()  # the model's folder in the example of `generate`
     main.commands[name].make_context(name, words)
 
 

@@ -37,7 +37,7 @@ from tunebook._units import counted, duration
     metavar="P",
     help="Draw only from the likeliest that add up to this.",
 )
-@click.option("--seed", type=click.IntRange(0), metavar="N", help="Draw the same tokens each time.")
+@click.option("--seed", type=int, metavar="N", help="Draw the same tokens each time.")
 @click.option("--chat/--no-chat", default=True, help="Use the model's chat template, if any.")
 @options.max_error
 @options.threads

@@ -14,6 +14,8 @@ class Sampler:
             raise TunebookError(f"the temperature must be 0 or more, not {temperature}")
         if not 0 < top_p <= 1:
             raise TunebookError(f"top_p must be above 0 and at most 1, not {top_p}")
+        if seed is not None and seed < 0:
+            raise TunebookError(f"the seed must be 0 or more, not {seed}")
         self._temperature, self._top_p, self._rng = temperature, top_p, np.random.default_rng(seed)
 
     def pick(self, logits: Array) -> int:
