@@ -8,12 +8,13 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from tunebook._errors import TunebookError
+from tunebook._onnx_file import parse
 
 
 def read_model(path: Path) -> Any:
-    """Return a model, without its external weights."""
+    """Return a model without its external weights. Its large ones are external too."""
     try:
-        return onnx.load(path, format="protobuf", load_external_data=False)
+        return parse(path)
     except DecodeError as error:
         raise TunebookError(
             f"cannot read {path}: it is damaged or cut short. Download or export it again."
@@ -22,7 +23,7 @@ def read_model(path: Path) -> Any:
 
 def locations_in(path: Path) -> list[str]:
     tensors = tensors_in(read_model(path))
-    return sorted({external(tensor) for tensor in tensors if tensor.external_data})
+    return sorted({external(tensor) for tensor in tensors if tensor.external_data} - {path.name})
 
 
 def tensors_in(message: Any) -> Iterator[Any]:

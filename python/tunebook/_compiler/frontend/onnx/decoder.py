@@ -21,6 +21,7 @@ from tunebook._compiler.frontend.onnx.node import OURS, STANDARD
 from tunebook._compiler.frontend.onnx.order import needed_nodes
 from tunebook._errors import TunebookError
 from tunebook._external_weights import tensors_in
+from tunebook._onnx_file import refer_to
 
 TOKENS, MARKER, LOGITS = "tokens", "past", "last_logits"
 #: The dimension that counts the new tokens.
@@ -31,7 +32,7 @@ _PAST = re.compile(r"past(_key_values)?(?=[._])")
 _OLDEST_OPSET, _FIRST_IR_WITH_FUNCTIONS = 13, 8
 _ELEMENTWISE = ("Add", "Cast", "Div", "Identity", "Mul", "Sub", "Tanh")
 _PRODUCTS = ("MatMul", "MatMulInteger", "MatMulNBits")
-_END = 2**31 - 1
+_END, _FEWEST_EXTERNAL = 2**31 - 1, 1024
 
 
 def write_step(source: Path, path: Path, heads: int | None, head_size: int | None) -> None:
@@ -72,12 +73,26 @@ def write_step(source: Path, path: Path, heads: int | None, head_size: int | Non
     model.functions.extend(_functions(opset, next(iter(pasts.values())).type.tensor_type.elem_type))
     model.opset_import.append(helper.make_opsetid(OURS, 1))
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
-    for tensor in tensors_in(model):
-        if tensor.data_location == TensorProto.EXTERNAL:
-            tensor.CopyFrom(
-                onnx.numpy_helper.from_array(files.read_tensor(tensor, source), tensor.name)
+    _copy_weights(model, source, path.with_name(f"{path.name}.data"))
+    onnx.save(model, path, "protobuf")
+
+
+def _copy_weights(model: Any, source: Path, path: Path) -> None:
+    """Move external tensors to another file. Small ones may be sizes, and go into the model."""
+    with path.open("wb") as file:
+        for tensor in tensors_in(model):
+            if tensor.data_location != TensorProto.EXTERNAL:
+                continue
+            array = files.read_tensor(tensor, source)
+            if array.nbytes < _FEWEST_EXTERNAL:
+                tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+                continue
+            is_packed = array.dtype.name.endswith("int4")
+            data: Any = (
+                onnx.numpy_helper.from_array(array).raw_data if is_packed else array.view("u1")
             )
-    onnx.save(model, path, "protobuf", save_as_external_data=True, location=f"{path.name}.data")
+            start = file.tell()
+            refer_to(tensor, path.name, range(start, start + file.write(data)))
 
 
 def _require_decoder(

@@ -38,7 +38,7 @@ def weights_files(path: Path) -> set[Path]:
 
 def readable_weights_files(path: Path) -> list[Path]:
     """Return the files of external weights that can be read, sorted. Unused ones may be missing."""
-    return sorted({file for _, file in _readable_weights(open_model(path)[0], path)})
+    return sorted({file for _, file in _readable_weights(open_model(path)[0], path)} - {path})
 
 
 def resolve_weights(model: Any, path: Path) -> Path:
