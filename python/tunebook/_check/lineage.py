@@ -89,6 +89,7 @@ def _added_by(nodes: Iterable[Any], functions: Mapping[tuple[str, str], Any]) ->
             yield Lineage.FLOATS | Lineage.ROUNDED_DATA
 
 
+@functools.cache
 def _of_type(code: int) -> Lineage:
     if TensorProto.DataType.Name(code).startswith("FLOAT8"):
         return Lineage.FLOATS | Lineage.STEPS

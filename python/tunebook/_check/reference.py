@@ -20,6 +20,7 @@ from tunebook._compiler.frontend.onnx.editing import Replacement, replace_nodes
 from tunebook._compiler.frontend.onnx.files import resolve_weights
 from tunebook._compiler.frontend.onnx.order import all_nodes
 from tunebook._errors import TunebookError
+from tunebook._external_weights import read_model
 from tunebook._runtime.arguments import Array
 
 #: Operators whose float constants only scale or shift.
@@ -46,8 +47,8 @@ def as_file(model: Any, folder: Path) -> Path | None:
 
 
 def without_weights(path: str) -> Any:
-    """Load a model, but not the weights that it keeps in other files."""
-    return onnx.load(path, format="protobuf", load_external_data=False)
+    """Load a model, but neither its large weights nor those that it keeps in other files."""
+    return read_model(Path(path))
 
 
 def fastest(path: str, threads: int) -> Engine:
@@ -73,10 +74,9 @@ def onnx_runtime(
     # Its optimiser fuses some graphs that only look like a layer norm or an attention.
     options.graph_optimization_level = real.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False  # it would keep the memory of the largest run
+    # Its idle threads would spin while the library runs, and while outputs are compared.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     model = without_weights(path)
-    # Given a model as bytes, it refuses links that leave the folder, as in a Hugging Face cache.
-    folder = str(resolve_weights(model, Path(path)))
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     names = outputs_of(model) if values is None else list(values)
     declared = {value.name: value for value in model.graph.output}
     for node in model.graph.node:
@@ -90,7 +90,10 @@ def onnx_runtime(
     replace_nodes(model.graph, _without_maps)
     if data_steps is not None:
         round_data(model, data_steps)
-    make_exact(model)
+    weights = make_exact(model, Path(path))
+    # Given a model as bytes, it refuses links that leave the folder, as in a Hugging Face cache.
+    folder = str(resolve_weights(model, Path(path)))
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     noise, source = Noise(model), model.SerializeToString()
     del model, declared, outputs
     session = _session(source, options)
@@ -98,7 +101,7 @@ def onnx_runtime(
     def run(inputs: Inputs) -> list[Array]:
         while True:
             try:
-                return _run(session, names, inputs | noise.inputs, timeout_s)
+                return _run(session, names, inputs | weights | noise.inputs, timeout_s)
             except TunebookError as error:
                 if not noise.lengthen_after(error.__cause__):
                     raise

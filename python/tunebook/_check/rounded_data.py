@@ -20,13 +20,15 @@ from tunebook._compiler.frontend.onnx.editing import Replacement, replace_nodes
 from tunebook._compiler.frontend.onnx.order import all_nodes
 from tunebook._runtime.arguments import Array
 
-#: ONNX Runtime scales a block's largest magnitude to the first. The others round as finely, but
-#: each value differently, which shows how much of an error is chance.
-RIVAL_STEPS = (127.0, 126.3, 127.7, 125.6, 128.4, 124.9, 129.1, 124.2)
+#: ONNX Runtime scales a block's largest magnitude to the first. The others round each value
+#: differently, which shows how much of an error is chance. Their errors are scaled to the first's.
+RIVAL_STEPS = (127, 101, 160, 113, 143, 90, 180, 80)
 # Over the worst rival's, the library's largest error may be this, and its root mean square this.
 _LARGEST, _MEAN = 2.5, 1.25
-# Where rounding alone moves an output by this share, a fault could hide in it.
-_UNSTABLE = 0.3
+# The latter grows by the ratio of the worst rival's error to the best's, up to this.
+_MOST_SPREAD = 4.0
+# With an error above this share, rounding could hide a fault.
+_UNSTABLE = 0.2
 _ANY = 1e9
 
 
@@ -83,22 +85,26 @@ def compared_with_rivals(
     got: Array, wanted: Array, rivals: Iterable[Array], tolerance: float
 ) -> Comparison | None:
     """Take rivals until their errors explain the library's. With none, return None."""
-    result, largest, mean = None, 0.0, 0.0
+    result, largest, means = None, list[float](), list[float]()
     # The error of a few values is mostly chance.
-    margin = _MEAN + 4 / math.sqrt(max(wanted.size, 1))
-    for rival in rivals:
-        largest = max(largest, compare(rival, wanted, _ANY, flips=1, least_scale=0).error)
-        if not math.isfinite(largest):  # rounding changes even its shape, or where it is NaN
+    margin, is_float = _MEAN + 4 / math.sqrt(max(wanted.size, 1)), wanted.dtype.kind == "f"
+    for steps, rival in zip(RIVAL_STEPS, rivals, strict=False):
+        share = steps / RIVAL_STEPS[0]
+        largest.append(share * compare(rival, wanted, _ANY, flips=1, least_scale=0).error)
+        if not math.isfinite(largest[-1]):  # rounding changes even its shape, or where it is NaN
             return Comparison(math.inf, tolerance, is_decided=False)
-        limit = max(tolerance, max(_LARGEST, margin) * largest)
+        means.append(share * _mean_error(rival, wanted) if is_float else largest[-1])
+        # In a deep model a few roundings decide the error, so it varies widely from run to run.
+        spread = min(max(means) / min(means), _MOST_SPREAD) if min(means) else _MOST_SPREAD
+        limit = max(tolerance, max(_LARGEST, margin * spread) * max(largest))
         result = compare(got, wanted, limit, flips=limit, least_scale=0)
-        if not result.mismatch and wanted.dtype.kind == "f":
-            mean, ours = max(mean, _mean_error(rival, wanted)), _mean_error(got, wanted)
-            if ours > max(tolerance, margin * mean):
-                cause = f"is off by {ours:.2g} on average, where 8-bit data explains {mean:.2g}"
-                result = Comparison(ours, margin * mean, mismatch=cause)
+        if is_float and not result.mismatch:
+            ours, limit = _mean_error(got, wanted), max(tolerance, margin * spread * max(means))
+            if ours > limit:
+                cause = f"is off by {ours:.2g} on average, where 8-bit data explains {limit:.2g}"
+                result = Comparison(ours, limit, mismatch=cause)
         if not result.mismatch:
-            return replace(result, is_decided=(mean or largest) <= _UNSTABLE)
+            return replace(result, is_decided=result.error <= _UNSTABLE)
     return result
 
 

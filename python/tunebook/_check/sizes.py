@@ -62,7 +62,7 @@ def _plan_ranges(bounds: Bounds, probe: Probe) -> Plan:
     tops, note = [reached], ""
     if any(reached[name] < highest[name] for name in varying):
         if len(varying) > 1:
-            tops = [_climb(lowest, highest, [name], probe)[0] for name in varying]
+            tops = [_climb(lowest, highest, [name], probe, reached)[0] for name in varying]
         tried = "; ".join(spelled({name: top[name] for name in varying}) for top in tops)
         note = f"To save memory and time, the largest sizes that it was checked at are {tried}"
     awkward = {name: _awkward(lowest[name], working[name]) for name in bounds}
@@ -87,8 +87,13 @@ def _awkward(low: int, high: int) -> int:
     return (low + high) // 2
 
 
-def _climb(lowest: Sizes, highest: Sizes, names: list[str], probe: Probe) -> tuple[Sizes, Sizes]:
-    """Double these dimensions in turn. Return the last sizes, and the last at which it ran."""
+def _climb(
+    lowest: Sizes, highest: Sizes, names: list[str], probe: Probe, tried: Sizes | None = None
+) -> tuple[Sizes, Sizes]:
+    """Double these dimensions in turn. Return the last sizes, and the last at which it ran.
+
+    A dimension leaps to half the size that was ``tried`` before, which is known to cost little.
+    """
     if not names:
         return lowest, lowest
     sizes, working, least = lowest, None, None
@@ -102,7 +107,8 @@ def _climb(lowest: Sizes, highest: Sizes, names: list[str], probe: Probe) -> tup
         if is_costly or not growing:
             return sizes, working or sizes
         name = min(growing, key=sizes.__getitem__)
-        sizes = sizes | {name: min(max(2 * sizes[name], 1), highest[name])}
+        leap = tried[name] // 2 if tried else 0
+        sizes = sizes | {name: min(max(2 * sizes[name], 1, leap), highest[name])}
 
 
 def _cost(probe: Probe, sizes: Sizes, start: int) -> tuple[bool, int, float]:
