@@ -213,3 +213,13 @@ def test_their_kernels_are_tuned_stored_replayed_by_stock_and_borrowed(tmp_path)
         request = Request(Dispatch(tmp_path, (), True), targets.resolve(), None, None, True)
         kernels = compile_model(g.model(y), request).kernels
         assert {k.source for k in kernels if "matmul" in k.name} == {source}
+
+
+def test_layers_that_differ_only_in_their_scales_share_kernels():
+    g = Builder()
+    x = g.input(4, 32)
+    for layer in range(12):
+        values, scale, zero = g.DynamicQuantizeLinear(x, outputs=3)
+        sums = g.MatMulInteger(values, g.rng.integers(-60, 60, (32, 32), "int8"), zero)
+        x = g.Mul(g.Cast(sums, to=TensorProto.FLOAT), g.Mul(scale, 1 / (200 + layer)))
+    assert len(assert_agrees(g, x, tolerance=0.1).signature.kernels) <= 6

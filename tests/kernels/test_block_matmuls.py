@@ -71,6 +71,7 @@ def test_any_bits_blocks_and_sizes_at_any_point(rows, monkeypatch):
     compiled = tunebook.compile(model, dims={"n": rows}, check=False, threads=2)
 
     assert len(kernels(compiled)) == 4
+    assert "sigmoid" in kernels(compiled)[-1].name
     for n in (1, 2, 7, 199) if rows == (0, 200) else (rows,):
         feeds = g.feeds(n=n)
         for got, wanted in zip(compiled(feeds).values(), exact(model, feeds), strict=True):

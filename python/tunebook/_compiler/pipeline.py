@@ -29,8 +29,9 @@ from tunebook._compiler.passes.fold_shuffles import fold_shuffles
 from tunebook._compiler.passes.fuse import fuse_operators, is_fused
 from tunebook._compiler.passes.fuse_norms import fuse_norms
 from tunebook._compiler.passes.integer_graph import integer_graph
+from tunebook._compiler.passes.keep_scalars import keep_scalars
 from tunebook._compiler.passes.keep_views import keep_views
-from tunebook._compiler.passes.keep_zeros import keep_zeros
+from tunebook._compiler.passes.legalize import legalize
 from tunebook._compiler.passes.lower_take import lower_take
 from tunebook._compiler.passes.merge_kernels import merge_kernels
 from tunebook._compiler.passes.merge_projections import merge_projections
@@ -86,8 +87,7 @@ _FOLD = fold_constants, *_TIDY, equal_ranks, fold_the_rest, *_TIDY
 _LEGALIZE = (
     _stock(relax.backend.DispatchSampling),
     _stock(relax.backend.DispatchSortScan),
-    _stock(_tvm.LegalizeOps),
-    _stock(_tvm.AnnotateTIROpPattern),
+    legalize,
     _stock(_tvm.FoldConstant),
 )
 
@@ -118,7 +118,7 @@ GRAPH_PASSES = (
     *_carving(early=False),
     Pass("pack_integers", (pack_integers, *_TIDY)),
     Pass("pack_weights", (pack_weights, *_TIDY)),
-    Pass("legalize", (keep_zeros, *_LEGALIZE), is_required=True),
+    Pass("legalize", (keep_scalars, *_LEGALIZE), is_required=True),
     Pass("widen_long_sums", (widen_long_sums,)),
     Pass("keep_views", (keep_views,)),
     Pass("cut_long_formulas", (cut_long_formulas,), is_required=True),

@@ -9,8 +9,9 @@ from tvm import relax, s_tir, tirx
 from tunebook._ir.analysis import find
 from tunebook._ir.lowering import HANDWRITTEN
 
-# Values of TVM's OpPatternKind. All but the last fuse with the element-wise operators after them.
-ELEMENTWISE = {"op_pattern": 0}
+#: Has a kernel fused as if it were element-wise.
+ELEMENTWISE = {"tunebook.elementwise": True}
+# Values of TVM's OpPatternKind. The first two fuse with the element-wise operators after them.
 INJECTIVE = {"op_pattern": 2}
 ANCHOR = {"op_pattern": 4}
 ALONE = {"op_pattern": 8}

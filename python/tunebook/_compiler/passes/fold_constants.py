@@ -63,7 +63,7 @@ def fold_the_rest(mod: tvm.IRModule, _: Target) -> tvm.IRModule:
     def is_constant(operand: Any) -> bool:
         if isinstance(operand, relax.Tuple):
             return all(map(is_constant, operand.fields))
-        return not isinstance(operand, tvm.ir.Var)
+        return not isinstance(operand, tvm.ir.Var | relax.ExternFunc)
 
     def is_foldable(call: Any) -> bool:
         is_known = op_name(call) != "null_value" and all(map(is_constant, call.args))

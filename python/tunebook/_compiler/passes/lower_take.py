@@ -30,8 +30,10 @@ def takes_rows(mod: tvm.IRModule, call: Any) -> bool:
     """Tell whether a call is of this pass's kernel, on the rows of a matrix."""
     if op_name(call) != "call_tir" or not str(call.args[0].name_hint).startswith("take"):
         return False
-    stages, operands = describe(mod[call.args[0]]) or [], call.args[1].fields
-    if len(stages) != 1 or len(operands) != 2 or operands[0].ty.ndim != 2:
+    operands = call.args[1].fields
+    if len(operands) != 2 or operands[0].ty.ndim != 2:
+        return False
+    if len(stages := describe(mod[call.args[0]]) or []) != 1:
         return False
     last = operands[1].ty.ndim
     reads = [read.plain for read in stages[0].reads]

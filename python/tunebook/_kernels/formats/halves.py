@@ -19,15 +19,18 @@ STORED_TYPES = tuple(format.weights for format in (FLOAT32, FLOAT16_WEIGHTS, BFL
 
 
 def _narrowest(weights: Array, cpu: Cpu) -> tuple[Format, Array]:
+    # Some layers of a bfloat16 model fit float16 too. They keep the format of the others, so that
+    # they share their kernels.
+    bits = weights.view("uint32")  # a bfloat16 is the upper half of a float32
+    if not np.bitwise_or.reduce(bits, axis=None) & 0xFFFF:
+        upper = np.empty_like(bits, "uint16")
+        return BFLOAT16_WEIGHTS, np.right_shift(bits, 16, out=upper, casting="unsafe")
     if cpu.has_float16:
         with np.errstate(over="ignore"):
             halves = weights.astype("float16")
         if np.array_equal(halves, weights):
             return FLOAT16_WEIGHTS, halves
-    bits = weights.view("uint32")  # a bfloat16 is the upper half of a float32
-    if bits.astype("uint16").any():
-        return FLOAT32, weights
-    return BFLOAT16_WEIGHTS, (bits >> 16).astype("uint16")
+    return FLOAT32, weights
 
 
 def narrowest(weights: Array, cpu: Cpu, least: int = _LEAST_WEIGHTS) -> tuple[Format, Array]:

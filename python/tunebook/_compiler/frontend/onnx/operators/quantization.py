@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from tvm import te
+from tvm import te, tirx
 
 from tunebook._compiler.frontend.builder import arrays
 from tunebook._compiler.frontend.builder.kernels import reduction_axis
@@ -14,6 +14,7 @@ from tunebook._compiler.frontend.onnx.node import MICROSOFT, Node, converts
 from tunebook._compiler.frontend.onnx.operators.convolution import convolve
 from tunebook._compiler.frontend.onnx.operators.window import Window
 from tunebook._ir.calls import BYTES
+from tunebook._ir.statements import as_expr, scalar
 from tunebook._kernels.formats.quantized import QuantizedWeights
 
 _NARROW_LIMITS = {"int4": (-8, 7), "uint4": (0, 15)}
@@ -92,8 +93,11 @@ def dequantize(
     return y
 
 
-def _range_with_zero(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Find both ends of each row while it is in cache, so that memory is passed over once."""
+def _reach(x: Tensor) -> Tensor:
+    """Return the largest of ``-x`` and the largest of ``x``.
+
+    Both are found in each row while it is in cache, so that memory is passed over once.
+    """
     x = x if x.rank else arrays.reshape(x, [1])
     along = reduction_axis(x.shape[-1])
 
@@ -102,15 +106,25 @@ def _range_with_zero(x: Tensor) -> tuple[Tensor, Tensor]:
         return te.max(x[(*at[:-1], along.var)] * sign, along)
 
     rows = x.graph.compute([*x.shape[:-1], 2], reach, "range")
-    ends = arrays.reduce("max", rows, range(rows.rank - 1), keep=False).apply("maximum", 0)
-    return -arrays.pick(ends, 0, 0), arrays.pick(ends, 0, 1)
+    return arrays.reduce("max", rows, range(rows.rank - 1), keep=False)
 
 
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = _range_with_zero(x)
-    scale = high.equals(low).where(1, (high - low) / 255)
-    zero = rounded(0 - low / scale, None, "uint8")
+    ends, nothing, most = _reach(x), scalar(0, x.dtype), scalar(255, x.dtype)
+
+    def side(place: int) -> Any:
+        return tirx.max(ends[(as_expr(place),)], nothing)
+
+    def step() -> Any:
+        span = side(0) + side(1)
+        return tirx.Select(span == nothing, scalar(1, x.dtype), span / most)
+
+    def origin() -> Any:
+        whole = tirx.min(tirx.nearbyint(side(0) / step()), most)
+        return whole.astype("int32").astype("uint8")
+
+    scale, zero = x.graph.compute([], step, "scale"), x.graph.compute([], origin, "zero_point")
     return rounded(x / scale, zero, "uint8"), scale, zero
 
 
