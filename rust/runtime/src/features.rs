@@ -19,8 +19,12 @@ pub fn missing() -> Vec<&'static str> {
     use std::arch::x86_64::{__cpuid, __cpuid_count};
 
     // Rust cannot detect these, so each is a bit of CPUID.
-    let amd = __cpuid(0x8000_0001).ecx;
-    let has_apx = __cpuid(0).eax >= 7 && __cpuid_count(7, 1).edx >> 21 & 1 == 1;
+    // SAFETY: every x86-64 processor has CPUID. Rust 1.89 calls it unsafe, and later ones do not.
+    #[allow(unused_unsafe)]
+    let (amd, has_apx) = unsafe {
+        let has_apx = __cpuid(0).eax >= 7 && __cpuid_count(7, 1).edx >> 21 & 1 == 1;
+        (__cpuid(0x8000_0001).ecx, has_apx)
+    };
     let others = [
         (&["xop"][..], amd >> 11 & 1 == 1),
         (&["fma4"], amd >> 16 & 1 == 1),
