@@ -11,8 +11,10 @@ from onnx_support import Builder, session
 from tvm_support import invoke
 
 import tunebook
+from tunebook._compiler.prepared import prepare_all
 from tunebook._kernels.layers import FLOAT32, INT8, INT16
 from tunebook._precision import planner, speeds
+from tunebook._precision.plan import layers_of
 from tunebook._records import choices
 from tunebook._tvm import targets
 
@@ -183,3 +185,26 @@ def test_a_layer_that_acts_through_a_choice_stays_wide_in_a_plan_that_is_short_o
     y = g.Add(g.MatMul(g.Add(x, loud), weights[1]), g.MatMul(g.Tanh(x), weights[2]))
     library = tunebook.compile(g.model(g.Mul(y, gate)), max_error=0.01)
     assert library.precision.shares[INT16] == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize("keys", ["n", "m"])
+def test_only_a_model_that_attends_to_a_past_is_planned_for_steps(keys):
+    g = Builder()
+    scores = g.MatMul(g.input(2, "n", 64), g.Transpose(g.input(2, keys, 64), perm=[0, 2, 1]))
+    y = g.MatMul(g.MatMul(g.Softmax(scores), g.input(2, keys, 64)), g.weights(64, 64))
+    dims = dict.fromkeys(("n", keys), (1, 512))
+    prepared = prepare_all([g.model(y)], targets.resolve(), None, True, dims, keeps_questions=True)
+    assert layers_of(prepared)[-1].question.takes_steps == (keys == "m")
+
+
+def test_a_decoder_gets_weights_of_8_bits_in_blocks(monkeypatch):
+    monkeypatch.undo()
+    g = Builder()
+    scores = g.MatMul(g.input(2, "n", 500), g.Transpose(g.input(2, "m", 500), perm=[0, 2, 1]))
+    model = g.model(g.MatMul(g.MatMul(g.Softmax(scores), g.input(2, "m", 500)), g.weights(500, 90)))
+    samples = [g.feeds(n=n, m=9) for n in range(1, 17)]
+    dims = {"n": (1, 64), "m": (1, 64)}
+    compiled = tunebook.compile(model, dims=dims, max_error=0.03, inputs=samples)
+    assert compiled.precision.shares[INT8] > 0
+    assert "int8 blocks" in {kernel.format for kernel in compiled.signature.kernels}
+    assert 1e-4 < true_error(compiled, g, model, n=1, m=30) < 1e-2

@@ -34,7 +34,7 @@ def settle(
 ) -> Settled:
     """Plan for ``compile``. With no samples it must stay quick, so it goes by estimated times."""
     planner = Planner(prepared, stored, max_error, _fitted(samples, prepared))
-    if samples and planner.is_open:
+    if samples and planner.is_open and not planner.takes_steps:
         settings = Settings(db="", target=prepared.target)
         with Forkserver() as server:
             builder = CutoutBuilder(settings.measurer(server), dispatch, {})

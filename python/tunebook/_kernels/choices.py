@@ -46,6 +46,9 @@ class Question:
     #: site. Such a question has the layer's name and its multiply-adds.
     layer: str = ""
     work: float = 0
+    #: Whether the model is mostly called for one row, as a decoder is. ``costs`` allow for that,
+    #: and a time at the site's sizes would not.
+    takes_steps: bool = False
 
 
 #: Returns one of a question's options.

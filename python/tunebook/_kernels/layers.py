@@ -37,5 +37,7 @@ class Surroundings:
     mod: tvm.IRModule
     flow: Flow
     cpu: Cpu
+    #: Whether the model is called for one row at a time after a first call, as a decoder is.
+    takes_steps: bool = False
     #: What earlier layers have emitted and later ones may use again, such as a rounded input.
     shared: dict[Any, Any] = field(default_factory=dict)

@@ -16,7 +16,7 @@ from tunebook._compiler.probe import identity
 from tunebook._compiler.signature import nodes_of
 from tunebook._dispatch.graph_choices import GraphChoices
 from tunebook._errors import TunebookError
-from tunebook._kernels.layers import FLOAT32, FORMATS, SAFE_FORMATS
+from tunebook._kernels.layers import FLOAT32, FORMATS, INT8, INT8_WEIGHTS, SAFE_FORMATS
 from tunebook._measure.cutouts import CutoutBuilder
 from tunebook._precision.bench import Bench, Build, Library
 from tunebook._precision.jury import ENOUGH_SAMPLES, FEWEST_SAMPLES, distinct
@@ -65,6 +65,10 @@ class Planner:
         return self._known is None and not self._obstacle()
 
     @property
+    def takes_steps(self) -> bool:
+        return any(each.question.takes_steps for each in self._layers)
+
+    @property
     def may_use_8_bits(self) -> bool:
         return len(self._samples) >= FEWEST_SAMPLES
 
@@ -78,7 +82,9 @@ class Planner:
 
     def boldest(self) -> Plan:
         """Return the plan that is fastest, whatever its error."""
-        allowed = FORMATS if self.may_use_8_bits else SAFE_FORMATS
+        if not self.may_use_8_bits:
+            return Plan(self._fastest(SAFE_FORMATS), self._stored)
+        allowed = [INT8_WEIGHTS, INT8] if self.takes_steps else FORMATS
         return Plan(self._fastest(allowed), self._stored)
 
     def settle(self, build: Build, probing_s: float, *, is_timed: bool) -> Settled:
@@ -154,7 +160,9 @@ class Planner:
         cause = f"nothing narrower is sure to stay within {percent(self._max_error)}"
         if not boldest:
             cause = "no narrower format is faster on this processor"
-        for formats in search.candidates(self._fastest(SAFE_FORMATS), boldest):
+        # A step gains only from narrow weights, so they get all of the budget.
+        safe = {} if self.takes_steps and self.may_use_8_bits else self._fastest(SAFE_FORMATS)
+        for formats in search.candidates(safe, boldest):
             _progress.info("building a plan with %s", counted(len(formats), "narrow layer"))
             with bench.loaded(search.prepare(formats)) as library:
                 if not search.holds(formats, bench.jury.verdict(library, is_safe(formats))):
@@ -170,7 +178,7 @@ class Planner:
             return self._result(search, library, self._float32(cause).precision.note, is_timed)
 
     def _is_slower(self, library: Library, bench: Bench) -> bool:
-        if library.build_s > _QUICK_BUILD_S:
+        if library.build_s > _QUICK_BUILD_S or self.takes_steps:
             return False
         _progress.info("racing the plan against float32")
         with bench.loaded(bench.float32(), beside=library) as rival:

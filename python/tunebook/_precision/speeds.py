@@ -34,7 +34,7 @@ class Speeds:
         """Race the formats of one site after another, the heaviest first. Return what is new."""
         work, first = defaultdict[Site, float](float), dict[Site, Asked]()
         for each in self._layers:
-            if each.question.site not in self._seconds:
+            if not each.question.takes_steps and each.question.site not in self._seconds:
                 work[each.question.site] += each.question.costs[FLOAT32]
                 first.setdefault(each.question.site, each)
         raced = []

@@ -4,25 +4,22 @@ Where the model lets that operand be rounded to 8 bits, the kernel multiplies in
 of one input become one kernel, which rounds the input once.
 """
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, te, tirx
+from tvm import relax, te
 from tvm.target import Target
 
 from tunebook._compiler.passes.tie_tables import tie_tables
 from tunebook._ir.calls import calls, dtype_of, op_name, rewrite, shape_of, shared_name
 from tunebook._ir.flow import Flow
-from tunebook._ir.kernel_calls import ANCHOR, ELEMENTWISE
-from tunebook._ir.statements import as_expr, scalar
-from tunebook._kernels.dense import operators
-from tunebook._kernels.dense.blocks import block_format, notes_for
+from tunebook._ir.kernel_calls import ELEMENTWISE
+from tunebook._ir.statements import as_expr
+from tunebook._kernels.dense.blocks import block_format, block_matmul
 from tunebook._kernels.formats.blocks import Blocks, in_blocks
-from tunebook._kernels.formats.packing import Packed
 from tunebook._kernels.formats.quantized import QuantizedWeights, quantized_weights
 from tunebook._tvm.processor import cpu_of
 
@@ -78,15 +75,7 @@ class _Packer:
         if (blocks := in_blocks(weights, lanes, for_integers=weights.rounds_data)) is None:
             return None
         self.matrices.append((weights, blocks))
-        return builder.call_te(
-            functools.partial(
-                _matmul, blocks.packed(notes_for(blocks) if weights.rounds_data else {})
-            ),
-            call.args[0],
-            *blocks.constants,
-            primfunc_name_hint="int8_" * weights.rounds_data + "block_matmul",
-            primfunc_attrs=ANCHOR,
-        )
+        return block_matmul(builder, call.args[0], blocks)
 
     def _siblings(self, var: Any, data: Any) -> dict[Any, QuantizedWeights]:
         """Return the matmuls that should share this one's kernel, or nothing if none should."""
@@ -140,15 +129,3 @@ def _side(merged: te.Tensor, start: int, end: int) -> te.Tensor:
     """Take some columns. TVM is told that this is element-wise, so it joins the matmul's kernel."""
     shape = *list(merged.shape)[:-1], as_expr(end - start)
     return te.compute(shape, lambda *at: merged[(*at[:-1], at[-1] + start)], "side")
-
-
-def _matmul(packed: Packed, data: te.Tensor, *tensors: te.Tensor) -> te.Tensor:
-    *rows, depth = data.shape
-    whole, source = int(np.prod(packed.steps)), data
-    if whole > int(depth):
-        data = te.compute(
-            (*rows, as_expr(whole)),
-            lambda *at: tirx.if_then_else(at[-1] < depth, source[at], scalar(0, "float32")),
-            "padded",
-        )
-    return operators.matmul(data, packed, tensors)

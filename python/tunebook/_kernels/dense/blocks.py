@@ -12,20 +12,24 @@ The kernel's formula is on floats. Its loops, from the outside in::
 A single row waits for memory, so it unpacks each weight in registers as it passes.
 """
 
+import functools
 import math
 from typing import Any, Self
 
 import tvm
-from tvm import tirx
+from tvm import te, tirx
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
 from tunebook._ir.analysis import Stage
+from tunebook._ir.kernel_calls import ANCHOR
+from tunebook._ir.statements import as_expr, scalar
 from tunebook._kernels import register_tile
-from tunebook._kernels.dense import block_writer
+from tunebook._kernels.dense import block_writer, operators
 from tunebook._kernels.dense.block_steps import anchor_of
 from tunebook._kernels.epilogue import joins_epilogue
 from tunebook._kernels.formats.blocks import Blocks
+from tunebook._kernels.formats.packing import Packed
 from tunebook._kernels.formats.table import INT8_BLOCKS, Format, named
 from tunebook._kernels.kind import Kind, as_note, settings_of, spread_for_stock
 from tunebook._kernels.sketch import Point, at_most, try_inline
@@ -39,10 +43,27 @@ def block_format(cpu: Cpu) -> Format | None:
     return named(INT8_BLOCKS[0].name, cpu)
 
 
-def notes_for(blocks: Blocks) -> dict[str, str]:
-    """Return the annotations that give a reduction over these weights to this kind."""
+def block_matmul(builder: Any, data: Any, blocks: Blocks) -> Any:
+    """Return a matmul's call. This kind runs it if the blocks are for integers, and else panels."""
     settings = {"bits": blocks.bits, "zero": blocks.zero, "tolerance": _TOLERANCE}
-    return as_note(BlockMatmul.name, format=INT8_BLOCKS[0].name, **settings)
+    notes = as_note(BlockMatmul.name, format=INT8_BLOCKS[0].name, **settings)
+    formula = functools.partial(_matmul, blocks.packed(notes if blocks.is_for_integers else {}))
+    name = "int8_" * blocks.is_for_integers + "block_matmul"
+    return builder.call_te(
+        formula, data, *blocks.constants, primfunc_name_hint=name, primfunc_attrs=ANCHOR
+    )
+
+
+def _matmul(packed: Packed, data: te.Tensor, *tensors: te.Tensor) -> te.Tensor:
+    *rows, depth = data.shape
+    whole, source = math.prod(packed.steps), data
+    if whole > int(depth):
+        data = te.compute(
+            (*rows, as_expr(whole)),
+            lambda *at: tirx.if_then_else(at[-1] < depth, source[at], scalar(0, "float32")),
+            "padded",
+        )
+    return operators.matmul(data, packed, tensors)
 
 
 class BlockMatmul(Kind):

@@ -7,6 +7,7 @@ and scales its int32 sums back to floats before the rest of its epilogue.
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ from tunebook._ir.statements import Expr
 from tunebook._kernels import layers
 from tunebook._kernels.choices import Site
 from tunebook._kernels.dense import operators
+from tunebook._kernels.dense.blocks import block_format, block_matmul
 from tunebook._kernels.dense.operators import LAYOUTS, Window
+from tunebook._kernels.formats.blocks import in_blocks, rounded_blocks
 from tunebook._kernels.formats.halves import narrowest
 from tunebook._kernels.formats.packing import pack
 from tunebook._kernels.formats.rounding import LONGEST_SUM, rounded_weights
@@ -57,6 +60,10 @@ class Dense:
         #: The border of an image whose pixels must share a step. Else each row has its own.
         self._padding = None if is_pointwise or window is None else list(window.padding)
 
+    @property
+    def _is_stepped(self) -> bool:
+        return self._around.takes_steps and self._window is None
+
     @classmethod
     def of(cls, around: Surroundings, call: Any) -> "Dense | None":
         if operators.is_dense_matmul(call):
@@ -86,15 +93,23 @@ class Dense:
         is_fixed = all(isinstance(size, int) for size in sizes_of(self._call) or ())
         site = Site(layers.FORMAT, form + ", ranged" * (not is_fixed), tuple(self._result))
         costs = {name: self.cost(format) for name, format in formats.items()}
+        if self._is_stepped:
+            # As many steps follow as the first call had rows, and each reads all the weights.
+            steps, bytewise = math.prod(self._result[:-1]), replace(FLOAT32, weights="int8")
+            formats = {name: own for name, own in formats.items() if name in layers.SAFE_FORMATS}
+            formats[layers.INT8 if block_format(cpu) else layers.INT8_WEIGHTS] = bytewise
+            costs = {n: self.cost(own) + steps * self.cost(own, 1) for n, own in formats.items()}
         return Layer(site, costs, math.prod(self._result) * weights[0].size, self.emit)
 
-    def cost(self, format: Format = FLOAT32) -> float:
+    def cost(self, format: Format = FLOAT32, rows: int = 0) -> float:
+        """Without a number of ``rows``, a call has the likely one."""
         columns, *taps, depth = self._weights.shape
-        cpu, lanes, rows = self._around.cpu, self._around.cpu.lanes(4), math.prod(self._result[:-1])
+        inputs, rows = (rows or math.prod(shape[:-1]) for shape in (self._input, self._result))
+        cpu, lanes = self._around.cpu, self._around.cpu.lanes(4)
         sizes = math.prod(taps) * (depth + -depth % format.group), columns + -columns % lanes
         if format.data == "float32":
             return matmul_cost(format, rows, *sizes, cpu)
-        rounding = math.prod(self._input[:-1]) * (ROUNDED_ROW + self._input[-1] * ROUNDED_ELEMENT)
+        rounding = inputs * (ROUNDED_ROW + self._input[-1] * ROUNDED_ELEMENT)
         return matmul_cost(format, rows, *sizes, cpu) + rounding * (1.5 if self._padding else 1)
 
     def emit(self, builder: Any, name: str) -> Any:
@@ -102,6 +117,13 @@ class Dense:
         format = named(name, cpu)
         if format is None or not np.isfinite(self._weights).all():
             return None
+        if self._is_stepped and name not in layers.SAFE_FORMATS:
+            # A decoder's rows have a few huge values, so one scale for a whole row would not do.
+            lanes = cpu.block_lanes(len(self._weights))
+            blocks = in_blocks(
+                rounded_blocks(self._weights), lanes, for_integers=name == layers.INT8
+            )
+            return blocks and block_matmul(builder, self._call.args[0], blocks)
         whole, steps = rounded_weights(self._weights, format)
         packed = pack(whole, format, cpu.block_lanes(len(whole)))
         data, *scales = self._rounded(builder, format)

@@ -21,6 +21,9 @@ from tunebook._kernels.formats.quantized import QuantizedWeights
 _MANTISSA_BITS, _EXPONENT_OF_ONE = 23, 127
 #: An integer kernel needs blocks that are a multiple of this long.
 SHORTEST_BLOCK = 16
+_ROUNDED_BLOCK = 32
+# If a matrix's largest scale lies between these, float16 is exact enough for all its scales.
+_HALF_SCALES = 2**-12, 2**15
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,23 @@ def in_blocks(weights: QuantizedWeights, lanes: int, *, for_integers: bool) -> B
     arrays = [words, scale] + ([_smallest(zeros, "uint8")] if zero is None else [])
     constants = [relax.const(blocked(array, lanes)) for array in arrays]
     return Blocks(constants, channels, lanes, bits, count, length, lowest, zero, for_integers)
+
+
+def rounded_blocks(weights: Array) -> QuantizedWeights:
+    """Round finite ``[output channel, input channel]`` to 8 bits, with a scale for each block."""
+    channels, depth = weights.shape
+    # With the channels last, NumPy works on whole rows at once.
+    blocks = np.pad(weights.T, [(0, -depth % _ROUNDED_BLOCK), (0, 0)])
+    blocks = blocks.reshape(-1, _ROUNDED_BLOCK, channels)
+    scale = np.maximum(blocks.max(1), -blocks.min(1)) / np.float32(127)
+    if _HALF_SCALES[0] < scale.max() < _HALF_SCALES[1]:
+        halves = scale.astype("float16")
+        scale = np.where(halves < scale, np.nextafter(halves, np.float16("inf")), halves)
+    scale = np.where(scale > 0, scale, 1).astype("float32")
+    blocks /= scale[:, None]
+    values = np.rint(blocks, out=blocks).clip(-127, 127, out=blocks).astype("int8")
+    values = values.reshape(-1, channels)[:depth].T
+    return QuantizedWeights(values, np.zeros_like(scale.T), scale.T, (1, _ROUNDED_BLOCK))
 
 
 def _smallest(setting: Array, dtype: str) -> Array:
