@@ -30,7 +30,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = re.compile(r"^```(console|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 #: The pages whose printed sentences do not depend on what a search happens to find.
-STEADY = {"README.md", "models.md", "sizes.md", "quantised.md", "serving.md", "troubleshooting.md"}
+STEADY = {"README.md", "models.md", "precision.md", "serving.md", "troubleshooting.md"}
 MATMUL = ["matmul_add", 1024, 1024, 1024, "float32"]
 
 
