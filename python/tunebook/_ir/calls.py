@@ -106,11 +106,13 @@ class _Rewriter(relax.PyExprMutator):  # type: ignore[misc]
         self._rule = rule
 
     def visit_var_binding_(self, binding: Any) -> None:
-        value = self.visit_expr(binding.value)
-        if isinstance(value, tvm.ir.Call):
-            replacement = self._rule(_NamingBuilder(self.builder_, binding.var), binding.var, value)
-            value = value if replacement is None else self.builder_.normalize(replacement)
-        self.builder_.emit_normalized(relax.VarBinding(binding.var, value))
+        builder, var, value = self.builder_, binding.var, binding.value
+        # No variable is ever replaced, so a call's arguments need no visit.
+        if not isinstance(value, tvm.ir.Call):
+            binding = relax.VarBinding(var, self.visit_expr(value))
+        elif (replacement := self._rule(_NamingBuilder(builder, var), var, value)) is not None:
+            binding = relax.VarBinding(var, builder.normalize(replacement))
+        builder.emit_normalized(binding)
 
 
 def rewrite(mod: tvm.IRModule, rule: Rule) -> tvm.IRModule:
