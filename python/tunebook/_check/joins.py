@@ -13,7 +13,7 @@ from tunebook._comparing import Part, parts
 from tunebook._runtime.arguments import Array
 
 _KEEPS_PLACES = re.compile(r"(Abs|Add|Cast|Clip|Div|Exp|Identity|Mul|Neg|Relu|Sigmoid|Sub|Tanh)$")
-_MOVES = re.compile(r"(Expand|Flatten|Gather\w*|Reshape|Slice|Squeeze|Tile|Unsqueeze)$")
+_MOVES = re.compile(r"(Expand|Flatten|Gather\w*|Kept|Reshape|Slice|Squeeze|Tile|Unsqueeze)$")
 _OTHER_JOINS = re.compile(r"(ConcatFromSequence|If|Loop|Scan|Scatter\w*|Where)$")
 
 
@@ -41,7 +41,8 @@ def joins_of(model: Any, outputs: Sequence[str]) -> list[Join | None]:
     makers = {name: node for node in graph.node for name in node.output}
     constants = {tensor.name for tensor in graph.initializer}
     constants |= {name for name, node in makers.items() if node.op_type == "Constant"}
-    functions = {function.name for function in model.functions}
+    # A decoder's Kept is a function too, but only passes its first input on.
+    functions = {function.name for function in model.functions} - {"Kept"}
     shapes = cache(lambda: _shapes(model))
 
     def lengths(node: Any, axis: int) -> Iterator[int]:

@@ -24,7 +24,7 @@ from tunebook._errors import TunebookError
 from tunebook._kernels.choices import Answers
 from tunebook._measure.timing_lock import timing_turn
 from tunebook._precision.jury import Jury, convene, made_up
-from tunebook._precision.plan import Plan
+from tunebook._precision.plan import Plan, takes_steps
 from tunebook._precision.runner import Runner
 from tunebook._runtime.arguments import Array
 from tunebook._runtime.signature import Signature
@@ -94,6 +94,8 @@ class Bench:
             sizes = sample_sizes(model) if model.bounds else [{}]
 
             def jury(reference: Engine, name: str) -> Jury:
+                if self._samples and takes_steps(self._prepared):  # a made-up past means nothing
+                    return convene(self._samples, reference, name, traits, is_made_up=False)
                 invented = made_up(
                     signature, _runnable(signature, sizes, traits, reference), traits
                 )

@@ -50,6 +50,10 @@ def layers_of(prepared: Prepared) -> list[Asked]:
     return [each for own in prepared.asked for each in own if each.question.layer]
 
 
+def takes_steps(prepared: Prepared) -> bool:
+    return any(each.question.takes_steps for each in layers_of(prepared))
+
+
 def choices_of(prepared: Prepared) -> dict[str, str]:
     """Return the choices that the layers' formats brought with them."""
     passes = {each.pass_name for each in layers_of(prepared)}

@@ -20,7 +20,15 @@ from tunebook._kernels.layers import FLOAT32, FORMATS, INT8, INT8_WEIGHTS, SAFE_
 from tunebook._measure.cutouts import CutoutBuilder
 from tunebook._precision.bench import Bench, Build, Library
 from tunebook._precision.jury import ENOUGH_SAMPLES, FEWEST_SAMPLES, distinct
-from tunebook._precision.plan import Formats, Plan, choices_of, fastest, layers_of, shares_of
+from tunebook._precision.plan import (
+    Formats,
+    Plan,
+    choices_of,
+    fastest,
+    layers_of,
+    shares_of,
+    takes_steps,
+)
 from tunebook._precision.search import Search, is_safe
 from tunebook._precision.speeds import Speeds
 from tunebook._records.plans import StoredPlan
@@ -57,16 +65,12 @@ class Planner:
         self._prepared, self._stored, self._max_error = prepared, stored, max_error
         self._samples, self._layers = distinct(samples), layers_of(prepared)
         self._speeds = Speeds(self._layers, stored)
-        self._known = self._stored_plan()
+        self._known, self.takes_steps = self._stored_plan(), takes_steps(prepared)
 
     @property
     def is_open(self) -> bool:
         """Whether a new plan is to be made."""
         return self._known is None and not self._obstacle()
-
-    @property
-    def takes_steps(self) -> bool:
-        return any(each.question.takes_steps for each in self._layers)
 
     @property
     def may_use_8_bits(self) -> bool:
