@@ -173,3 +173,13 @@ def test_arm_is_right_with_its_own_instructions(processor, used, arm_runner, tmp
     found, assembly = on_another_processor(arm_runner, target, tmp_path)
     assert f"\t{used}" in assembly
     assert found < 1e-2
+
+
+@pytest.mark.usefixtures("shared_forkserver")
+def test_it_is_tuned_and_its_record_serves_a_range(tmp_path):
+    g = Builder()
+    model, dims = g.model(gated(g, g.Neg(g.input("n", 64)), 64, 32)), {"n": (1, 40)}
+    tuned = tunebook.tune(model, db=tmp_path, dims=dims, trials=4, only=["*matmul*"], threads=2)
+    assert sum(k.failed for k in tuned.kernels) == 0 < sum(k.trials for k in tuned.kernels)
+    compiled = tunebook.compile(model, db=tmp_path, dims=dims, threads=2)
+    assert (compiled.check.status, kernels(compiled)[0].source != "default") == ("passed", True)

@@ -90,12 +90,12 @@ class Bench:
                 graph = without_weights(str(path))
                 traits = traits_of(graph, outputs_of(graph), finds_joins=True)
                 del graph
-            signature = signature_of(model, self._prepared.target)
-            sizes = sample_sizes(model) if model.bounds else [{}]
 
             def jury(reference: Engine, name: str) -> Jury:
                 if self._samples and takes_steps(self._prepared):  # a made-up past means nothing
                     return convene(self._samples, reference, name, traits, is_made_up=False)
+                signature = signature_of(model, self._prepared.target)
+                sizes = sample_sizes(model) if model.bounds else [{}]
                 invented = made_up(
                     signature, _runnable(signature, sizes, traits, reference), traits
                 )
