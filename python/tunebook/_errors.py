@@ -44,7 +44,13 @@ class NotALogError(TunebookError):
 
 
 #: Each extra, and the module that it brings.
-EXTRAS = {"xgboost": "xgboost", "dask": "distributed", "rpc": "tornado", "torch": "onnxscript"}
+EXTRAS = {
+    "xgboost": "xgboost",
+    "dask": "distributed",
+    "rpc": "tornado",
+    "torch": "onnxscript",
+    "generate": "transformers",
+}
 
 
 def install_command(extra: str) -> str:

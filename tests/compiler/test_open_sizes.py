@@ -13,8 +13,11 @@ from tvm_support import invoke
 import tunebook
 from tunebook import TunebookError
 from tunebook._check.open_sizes import modest_sizes
+from tunebook._compiler.prepared import prepare_all
+from tunebook._compiler.ranges import sampled
 from tunebook._runtime.signature import Signature, TensorInfo
 from tunebook._runtime.sizes import LARGEST
+from tunebook._tvm import targets
 
 
 def test_a_model_takes_any_size_and_its_shape_arithmetic_is_followed():
@@ -120,3 +123,14 @@ def test_a_node_that_needs_a_fixed_size_says_how_to_give_one():
     g = Builder()
     with pytest.raises(TunebookError, match=r"Or fix a size with --dim .* These vary: length"):
         tunebook.prepare(g.model(g.Squeeze(g.input("length", 1))))
+
+
+def test_sizes_that_follow_a_slice_of_a_table_can_be_tuned():
+    g = Builder()
+    x = g.input("n", 16)
+    positions = g.Slice(g.weights(512, 16), [0], g.Slice(g.Shape(x), [0], [1]))
+    model = g.model(g.MatMul(g.Add(x, positions), g.weights(16, 24)))
+    (prepared,) = prepare_all([model], targets.resolve(), None, True, None).models
+    fixed, samples = sampled(prepared, {"n": 40})
+    shapes = [int(n) for n in fixed.mod[samples["matmul"]].params[-1].shape]
+    assert shapes == [40, 24]

@@ -15,7 +15,7 @@ from tunebook._errors import TunebookError
 from tunebook._ir.analysis import constant
 from tunebook._ir.calls import op_name, rewrite
 from tunebook._ir.flow import USUAL_RANGES, bounds_of, likely_size, shape_at, sizes_of
-from tunebook._ir.statements import scalar
+from tunebook._ir.statements import scalar, substituted
 from tunebook._kernels.kind import SAMPLE
 from tunebook._runtime.formulas import with_formulas
 from tunebook._runtime.sizes import Bounds, is_open, usual_ranges
@@ -86,6 +86,8 @@ def sampled(model: Model, sizes: Mapping[str, int]) -> tuple[Model, dict[str, st
     named = {size for entry in inputs for size in entry.shape or ()}
     values = {name: scalar(size, "int64") for name, size in sizes.items() if name in named}
     mod = relax.transform.BindSymbolicVars(values, "main")(model.mod)
+    if formulas := _formula_values(mod["main"]):
+        mod = relax.transform.BindSymbolicVars(formulas, "main")(mod)
     samples, numbers = dict[str, str](), itertools.count()
     made: dict[tuple[Any, ...], Any] = {}
 
@@ -119,6 +121,23 @@ def sampled(model: Model, sizes: Mapping[str, int]) -> tuple[Model, dict[str, st
 
     mod = relax.transform.DeadCodeElimination()(rewrite(mod, rule))
     return replace(model, mod=mod, bounds={}), samples
+
+
+def _formula_values(main: Any) -> dict[Any, Any]:
+    """Work out the sizes that the frontend has named, such as that of a slice of a table."""
+    copies, values = {}, dict[Any, Any]()
+    for binding in (binding for block in main.body.blocks for binding in block.bindings):
+        value = binding.value
+        if isinstance(value, tvm.ir.Call) and op_name(value) == "call_pure_packed":
+            copies[binding.var] = value.args[-1]
+        shape = copies.get(value) if isinstance(binding, relax.MatchCast) else None
+        if isinstance(shape, relax.ShapeExpr):
+            for name, formula in zip(binding.var.ty.values or (), shape.values, strict=False):
+                if isinstance(name, tvm.ir.Var) and (
+                    size := _fixed([substituted(formula, values)])
+                ):
+                    values.setdefault(name, scalar(size[0], "int64"))
+    return values
 
 
 def _fixed(sizes: Sequence[Any]) -> tuple[int, ...] | None:

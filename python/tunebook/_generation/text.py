@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from tunebook._errors import TunebookError
+from tunebook._errors import TunebookError, require_extra
 from tunebook._measure.without_torch import without_torch
 
 
@@ -15,19 +15,12 @@ class Tokenizer:
         if not (folder / "tokenizer.json").is_file():
             raise TunebookError(f"{folder} has no tokenizer.json. Copy the model's own there.")
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-        try:
-            with without_torch():
-                from transformers import AutoTokenizer
-
-                self._own = AutoTokenizer.from_pretrained(
-                    folder, local_files_only=True, trust_remote_code=False
-                )
-        except ImportError as error:
-            raise TunebookError(
-                "text needs the extra `generate`. In tunebook's folder: pip install '.[generate]'"
-            ) from error
-        except Exception as error:  # its errors have no common base
-            raise TunebookError(f"cannot read the tokenizer in {folder}: {error}") from error
+        with without_torch():
+            load = require_extra("generate", "Text").AutoTokenizer.from_pretrained
+            try:
+                self._own = load(folder, local_files_only=True, trust_remote_code=False)
+            except Exception as error:  # its errors have no common base
+                raise TunebookError(f"cannot read the tokenizer in {folder}: {error}") from error
 
     def encode(self, prompt: str, as_chat: bool) -> list[int]:
         """With ``as_chat``, a model that has a chat template gets it as a user's message."""

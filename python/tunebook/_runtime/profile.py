@@ -63,7 +63,7 @@ def profile_of(
     known = {function: kernel for kernel in signature.kernels for function in kernel.functions}
 
     def name_of(function: str) -> str:
-        if function.startswith((_BUILTIN, WEIGHT_FUNCTION, _SHAPES)):
+        if function.startswith((_BUILTIN, WEIGHT_FUNCTION)) or _SHAPES in function:
             return _BUILTIN
         return known[function].name if function in known else function
 
