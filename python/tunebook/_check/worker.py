@@ -30,11 +30,11 @@ from tunebook._runtime.arguments import Array
 from tunebook._runtime.inputs import write_arrays
 from tunebook._runtime.library import open_ours
 from tunebook._runtime.model import Model
-from tunebook._runtime.profile import cliffs, profile_of
+from tunebook._runtime.profile import find_cliffs
 
 _ROUNDS, _TURN_S, _PAUSE_S = 5, 0.2, 0.1
 _LOOP_TIMEOUT_S = 30
-_VARIANTS = _PROFILED_RUNS = 3
+_VARIANTS = 3
 
 
 def _answer(job: Job, answer: dict[str, object]) -> None:
@@ -87,9 +87,8 @@ def work(job: Job) -> Check:
         _answer(job, dataclasses.asdict(check))  # the verdict stands if timing takes too long
         if not job.finds_cliffs or processor.device_of(signature) != processor.CPU:
             return check
-        # The fastest run is the one that other work on the machine disturbed least.
-        profile = profile_of(loaded, signature, list(inputs.values()), _PROFILED_RUNS, min)
-        return dataclasses.replace(check, cliffs=cliffs(profile))
+        found = find_cliffs(loaded, signature, list(inputs.values()))
+        return dataclasses.replace(check, cliffs=found)
 
     if job.model is None:
         library(given[0])

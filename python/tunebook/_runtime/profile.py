@@ -1,6 +1,7 @@
 """Says where the time of a model's run goes, and how much of it each kernel loses to its limit."""
 
 import functools
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from tunebook._units import duration, some
 _BUILTIN, _SHAPES = "vm.builtin.", "shape_func"
 # A kernel is worth a warning if it takes this many times its limit, and loses this much by that.
 _FAR, _LOST_SHARE, _LOST_S = 6, 0.15, 1e-3
-_NODES_SHOWN = 3
+_NODES_SHOWN = _FEW_RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -131,13 +132,24 @@ def _limits(works: dict[str, list[dict[str, int]]], threads: int) -> dict[str, f
     return {name: sum(map(limit_s, own)) for name, own in works.items()}
 
 
-def cliffs(profile: Profile) -> list[str]:
-    """Describe each kernel that is far from its limit, and takes much of the time."""
-    least_s = max(_LOST_S, _LOST_SHARE * profile.total_s)
+def find_cliffs(model: Model, signature: Signature, arrays: Sequence[Array]) -> list[str]:
+    """Profile a few runs. The fastest is the one that other work on the machine disturbed least."""
+    wall_s, processor_s = time.perf_counter(), time.process_time()
+    profile = profile_of(model, signature, arrays, _FEW_RUNS, min)
+    waiting = (time.perf_counter() - wall_s) / (time.process_time() - processor_s)
+    return cliffs(profile, max(waiting, 1) ** 2)
+
+
+def cliffs(profile: Profile, slack: float = 1) -> list[str]:
+    """Describe each kernel that is far from its limit, and takes much of the time.
+
+    On a busy machine, where threads wait for a core and then for each other, give more ``slack``.
+    """
+    least_s, far = max(_LOST_S, _LOST_SHARE * profile.total_s), _FAR * slack
     return [
         f"the kernel {kernel.name} takes {kernel.share:.0%} of a run: {duration(kernel.time_s)}, "
         f"where its arithmetic and its bytes need {duration(kernel.limit_s)}."
         + (f" It computes {some(kernel.nodes, _NODES_SHOWN)}." if kernel.nodes else "")
         for kernel in profile.kernels
-        if kernel.limit_s and kernel.time_s > max(_FAR * kernel.limit_s, kernel.limit_s + least_s)
+        if kernel.limit_s and kernel.time_s > max(far * kernel.limit_s, kernel.limit_s + least_s)
     ]
