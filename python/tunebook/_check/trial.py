@@ -59,6 +59,20 @@ class Finding:
     tolerance: float
 
 
+class _Runs:
+    """The outputs of several runs. Each is made once, and only when it is asked for."""
+
+    def __init__(self, coming: Iterator[list[Array]]) -> None:
+        self._coming, self._made = coming, list[list[Array]]()
+
+    def __iter__(self) -> Iterator[list[Array]]:
+        yield from list(self._made)
+        with contextlib.suppress(TunebookError):
+            for outputs in self._coming:
+                self._made.append(outputs)
+                yield outputs
+
+
 class Trial:
     """Raises ``TunebookError`` if the library refuses the inputs."""
 
@@ -70,9 +84,8 @@ class Trial:
         self._got = pair.library(inputs)
         if len(self._got) != len(wanted):
             raise TunebookError(f"it gives {len(self._got)} outputs, not {len(wanted)}")
-        self._nudged: dict[float, list[list[Array]]] = {}
-        self._rounded: list[list[Array]] = []
-        self._more_rivals: Iterator[Engine] | None = None
+        self._nudged: dict[float, _Runs] = {}
+        self._rivals = _Runs(rival(inputs) for rival in pair.rivals())
 
     def finding(self, place: int) -> Finding:
         traits = self._pair.traits.outputs[place]
@@ -97,11 +110,15 @@ class Trial:
         if (result.mismatch or self._is_narrow) and self._is_random(place):
             return Finding(Outcome.RANDOM, result, tolerance)
         if result.mismatch and Lineage.ROUNDED_DATA in traits.lineage:
-            rivals = (outputs[place] for outputs in self._rivals())
+            rivals = (outputs[place] for outputs in self._rivals)
             result = compared_with_rivals(got, wanted, rivals, tolerance) or result
             tolerance = result.limit
         if result.mismatch:
-            unsteady = compared(outputs[place] for outputs in self._variants(traits.rounding))
+            unsteady, variants = result, []
+            for outputs in self._variants(traits.rounding):  # each takes a run, so stop early
+                variants.append(outputs[place])
+                if not (unsteady := compared(variants)).mismatch and unsteady.is_decided:
+                    break
             is_explained = not unsteady.mismatch or Lineage.ROUNDED_DATA not in traits.lineage
             result = unsteady if is_explained else result
         if result.mismatch and _may_be_residue(got, wanted):
@@ -135,26 +152,16 @@ class Trial:
     def _doubts(self) -> Sequence[Doubt]:
         return self._pair.doubts(self._inputs)
 
-    def _rivals(self) -> Iterator[list[Array]]:
-        """Yield each rival's outputs. A rival runs only once, and only when it is asked for."""
-        yield from list(self._rounded)
-        self._more_rivals = self._more_rivals or iter(self._pair.rivals())
-        with contextlib.suppress(TunebookError):
-            for rival in self._more_rivals:
-                self._rounded.append(rival(self._inputs))
-                yield self._rounded[-1]
-
-    def _variants(self, share: float) -> list[list[Array]]:
+    def _variants(self, share: float) -> _Runs:
         """Return the reference's outputs in runs that differ by roundings of this size."""
-        if share not in self._nudged:
-            rng, runs = np.random.default_rng(0), self._nudged.setdefault(share, [])
-            references = itertools.chain([self._pair.reference] * _NUDGES, self._pair.variants())
-            with contextlib.suppress(TunebookError):
-                for reference in references:
-                    runs.append(
-                        reference({name: nudged(x, rng, share) for name, x in self._inputs.items()})
-                    )
-        return self._nudged[share]
+        return self._nudged.setdefault(share, _Runs(_nudged_runs(self._pair, self._inputs, share)))
+
+
+def _nudged_runs(pair: Pair, inputs: Inputs, share: float) -> Iterator[list[Array]]:
+    rng = np.random.default_rng(0)
+    can_move = any(x.size and x.dtype.kind not in "biu" for x in inputs.values())
+    for reference in itertools.chain([pair.reference] * _NUDGES * can_move, pair.variants()):
+        yield reference({name: nudged(x, rng, share) for name, x in inputs.items()})
 
 
 def _may_be_residue(got: Array, wanted: Array) -> bool:

@@ -135,7 +135,7 @@ INT8_BLOCKS = (
     _blocks(_weights_first("llvm.x86.avx512.vpdpbusd.{}"), 4, _VNNI),
     _blocks(_weights_first("llvm.aarch64.neon.usdot"), 4, ("i8mm",)),
     _blocks(_weights_first("llvm.aarch64.neon.sdot"), 4, ("dotprod",), weight_bits=4),
-    _blocks(_short_sums, 4, _X86, spare_registers=1, weight_bits=4, finish=_long_sums),
+    _blocks(_short_sums, 3, _X86, spare_registers=1, weight_bits=4, finish=_long_sums),
 )
 FORMATS = (FLOAT32, FLOAT16_WEIGHTS, BFLOAT16_WEIGHTS, BLOCK_WEIGHTS, *INT8, *INT16, *INT8_BLOCKS)
 
