@@ -5,6 +5,7 @@ compiling would add nothing.
 """
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -208,7 +209,7 @@ def test_sizes_stop_growing_with_memory_but_each_range_is_tried_to_its_end():
         return at["batch"] * at["length"] ** 2 * 2**6
 
     bounds = {"batch": (1, 256), "length": (1, 512), "length + 1": (2, 513)}
-    plan = sizes.plan(bounds, probe)
+    plan = sizes.plan(SimpleNamespace(bounds=bounds), probe)
     assert max(map(probe, plan.points)) <= 2**28
     assert plan.ends[1:] == [
         {"batch": 256, "length": 1, "length + 1": 2},
@@ -225,7 +226,9 @@ def test_the_memory_inside_a_run_counts(monkeypatch):
         square = np.ones((at["n"], at["n"]), "float32")
         return np.tanh(square, out=square).sum(0).nbytes
 
-    assert 1024 < sizes.plan({"n": (1, 10**6)}, probe).points[-1]["n"] < 2**14
+    assert (
+        1024 < sizes.plan(SimpleNamespace(bounds={"n": (1, 10**6)}), probe).points[-1]["n"] < 2**14
+    )
 
 
 def test_a_lone_value_that_may_be_all_rounding_fails_no_library(verdict):
