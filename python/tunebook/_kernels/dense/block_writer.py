@@ -115,7 +115,7 @@ class _Writer:
         vectors = steps.block_lanes // self.lanes
         lines = steps.lines(vectors)
 
-        def add_products(sums: Any, side: Expr) -> None:
+        def add_products(sums: Any) -> None:
             columns = self.first_columns(panel, vectors, side)
             with loop(steps.segments) as segment:
                 if self.point["prefetch"]:
@@ -129,7 +129,8 @@ class _Writer:
 
         with loop(-(-self.all_vectors // vectors), self.kind) as panel:
             results = scratch([len(self.sides), 1, vectors, self.lanes], "float32")
-            self.write_tile(results, 1, add_products)
+            with loop(len(self.sides)) as side:
+                self.write_tile(results, side, zero, 1, add_products)
             self.write_epilogue(results, panel, zero, as_expr(1))
 
     def write_rows(self) -> None:
@@ -145,46 +146,44 @@ class _Writer:
             self.write_job(panel, vectors, held(first), held(tirx.min(end, self.rows)))
 
     def write_job(self, panel: Expr, vectors: int, first: Expr, end: Expr) -> None:
-        steps, height = self.steps, self.point["rows"]
+        """The sides take turns, so that one side's unpacked weights stay in the first cache."""
+        steps, height, sides = self.steps, self.point["rows"], len(self.sides)
         slots = steps.segments * steps.planes
-        weights = steps.room(len(self.sides) * slots, vectors)
-        with loop(len(self.sides)) as side:
+        weights, rows = steps.room(slots, vectors), -(-self.point["chunk"] // height) * height
+        results = scratch([sides, rows, vectors, self.lanes], "float32")
+        with loop(sides) as side:
             columns = self.first_columns(panel, vectors, side)
             with loop(slots) as slot:
-                steps.unpack(weights, side * slots + slot, *self.in_planes(slot), columns)
-        results = scratch([len(self.sides), height, vectors, self.lanes], "float32")
-        with loop(ceiling(end - first, height)) as tile:
-            start = held(first + tile * height)
-            count = held(tirx.min(end - start, height))
-            done = Variable(0)
+                steps.unpack(weights, slot, *self.in_planes(slot), columns)
+            ahead, done = self.first_columns(panel + 1, vectors, side)[0], Variable(0)
 
-            def add_products(sums: Any, side: Expr) -> None:
-                row = held(start + done.value)
+            def add_products(sums: Any) -> None:
+                row = held(first + done.value)
                 # The first tiles take turns at fetching the next panel, a line at each step.
-                ahead = self.first_columns(panel + 1, vectors, side)[0]
-                line = held(tirx.min(tile, steps.lines(vectors) - 1) * steps.segments)
+                turn = tirx.min(tirx.truncdiv(done.value, height), steps.lines(vectors) - 1)
+                line = held(turn * steps.segments)
                 with loop(slots) as slot:
                     segment, _ = self.in_planes(slot)
                     if self.point["prefetch"]:
                         steps.prefetch(ahead, line + segment)
-                    steps.multiply(sums, weights, side * slots + slot, segment, row)
+                    steps.multiply(sums, weights, slot, segment, row)
 
-            # A partial tile is made of lower ones.
+            # The last rows take lower tiles.
             for lower in sorted({height, height // 2, 1}, reverse=True):
                 if lower <= (constant(self.rows) or height):
-                    with loop(held(tirx.truncdiv(count - done.value, lower))):
-                        self.write_tile(results, lower, add_products, done.value)
+                    with loop(held(tirx.truncdiv(end - first - done.value, lower))):
+                        self.write_tile(results, side, done.value, lower, add_products)
                         done.set(done.value + lower)
-            with apart("epilogue"):
-                self.write_epilogue(results, panel, start, count)
+        with apart("epilogue"):
+            self.write_epilogue(results, panel, first, held(end - first))
 
     def in_planes(self, slot: Expr) -> tuple[Expr, Expr]:
         return slot // self.steps.planes, slot % self.steps.planes
 
     def write_tile(
-        self, results: Any, height: int, add_products: Callable[[Any, Expr], None], first: Expr = 0
+        self, results: Any, side: Expr, first: Expr, height: int, add: Callable[[Any], None]
     ) -> None:
-        """Put the sums of each side at ``results[side, first + row, vector, lane]``."""
+        """Put a tile's sums at ``results[side, first + row, vector, lane]``."""
 
         def for_each(write: Callable[..., None]) -> None:
             with (
@@ -194,11 +193,10 @@ class _Writer:
             ):
                 write(row, vector, lane)
 
-        with loop(len(self.sides)) as side:
-            sums = scratch([height, *results.shape[2:]], "float32")
-            for_each(lambda *at: store(sums, at, 0))
-            add_products(sums, side)
-            for_each(lambda row, *at: store(results, (side, first + row, *at), sums[(row, *at)]))
+        sums = scratch([height, *results.shape[2:]], "float32")
+        for_each(lambda *at: store(sums, at, 0))
+        add(sums)
+        for_each(lambda row, *at: store(results, (side, first + row, *at), sums[(row, *at)]))
 
     def write_epilogue(self, results: Any, panel: Expr, start: Expr, count: Expr) -> None:
         anchor, last, vectors = self.anchor, self.last, int(results.shape[2])

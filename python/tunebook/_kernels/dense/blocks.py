@@ -7,7 +7,7 @@ The kernel's formula is on floats. Its loops, from the outside in::
       unpack the panel's weights to bytes
       tiles of ``rows``
         for each segment: integer dot products in a register tile, scaled into float32 sums
-        the fused epilogue
+      the fused epilogue
 
 A single row waits for memory, so it unpacks each weight in registers as it passes.
 """
