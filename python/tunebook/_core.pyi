@@ -20,10 +20,12 @@ __all__ = [
     "decode_workload_key",
     "describe_workload",
     "distance_factor",
+    "flop_rate",
     "install_runtime",
     "line_limit",
     "missing_features",
     "plain_text",
+    "read_rate",
     "salvage",
 ]
 
