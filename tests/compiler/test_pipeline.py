@@ -24,7 +24,8 @@ def test_the_ir_is_written_and_progress_is_logged_after_each_pass(tmp_path, monk
     files = sorted((tmp_path / "ir").iterdir())
     dumps = {file.stem.split("-")[1]: file.read_text() for file in files}
     names = [entry.name for entry in pipeline.GRAPH_PASSES]
-    assert list(dumps) == ["input", *names, "schedule", "write_loops", "vector_math"]
+    late = [entry.name for entry in pipeline.KERNEL_PASSES]
+    assert list(dumps) == ["input", *names, "schedule", *late]
     assert "R.matmul" in dumps["input"]
     assert "R.matmul" not in dumps["pack_weights"]
     assert "T.sigmoid" in dumps["schedule"]

@@ -56,7 +56,7 @@ def cutout_of(model: Model, asked: Sequence[Asked], answers: Answers) -> Cutout 
         mod = cut_out(asked[0].graph, [var for q in questions for var in q.variables])
     if mod is None:
         return None
-    part = replace(model, mod=mod)
+    part = replace(model, mod=mod, inputs=None, outputs=None, branch_inputs={})
     return Cutout(part, asked[0].pass_name, questions, answers, weight_bytes(model.mod))
 
 
