@@ -71,7 +71,9 @@ def _sampled(x: Tensor, sources: Sequence[Tensor], *how: Any) -> Tensor:
         return x.graph.compute([batch, channels, *points], element, "sample")
     shape = [batch, *points, channels]
     samples = x.graph.compute(shape, lambda n, *at: element(n, at[-1], *at[:-1]), "sample")
-    return arrays.move_axis(samples, -1, 1)
+    # As one list, the points are enough for a transpose in whole vectors.
+    listed = arrays.reshape(samples, [batch, x.graph.sizes.product(points), channels])
+    return arrays.reshape(arrays.move_axis(listed, -1, 1), [batch, channels, *points])
 
 
 @converts("GridSample")
