@@ -167,3 +167,11 @@ def test_shuffles_of_channels_end_in_the_weights_of_convolutions(batch):
     )
     assert not any("shuffle" in name for name in kernel_names(assert_agrees(g, y, **sizes)))
     assert_agrees(g, x, g.Conv(x, g.weights(24, 1, 3, 3), group=24), **sizes)
+
+
+def test_a_library_that_is_built_for_one_thread_can_use_more(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNEBOOK_DUMP_IR", str(tmp_path))
+    g = Builder()
+    tunebook.compile(g.model(g.MatMul(g.input(64, 64), g.weights(64, 64))), threads=1, check=False)
+    (written,) = tmp_path.glob("*write_loops*")
+    assert "T.parallel" in written.read_text()

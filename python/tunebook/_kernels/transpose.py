@@ -90,7 +90,7 @@ class Transpose(Kind):
         squares = min(point["squares"], stage.size([repeated]) // lanes)
         steps = {across: lanes, down: lanes} | {repeated: squares * lanes}
         counts = [formula.index(-(-stage.size([axis]) // steps.get(axis, 1))) for axis in order]
-        kind = "parallel" if point["parallel"] and cpu.cores > 1 else "serial"
+        kind = "parallel" if point["parallel"] else "serial"
         with loop(math.prod(counts), kind) as job, loop(formula.index(squares)) as square:
             start = dict(zip(order, coordinates(job, counts), strict=True))
             for axis, step in steps.items():  # a last, partial job overlaps the one before it

@@ -61,7 +61,8 @@ _ONE_MULTIPLIER = ("haswell", "broadwell", "znver1", "znver2")
 
 
 def cpu_of(target: Target) -> Cpu:
-    cores = int(target.attrs.get("num-cores", 1))
+    # A library that is built on one core, as in a container's build, may be served on more.
+    cores = max(2, int(target.attrs.get("num-cores", 1)))
     for feature, sizes in _FAMILIES.items():
         if has_feature(target, feature):
             sets = (name for name in _PRODUCTS[feature] if has_feature(target, name))

@@ -84,7 +84,7 @@ class Attention(Kind):
     def write(func: tirx.PrimFunc, point: Point, cpu: Cpu) -> None:
         """Where the number of queries varies, each call takes the form that suits it."""
         stages = Stages(func)
-        kind = "parallel" if point["parallel"] and cpu.cores > 1 else "serial"
+        kind = "parallel" if point["parallel"] else "serial"
 
         def write_tiles() -> None:
             if (format := format_to_write(func, cpu)) is FLOAT32:

@@ -90,7 +90,7 @@ class _Writer:
         self.rows, self.columns = anchor.count(self.row_axes), last.stage.size([column])
         self.all_vectors = -(-self.columns // self.lanes)
         is_small = None not in anchor.stage.extents and anchor.stage.size() < _LEAST_PARALLEL
-        self.kind = "serial" if is_small or cpu.cores == 1 else "parallel"
+        self.kind = "serial" if is_small else "parallel"
 
     def write(self) -> None:
         known = constant(self.rows)

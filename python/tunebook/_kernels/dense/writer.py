@@ -89,9 +89,7 @@ class _Writer:
             chunks = tirx.min(ceiling(chunks, multiple) * multiple, tiles)
         is_small = None not in shape.anchor.extents and shape.anchor.size() < _LEAST_PARALLEL
         extents = [*anchor.extents(shape.batch_axes), chunks, self.panels]
-        with loop(
-            batch * chunks * self.panels, "serial" if is_small or cores == 1 else "parallel"
-        ) as job:
+        with loop(batch * chunks * self.panels, "serial" if is_small else "parallel") as job:
             *outer, chunk, panel = map(self.held, coordinates(job, extents))
             self.job = dict(zip(shape.batch_axes, outer, strict=True))
             first, end = (

@@ -105,7 +105,7 @@ def _write_jobs(
     def put(number: int, element: Element, value: Expr) -> None:
         store(buffers[number], tuple(element.place[axis] for axis in axes), value)
 
-    is_parallel = point["parallel"] and cpu.cores > 1 and math.prod(tiles.values()) * chunks > 1
+    is_parallel = point["parallel"] and math.prod(tiles.values()) * chunks > 1
     with loop(math.prod(jobs), "parallel" if is_parallel else "serial") as job:
         *numbers, chunk = coordinates(job, jobs)
         starts = {axis: start(axis, n) for axis, n in zip(tiles, numbers, strict=True)}

@@ -130,7 +130,7 @@ class Stencils(Kind):
         definitions = read_definitions(func)
         chain, widths = chain_of(definitions), (point["vectors"], lanes_for(definitions, cpu))
         places, groups = plan(chain, _wanted(chain, point))
-        is_parallel = bool(point["parallel"]) and cpu.cores > 1
+        is_parallel = bool(point["parallel"])
         for group in groups:
             sources, sizes = sources_of(definitions, chain, group), _tile(chain, group, point)
             writer = GroupWriter(definitions, places, group, sources, sizes, *widths)

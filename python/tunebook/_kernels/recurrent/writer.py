@@ -30,7 +30,7 @@ def write(func: tirx.PrimFunc, point: Point, cpu: Cpu) -> None:
                 formula.store(dict(enumerate(at)), formula.value(dict(enumerate(at))))
     steps, directions = phases[0].matmul.extents([STEP, DIRECTION])
     together = (constant(directions) or 1) if point.get("together") else 1
-    kind = "parallel" if point["parallel"] and cpu.cores > 1 else "serial"
+    kind = "parallel" if point["parallel"] else "serial"
     with loop(directions // together) as direction, loop(steps) as step:
         for phase in phases:
             phase.prepare(step, direction, together)

@@ -79,7 +79,7 @@ class _Writer:
         self.axes = self.data.stage.spatial[:-1]
         self.sizes = tuple(f.stage.extents[-1] or 0 for f in (self.data, self.whole))
         self.lanes, self.groups, self.dtype = cpu.lanes(4), point["groups"], self.whole.dtype
-        self.kind = "parallel" if point["parallel"] and cpu.cores > 1 else "serial"
+        self.kind = "parallel" if point["parallel"] else "serial"
 
     def row(self, at: Sequence[Expr]) -> Callable[[Expr], Expr]:
         place = dict(enumerate(map(held, at)))

@@ -29,7 +29,7 @@ class Segments:
         self._room = tirx.max(groups, 1) * self._lanes
         self.whole = scratch([self._room * length], "int8", is_shared=True)
         self._scales = scratch([3 * self._room], "float32", is_shared=True)
-        is_large = tirx.all(cpu.cores > 1, count * length >= _LEAST_PARALLEL)
+        is_large = count * length >= _LEAST_PARALLEL
         for kind, test in ("parallel", is_large), ("serial", tirx.Not(is_large)):
             with when(test), loop(groups, kind) as group:
                 self._round(held(group * self._lanes))

@@ -49,7 +49,7 @@ def _write_group(
 ) -> None:
     last = formulas[-1]
     work = sum(_likely(f, range(len(f.stage.extents))) for f in formulas)
-    kind = "parallel" if may_be_parallel and cpu.cores > 1 and work >= _LEAST_PARALLEL else "serial"
+    kind = "parallel" if may_be_parallel and work >= _LEAST_PARALLEL else "serial"
     outer, inner = last.long(rows), list[int]()
     if not outer:
         _write_stage(last, {}, cpu, vectors, kind)

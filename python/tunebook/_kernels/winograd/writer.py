@@ -63,7 +63,7 @@ def write(func: tirx.PrimFunc, point: Point, cpu: Cpu) -> None:
     write_lines(formulas[: own[0].stage.index], cpu, 2, may_be_parallel=True)
     writer = _Writer(func, own, epilogue, point, cpu)
     jobs = ceiling(writer.patches, writer.count)
-    with loop(jobs, "parallel" if cpu.cores > 1 else "serial") as job:
+    with loop(jobs, "parallel") as job:
         writer.write_job(job * writer.count)
     write_lines([] if epilogue else later, cpu, 2, may_be_parallel=True)
 
