@@ -1,6 +1,6 @@
 """Benchmarks of the log engine. Rivals take turns within one run, and their answers must agree.
 
-    python benches/logs.py [--megabytes 1000] [--records 2000] [--keys 1000000] [--rounds 3]
+    python benches/logs.py [--megabytes 300] [--records 2000] [--keys 1000000] [--rounds 3]
 
 Large logs are made by make_log.py from the corpus of real logs, and kept in benches/work/.
 """
@@ -162,7 +162,7 @@ def report(options):
 
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("--megabytes", type=int, default=1000)
+    parser.add_argument("--megabytes", type=int, default=300)
     parser.add_argument("--records", type=int, default=2000)
     parser.add_argument("--keys", type=int, default=1_000_000)
     parser.add_argument("--rounds", type=int, default=3)
