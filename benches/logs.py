@@ -14,6 +14,8 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from common import HERE, WORK, headings, outside_data, row
@@ -172,10 +174,11 @@ def main():
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ["PYTHONPYCACHEPREFIX"] = str(WORK / "bytecode")
     headings("Job", "tunebook", "Rival", "Speed")
-    for format in ("ansor", "autotvm"):
-        distill(format, options)
-    for bench in (metaschedule, report, query):
-        bench(options)
+    jobs = partial(distill, "ansor"), partial(distill, "autotvm"), metaschedule, report, query
+    for job in jobs:
+        # A child's peak memory starts at its parent's, so each job needs a new and small parent.
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(job, options).result()
 
 
 if __name__ == "__main__":
